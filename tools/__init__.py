@@ -1,0 +1,1 @@
+"""The `dspark` command line: one module per command."""

@@ -1,0 +1,1 @@
+"""Training a small drafter from text that its target writes."""
