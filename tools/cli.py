@@ -1,24 +1,31 @@
 """The `dspark` command. Command modules import torch only when they run, so `--help` is quick."""
 
 import sys
+from importlib import import_module
+from pkgutil import iter_modules
 
 import typer
-from rich.console import Console
 
-app = typer.Typer(
-    help="A DSpark speculative-decoding drafter that runs as a sidecar.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-bench = typer.Typer(help="Benchmarks.", no_args_is_help=True)
-app.add_typer(bench, name="bench")
+
+def _collect_commands(package_name: str, summary: str) -> typer.Typer:
+    """A module of the package that defines `command` becomes the command of its name."""
+    app = typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for entry in iter_modules(import_module(package_name).__path__):
+        if not entry.name.startswith("_") and not entry.ispkg and entry.name != "cli":
+            app.command(entry.name)(import_module(f"{package_name}.{entry.name}").command)
+    return app
+
+
+app = _collect_commands("dspark.tools", "A DSpark speculative-decoding drafter that runs as a sidecar.")
+app.add_typer(_collect_commands("dspark.tools.bench", "Benchmarks."), name="bench")
 
 
 def main() -> None:
     try:
-        app()
+        app(prog_name="dspark")
     except (ValueError, OSError) as error:
-        # These are how the package reports bad input and a hostile environment; the rest are bugs.
-        Console(stderr=True, soft_wrap=True).print(f"error: {error}", markup=False, highlight=False)
+        # These are how the package reports bad input and an unusable environment; the rest are bugs.
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

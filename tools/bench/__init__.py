@@ -1,0 +1,1 @@
+"""Benchmarks. Speed claims are ratios, measured side by side in one run."""
