@@ -1,7 +1,8 @@
 """Weight matrices as checkpoints store them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from torch import Tensor
 
@@ -9,7 +10,21 @@ Codebook = Literal["3inst", "mcg", "mul1"]
 
 
 @dataclass(frozen=True)
-class Exl3Matrix:
+class _Stored:
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """The same matrix with `function` applied to each tensor, to move it for instance."""
+        return replace(self, **{field: function(tensor) for field, tensor in self._tensors().items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {field: value for field, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True)
+class Exl3Matrix(_Stored):
     """The stored sizes k and n are the true ones, padded to multiples of 128."""
 
     trellis: Tensor  # int16 [k/16, n/16, 16 * bits]
@@ -26,7 +41,7 @@ class Exl3Matrix:
 
 
 @dataclass(frozen=True)
-class Fp8Matrix:
+class Fp8Matrix(_Stored):
     """W[r, c] = e4m3(weight[r, c]) * 2 ** (scale[r // block, c // block] - 127)"""
 
     weight: Tensor  # uint8 [out, in]
@@ -43,7 +58,7 @@ class Fp8Matrix:
 
 
 @dataclass(frozen=True)
-class DenseMatrix:
+class DenseMatrix(_Stored):
     weight: Tensor  # bf16, fp16 or fp32 [out, in]
 
     @property

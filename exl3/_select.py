@@ -1,0 +1,41 @@
+"""Picks the matrix back end for a device."""
+
+import os
+from importlib import import_module
+
+import torch
+
+from ._interface import Backend
+from ._reference import ReferenceBackend
+
+CHOICES = ("auto", "reference", "native", "triton", "exllamav3")
+
+
+def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str = "auto") -> Backend:
+    """`auto` is native on a CPU. On CUDA it is exllamav3 if that is already built, else triton."""
+    device = torch.device(device)
+    if choice not in CHOICES:
+        raise ValueError(f"unknown EXL3 back end {choice!r}; choose from {', '.join(CHOICES)}")
+    if choice == "auto":
+        choice = _fastest(device)
+    if choice == "reference":
+        return ReferenceBackend(device, dtype)
+    _check_device(choice, device)
+    if choice == "native":
+        return ReferenceBackend(device, dtype)
+    if choice == "triton":
+        return import_module("._triton", __package__).TritonBackend(device, dtype)
+    return import_module("._exllamav3", __package__).Exllamav3Backend(device, dtype)
+
+
+def _fastest(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "exllamav3" if import_module("._exllamav3", __package__).extension_is_built() else "triton"
+    return "native" if device.type == "cpu" else "reference"
+
+
+def _check_device(choice: str, device: torch.device) -> None:
+    interpreted = choice == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    needed = "cpu" if choice == "native" else "cuda"
+    if device.type != needed and not (interpreted and device.type == "cpu"):
+        raise ValueError(f"the {choice} back end needs a {needed} device, not {device}")
