@@ -1,0 +1,50 @@
+"""A set of ops, chosen once at load, so that the model has no branches for fused kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ._reference import attention, kv, markov, norms, routing, streams
+from ._types import MarkovHead, Streams
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The function of the same name under `_reference` gives each signature and its meaning."""
+
+    name: str
+    prescale_taps: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    store_context: Callable[..., None]
+    open_block: Callable[..., tuple[Streams, Tensor, Tensor]]
+    enter_sublayer: Callable[..., tuple[Streams, Tensor]]
+    split_query_and_kv: Callable[..., tuple[Tensor, Tensor]]
+    attend: Callable[..., Tensor]
+    route: Callable[..., tuple[Tensor, Tensor]]
+    close_block: Callable[..., tuple[Tensor, Tensor]]
+    markov_head: Callable[..., MarkovHead]
+
+
+REFERENCE_OPS = Ops(
+    name="reference",
+    prescale_taps=norms.prescale_taps,
+    rms_norm=norms.rms_norm,
+    store_context=kv.store_context,
+    open_block=streams.open_block,
+    enter_sublayer=streams.enter_sublayer,
+    split_query_and_kv=kv.split_query_and_kv,
+    attend=attention.attend,
+    route=routing.route,
+    close_block=streams.close_block,
+    markov_head=markov.MarkovHead,
+)
+
+
+def select_ops(backend_name: str) -> Ops:
+    """The Triton ops go with the GPU's matrix back ends, and the torch ones with the rest."""
+    if backend_name in ("triton", "exllamav3"):
+        from ._triton import TRITON_OPS
+
+        return TRITON_OPS
+    return REFERENCE_OPS

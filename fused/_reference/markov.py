@@ -1,0 +1,52 @@
+"""The sequential Markov head, with confidences and margins."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from ...exl3._interface import Backend
+from ...exl3._matrices import DenseMatrix
+from .._types import Drafts, MarkovWeights
+
+_log = logging.getLogger(__name__)
+
+
+class MarkovHead:
+    """See the protocol of the same name. The projection runs on the matrix back end."""
+
+    cache_nbytes = 0
+
+    def __init__(
+        self, weights: MarkovWeights, backend: Backend, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        if weights.cached_tokens:
+            _log.warning("the Markov row cache is not used: only the Triton kernels can skip a cached row")
+        self._dtype = dtype
+        self._embedding = weights.embedding.to(device)
+        self._project = backend.linear([DenseMatrix(weights.projection)])
+        self._confidence = weights.confidence.to(device, torch.float32)
+        self._target_ids = None if weights.target_ids is None else weights.target_ids.to(device)
+
+    @property
+    def nbytes(self) -> int:
+        tensors = (self._embedding, self._confidence, self._target_ids)
+        return self._project.nbytes + sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def bias(self, tokens: Tensor) -> Tensor:
+        return self._project(self._embedding[tokens].to(self._dtype))
+
+    def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+        base = base.unflatten(0, out.ids.shape).to(self._dtype)
+        hidden = hidden.unflatten(0, out.ids.shape)
+        previous = anchors
+        for row in range(base.shape[1]):
+            features = torch.cat([hidden[:, row], self._embedding[previous].to(self._dtype)], 1)
+            out.confidences[:, row] = (features.float() * self._confidence).sum(1).sigmoid()
+            logits = (base[:, row] + self.bias(previous).to(self._dtype)).float()
+            best, picks = logits.max(1, keepdim=True)
+            finite = (best - logits.amin(1, keepdim=True)).isfinite()
+            runner_up = logits.scatter_(1, picks, -torch.inf).amax(1, keepdim=True)
+            out.margins[:, row] = torch.where(finite, best - runner_up, torch.nan)[:, 0]
+            previous = picks[:, 0] if self._target_ids is None else self._target_ids[picks[:, 0]]
+            out.ids[:, row] = previous

@@ -1,0 +1,69 @@
+"""Hyper-connections: the block's residual streams, and how sublayers read and write them."""
+
+import torch
+from torch import Tensor
+
+from .._types import MixSite, Norm, Streams
+from .norms import rms_norm
+
+
+def open_block(
+    anchors: Tensor,
+    lasts: Tensor,
+    last_position: Tensor,
+    embedding: Tensor,
+    noise_token: int,
+    depth: int,
+    copies: int,
+    dtype: torch.dtype,
+) -> tuple[Streams, Tensor, Tensor]:
+    """Embeds [anchor, noise, ...] for each request.
+
+    Returns the streams, a zero sublayer output (fp32 [R, H]) and the rows' positions [R], clamped to
+    `last_position` [1]. The mixes pass the streams through and select copy 0, so the first sublayer
+    is entered like any other.
+    """
+    offsets = torch.arange(depth, device=anchors.device)
+    embedded = embedding[torch.where(offsets == 0, anchors[:, None], noise_token).flatten()].to(dtype)
+    combine = torch.eye(copies, device=anchors.device).repeat(len(embedded), 1, 1)
+    pre = combine[:, 0].contiguous()
+    streams = Streams(embedded[:, None].repeat(1, copies, 1), pre, torch.zeros_like(pre), combine)
+    positions = torch.minimum(lasts[:, None] + 1 + offsets, last_position).flatten()
+    return streams, torch.zeros_like(embedded, dtype=torch.float32), positions
+
+
+def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) -> tuple[Streams, Tensor]:
+    """Joins the last sublayer's fp32 output [R, H] to the streams, and gives the next one's input."""
+    values, collapsed = _join(streams, output)
+    return Streams(values, *_mixes(values, site, norm.eps)), rms_norm(collapsed, norm, values.dtype)
+
+
+def close_block(
+    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int
+) -> tuple[Tensor, Tensor]:
+    """Joins the last output, and gives each request's first n_out states before and after the norm."""
+    collapsed = _join(streams, output)[1]
+    hidden = collapsed.unflatten(0, (-1, depth))[:, :n_out].flatten(0, 1).contiguous()
+    return hidden, rms_norm(hidden, norm, hidden.dtype)
+
+
+def _join(streams: Streams, output: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = streams.values.dtype
+    spread = streams.post[:, :, None] * output.to(dtype).float()[:, None]
+    values = (spread + (streams.combine[..., None] * streams.values.float()[:, :, None]).sum(1)).to(dtype)
+    return values, (streams.pre[:, :, None] * values.float()).sum(1).to(dtype)
+
+
+def _mixes(values: Tensor, site: MixSite, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    copies = values.shape[1]
+    sizes = [copies, copies, copies * copies]
+    flat = values.flatten(1).float()
+    scores = (flat @ site.fn.T) * torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
+    pre, post, combine = (
+        part * site.scale[index] + base
+        for index, (part, base) in enumerate(zip(scores.split(sizes, 1), site.base.split(sizes), strict=True))
+    )
+    combine = combine.unflatten(1, (copies, copies)).softmax(2) + site.floor
+    for step in range(2 * site.sinkhorn_iterations - 1):  # columns first, then rows and columns in turn
+        combine = combine / (combine.sum(1 + step % 2, keepdim=True) + site.floor)
+    return pre.sigmoid() + site.floor, 2 * post.sigmoid(), combine

@@ -1,0 +1,94 @@
+"""The values that ops pass to each other.
+
+Shapes: B requests, R = B * depth block rows, C stream copies, H hidden size, D head size,
+W window size, V target vocabulary, N draft vocabulary. "Activation" is the drafter's dtype.
+Tensors are contiguous unless an op says otherwise, and indices are int64.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+KvFormat = Literal["v4", "v41", "none"]
+
+
+class Streams(NamedTuple):
+    """A block's residual streams, and the fp32 mixes that will join the running sublayer to them."""
+
+    values: Tensor  # activation [R, C, H]
+    pre: Tensor  # [R, C]: collapses the streams for the NEXT sublayer
+    post: Tensor  # [R, C]: spreads the sublayer's output over the streams
+    combine: Tensor  # [R, C, C]: from the first stream index to the second
+
+
+@dataclass(frozen=True)
+class MixSite:
+    """One sublayer's hyper-connection weights, in fp32."""
+
+    fn: Tensor  # [2C + C*C, C*H]
+    base: Tensor  # [2C + C*C]
+    scale: Tensor  # [3]
+    sinkhorn_iterations: int
+    floor: float  # keeps mixes positive and Sinkhorn's divisions finite
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Tensor  # fp32 [width]
+    eps: float
+
+
+@dataclass(frozen=True)
+class KvRecord:
+    """How a normed KV vector is rotated and rounded."""
+
+    frequencies: Tensor  # fp32 [rotary channels / 2], radians per position
+    format: KvFormat
+
+
+class Context(NamedTuple):
+    """Request b sees positions starts[b]..lasts[b] of its slot: at most W, and none if start > last."""
+
+    slots: Tensor  # [B]
+    starts: Tensor  # [B], at least 0
+    lasts: Tensor  # [B], at least -1
+
+
+class Drafts(NamedTuple):
+    ids: Tensor  # int64 [B, n_out], in the target's vocabulary
+    confidences: Tensor  # fp32 [B, n_out]
+    margins: Tensor  # fp32 [B, n_out]
+
+
+@dataclass(frozen=True)
+class MarkovWeights:
+    """On the CPU, in the checkpoint's float dtypes."""
+
+    embedding: Tensor  # [V, rank]
+    projection: Tensor  # [N, rank]
+    confidence: Tensor  # [H + rank]
+    target_ids: Tensor | None = None  # [N], ascending; None when the vocabulary is not pruned
+    cached_tokens: Sequence[int] = ()  # distinct target ids whose bias rows are worth keeping
+
+
+class MarkovHead(Protocol):
+    """Picks a block's drafts in order, biasing each row's logits by the token before it."""
+
+    @property
+    def nbytes(self) -> int:
+        """Resident bytes, without the row cache."""
+
+    @property
+    def cache_nbytes(self) -> int: ...
+
+    def bias(self, tokens: Tensor) -> Tensor:
+        """[n] target ids to their fp32 [n, N] bias rows. For diagnostics, not for the step."""
+
+    def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+        """Fills `out` from fp32 logits [B * n_out, N] and activation states [B * n_out, H].
+
+        Ties go to the lowest id. If a row has a NaN or infinite logit, its margin is NaN and its id is
+        still a valid one.
+        """
