@@ -1,0 +1,31 @@
+"""Whether a drafter was made for a target."""
+
+from dataclasses import dataclass
+
+from ..client import ServerInfo
+
+
+@dataclass(frozen=True)
+class TargetShape:
+    hidden_size: int
+    vocab_size: int
+    layers: int
+
+
+def check_fit(info: ServerInfo, target: TargetShape) -> None:
+    """Raises ValueError, naming every difference, unless the handshake `info` suits the target."""
+    sizes = (
+        ("hidden size", info.hidden_size, target.hidden_size),
+        ("vocabulary size", info.vocab_size, target.vocab_size),
+        ("layer count", info.target_layers, target.layers),
+    )
+    faults = [
+        f"it expects a {name} of {expected}, and the target's is {actual}"
+        for name, expected, actual in sizes
+        if expected != actual
+    ]
+    if max(info.tap_layers) > target.layers:
+        faults.append(f"it taps layer {max(info.tap_layers)}, and the target has {target.layers} layers")
+    if faults:
+        made_for = f" (it was made for {info.target})" if info.target else ""
+        raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")

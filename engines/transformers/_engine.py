@@ -1,0 +1,201 @@
+"""The decoding loop."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+
+from ...client import Client
+from ._drafting import Drafting
+from ._loading import load_target, pack_linears
+from ._request import Request
+from ._results import Completion, Token
+from ._sampling import Sampler, Sampling, warn_of_unapplied_settings
+from ._target import Target
+from ._text import TextStream, decode, encode_prompt
+
+
+class Engine:
+    """Generates with a causal LM, verifying a sidecar's drafts. Without a `client` it decodes plainly.
+
+    The drafter decides only the speed: the text is the target's own, whatever happens to the sidecar.
+    Up to `batch_size` prompts share each drafter call. The target reads them one at a time, and reads a
+    prompt `prefill_chunk` tokens at a time. The client stays the caller's to close. Not thread-safe.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        client: Client | None = None,
+        batch_size: int = 4,
+        prefill_chunk: int = 512,
+    ) -> None:
+        _check_positive(batch_size=batch_size, prefill_chunk=prefill_chunk)
+        self.model, self.tokenizer = model, tokenizer
+        self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
+        self._target = Target(model)
+        warn_of_unapplied_settings(model.generation_config)
+        if client is not None:
+            self._target.check_speculation()
+        self._drafting = Drafting(client, self._target.shape)
+
+    @classmethod
+    def load(
+        cls,
+        target: str,
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> Self:
+        """Loads a folder or hub id, for inference only. `options` are the constructor's.
+
+        The defaults are CUDA in the checkpoint's dtype if there is a card, and else the CPU in float32.
+        """
+        model, tokenizer = load_target(target, device, dtype)
+        pack_linears(model)
+        return cls(model, tokenizer, **options)
+
+    def generate(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> list[Completion]:
+        """A completion per prompt, in order. A string is a user's turn; token ids are used as they are.
+
+        `stop_ids` replaces those of the model's generation config.
+        """
+        tokens = self.stream(prompts, max_new_tokens=max_new_tokens, sampling=sampling, stop_ids=stop_ids)
+        completions = {token.prompt_index: token.completion for token in tokens if token.completion}
+        return [completions[index] for index in sorted(completions)]
+
+    def stream(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> Iterator[Token]:
+        """Like `generate`, but yields each token when it is final. Prompts in a batch interleave."""
+        if isinstance(prompts, str):
+            raise ValueError("prompts must be a list of prompts, not one string")
+        _check_positive(max_new_tokens=max_new_tokens)
+        config = self.model.generation_config
+        stops = _id_set(config.eos_token_id if stop_ids is None else stop_ids)
+        encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
+        return self._run(
+            Request(
+                prompt_index=index,
+                prompt=prompt,
+                max_new_tokens=min(max_new_tokens, self._target.context_length + 1 - len(prompt)),
+                stop_ids=stops,
+                sampler=Sampler(sampling or Sampling(), config, prompt, index),
+                cache=self._target.new_cache(),
+                text=TextStream(self.tokenizer),
+                completion=Completion(prompt_tokens=len(prompt)),
+            )
+            for index, prompt in enumerate(encoded)
+        )
+
+    def _run(self, waiting: Iterator[Request]) -> Iterator[Token]:
+        running: list[Request] = []
+        try:
+            while True:
+                while len(running) < self._batch_size and (request := next(waiting, None)):
+                    yield from self._prefill(request)
+                    if not request.finished:
+                        running.append(request)
+                if not running:
+                    return
+                for request, drafts in zip(running.copy(), self._drafting.propose(running), strict=True):
+                    tokens = self._round(request, drafts)
+                    if request.finished:
+                        running.remove(request)
+                        self._drafting.release(request)
+                    yield from tokens
+        finally:
+            for request in running:
+                self._drafting.release(request)
+
+    @torch.inference_mode()
+    def _prefill(self, request: Request) -> list[Token]:
+        started = perf_counter()
+        tap_layers, window = self._drafting.wanted_taps()
+        result = self._target.prefill(request.cache, request.prompt, self._prefill_chunk, tap_layers, window)
+        request.extend(result.logits, drafts=())
+        request.taps = result.taps
+        request.completion.prefill_seconds = perf_counter() - started
+        return self._newest_tokens(request, count=1, accepted=0)
+
+    @torch.inference_mode()
+    def _round(self, request: Request, proposed: Sequence[int]) -> list[Token]:
+        """Verifies one request's drafts in one pass, and leaves its cache and taps at the last token kept."""
+        started, remaining = perf_counter(), request.remaining
+        drafts = request.usable(proposed)
+        # A draft for the last allowed token is judged by the row before it, so it is never read.
+        inputs = [request.anchor, *drafts][:remaining]
+        tap_layers, _ = self._drafting.wanted_taps()
+        result = self._target.verify(request.cache, inputs, tap_layers)
+        accepted = request.extend(result.logits, drafts)
+        kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
+        request.cache.commit(len(inputs), kept)
+        request.taps = None if result.taps is None else result.taps[:kept]
+        request.count_round(len(drafts), accepted)
+        request.completion.target_seconds += perf_counter() - started
+        return self._newest_tokens(request, kept, accepted)
+
+    def _newest_tokens(self, request: Request, count: int, accepted: int) -> list[Token]:
+        completion = request.completion
+        if request.finished:
+            completion.text = decode(self.tokenizer, completion.token_ids)
+        tokens = []
+        for row, token_id in enumerate(completion.token_ids[-count:]):
+            last = request.finished and row == count - 1
+            tokens.append(
+                Token(
+                    prompt_index=request.prompt_index,
+                    id=token_id,
+                    text=request.text.push(token_id, last=last),
+                    drafted=row < accepted,
+                    completion=completion if last else None,
+                )
+            )
+        return tokens
+
+    def _encode(self, prompt: str | Sequence[int], number: int) -> list[int]:
+        if not isinstance(prompt, str):
+            try:
+                token_ids = [operator.index(token_id) for token_id in prompt]
+            except TypeError:
+                raise ValueError(f"prompt {number} is neither text nor a list of token ids") from None
+        elif self.tokenizer is None:
+            raise ValueError(f"prompt {number} is text, and the engine has no tokenizer")
+        else:
+            token_ids = encode_prompt(self.tokenizer, prompt)
+        if not token_ids:
+            raise ValueError(f"prompt {number} is empty")
+        vocab_size = self._target.shape.vocab_size
+        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
+            raise ValueError(f"prompt {number} has a token id outside the target's 0 to {vocab_size - 1}")
+        context = self._target.context_length
+        if len(token_ids) > context:
+            raise ValueError(f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}")
+        return token_ids
+
+
+def _check_positive(**values: int) -> None:
+    for name, value in values.items():
+        if value < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def _id_set(ids: int | Iterable[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else () if ids is None else map(int, ids))

@@ -1,0 +1,165 @@
+"""Speculative sampling has the target's distribution."""
+
+import itertools
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from dspark.engines import _verification
+from dspark.engines._verification import DraftDistribution, verify_draft
+from dspark.engines.transformers import Completion, Engine, Sampling, _sampling
+from dspark.engines.transformers._request import Request
+from support.targets import ScriptedClient, drafts_from, tiny_target
+
+VOCAB, LENGTH, RUNS = 5, 3, 1200
+RULES = {"temperature": 0.8, "top_k": 4, "top_p": 0.9, "frequency_penalty": 0.6, "presence_penalty": 0.5}
+# The next token's logits depend on the last token alone.
+LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1)) * 0.7 + torch.eye(VOCAB)
+SOURCE = DraftDistribution(torch.tensor([3, 0, 2]), torch.tensor([0.6, 0.3, 0.1]))
+
+
+def next_token_odds(logits, answer):
+    """Plain decoding's distribution, from the definitions."""
+    weights = {}
+    for token, logit in enumerate(logits.tolist()):
+        uses = answer.count(token)
+        penalty = RULES["frequency_penalty"] * uses + RULES["presence_penalty"] * (uses > 0)
+        weights[token] = math.exp((logit - penalty) / RULES["temperature"])
+    ranked = sorted(weights, key=weights.get, reverse=True)[: RULES["top_k"]]
+    enough, nucleus = RULES["top_p"] * sum(weights[token] for token in ranked), {}
+    for token in ranked:
+        if sum(nucleus.values()) < enough:
+            nucleus[token] = weights[token]
+    return {token: weight / sum(nucleus.values()) for token, weight in nucleus.items()}
+
+
+def p_value(answers):
+    """Pearson's chi-square over whole answers, with the rare ones pooled."""
+    seen, cells, rare = Counter(answers), [], torch.zeros(2)
+    for answer in itertools.product(range(VOCAB), repeat=LENGTH):
+        steps = enumerate(zip((0, *answer), answer, strict=False))
+        odds = math.prod(next_token_odds(LOGITS[last], answer[:n]).get(new, 0) for n, (last, new) in steps)
+        if odds * RUNS >= 5:
+            cells.append((seen[answer], odds * RUNS))
+        elif odds:
+            rare += torch.tensor([seen[answer], odds * RUNS])
+        elif seen[answer]:
+            return 0.0
+    cells += [rare.tolist()] if rare[1] else []
+    statistic = sum((count - expected) ** 2 / expected for count, expected in cells)
+    return torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)).item()
+
+
+def samplers():
+    config, sampling = GenerationConfig(), Sampling(**RULES, seed=7)
+    return (_sampling.Sampler(sampling, config, [0], index) for index in range(RUNS))
+
+
+def answers_from_greedy_drafts():
+    """Rounds of two drafts, each the likeliest token before penalties."""
+    for sampler in samplers():
+        request = Request(
+            prompt_index=0,
+            prompt=[0],
+            max_new_tokens=LENGTH,
+            stop_ids=frozenset(),
+            sampler=sampler,
+            cache=None,
+            text=None,
+            completion=Completion(prompt_tokens=1),
+        )
+        while not request.finished:
+            block = [0, *request.completion.token_ids][-1:]
+            for _ in range(2):
+                block.append(int(LOGITS[block[-1]].argmax()))
+            request.extend(LOGITS[block], block[1:])
+        yield tuple(request.completion.token_ids)
+
+
+def answers_from_sampled_drafts():
+    generator = torch.Generator().manual_seed(3)
+    for sampler in samplers():
+        answer = []
+        for index in SOURCE.probabilities.multinomial(LENGTH, replacement=True, generator=generator):
+            answer.append(sampler.choose(LOGITS[[0, *answer][-1]], answer, int(SOURCE.ids[index]), SOURCE))
+        yield tuple(answer)
+
+
+@pytest.mark.parametrize("answers", [answers_from_greedy_drafts, answers_from_sampled_drafts])
+def test_answers_have_the_targets_distribution(answers):
+    assert p_value(answers()) > 0.01
+
+
+def second_chance(target, draft, source, generator):
+    """Accepts with the right chance, but leaves the draft in what a rejection draws from."""
+    if draft is not None and torch.rand((), generator=generator) < target[draft]:
+        return draft
+    return verify_draft(target, None, None, generator)
+
+
+@pytest.mark.parametrize(
+    ("answers", "module", "name", "broken"),
+    [
+        (answers_from_greedy_drafts, _sampling, "verify_draft", second_chance),
+        (answers_from_sampled_drafts, _verification, "_accepts", lambda chance, p, q: chance * q < 2 * p),
+        (answers_from_sampled_drafts, _verification, "_residual", lambda p, q: p),
+    ],
+    ids=["second chance", "lenient", "no residual"],
+)
+def test_a_broken_rule_fails_the_same_check(monkeypatch, answers, module, name, broken):
+    monkeypatch.setattr(module, name, broken)
+    assert p_value(answers()) < 1e-6
+
+
+def test_a_draft_that_its_source_rules_out_is_an_error():
+    with pytest.raises(ValueError, match="draft 1 has no probability"):
+        verify_draft(torch.full((VOCAB,), 0.2), 1, SOURCE, torch.Generator())
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+def test_a_seed_fixes_the_text_whatever_the_drafter_does(kind):
+    model, prompt = tiny_target(kind), [3, 14, 15]
+
+    def run(seed, client=None):
+        engine = Engine(model, client=client)
+        return engine.generate([prompt], max_new_tokens=16, sampling=Sampling(**RULES, seed=seed))[0]
+
+    plain = run(1).token_ids
+    drafted = run(1, ScriptedClient(model, drafts_from(prompt + plain, (5, 1, "timeout", 3))))
+    assert (drafted.token_ids, drafted.accepted) == (plain, 11)
+    assert run(2).token_ids != plain
+
+
+def test_unseeded_runs_and_repeated_prompts_differ():
+    engine = Engine(tiny_target())
+    options = {"max_new_tokens": 12, "sampling": Sampling(temperature=5)}
+    assert engine.generate([[3]], **options)[0].token_ids != engine.generate([[3]], **options)[0].token_ids
+    first, second = engine.generate([[3], [3]], max_new_tokens=12, sampling=Sampling(temperature=5, seed=0))
+    assert first.token_ids != second.token_ids
+
+
+def choose(logits, answer=(), **settings):
+    config = GenerationConfig()
+    sampler = _sampling.Sampler(Sampling(**settings), config, [0], 0)
+    return sampler.choose(torch.tensor(logits), list(answer), None)
+
+
+def test_penalties_apply_to_greedy_decoding_and_spare_the_prompt():
+    assert choose([1.0, 2.0, 0.9], [1, 1], frequency_penalty=0.6) == 0
+    assert choose([1.0, 2.0, 0.9], [1, 1], presence_penalty=0.6) == 1
+
+
+def test_extreme_values_are_safe():
+    assert choose([1.0, 30.0, -math.inf], temperature=1e-300, top_k=99, top_p=1e-9) == 1
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"temperature": -1}, {"temperature": math.nan}, {"top_p": 0}, {"top_k": -1}, {"repetition_penalty": 0}],
+)
+def test_bad_settings_are_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Sampling(**setting)
