@@ -1,0 +1,117 @@
+"""The step's static inputs and outputs. Graphs hold their addresses, so they are never resized."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..fused._types import Context, Drafts
+
+
+class Request(NamedTuple):
+    slot: int
+    start: int  # of its context
+    last: int
+    anchor: int
+
+
+class Rows(NamedTuple):
+    """Context rows to insert. The taps come in pieces whose rows follow each other."""
+
+    slots: Sequence[int] = ()
+    positions: Sequence[int] = ()
+    taps: Sequence[Tensor] = ()
+
+
+class Inputs:
+    """Indices, then taps, in one block of bytes, so that a round needs one upload."""
+
+    def __init__(
+        self,
+        batch: int,
+        rows: int,
+        tap_width: int,
+        scratch_slot: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.batch, self.rows = batch, rows
+        self._scratch_slot = scratch_slot
+        # Even lengths keep every field on a 16-byte boundary. Triton compiles per alignment.
+        lengths = [batch + batch % 2] * 4 + [rows + rows % 2] * 2
+        self._index_bytes, self._row_bytes = 8 * sum(lengths), tap_width * dtype.itemsize
+        self._block = torch.zeros(
+            self._index_bytes + rows * self._row_bytes, dtype=torch.uint8, device=device
+        )
+        staged = device.type == "cuda"
+        self._host = torch.zeros_like(self._block, device="cpu").pin_memory() if staged else self._block
+        self._uploaded = torch.cuda.Event() if staged else None
+
+        def views(block: Tensor) -> tuple[Tensor, Tensor]:
+            indices, taps = block[: self._index_bytes], block[self._index_bytes :]
+            return indices.view(torch.int64), taps.view(dtype).view(rows, tap_width)
+
+        indices, self.taps = views(self._block)
+        *self._context, self.anchors, self.tap_slots, self.tap_positions = indices.split(lengths)
+        host_indices, self._host_taps = views(self._host)
+        if device.type != "meta":
+            self._host_requests = host_indices[: sum(lengths[:4])].view(4, -1).numpy()
+            self._host_rows = host_indices[sum(lengths[:4]) :].view(2, -1).numpy()
+
+    @property
+    def nbytes(self) -> int:
+        return self._block.nbytes
+
+    def context(self, batch: int) -> Context:
+        return Context(*(field[:batch] for field in self._context))
+
+    def fill(self, requests: Sequence[Request], rows: Rows) -> None:
+        """Points all padding at the scratch slot. Padding taps stay stale: they reach no real slot."""
+        if self._uploaded:
+            self._uploaded.synchronize()  # the last copy may still be reading the pinned block
+        self._host_requests.T[:] = Request(self._scratch_slot, start=0, last=-1, anchor=0)
+        self._host_rows.T[:] = self._scratch_slot, 0
+        if requests:
+            self._host_requests.T[: len(requests)] = requests
+        count = len(rows.slots)
+        self._host_rows[:, :count] = rows.slots, rows.positions
+
+        from_host = all(piece.is_cpu for piece in rows.taps)
+        filled, taps = 0, self._host_taps if from_host else self.taps
+        for piece in rows.taps:
+            taps[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        if self._uploaded:
+            used = self._index_bytes + from_host * count * self._row_bytes
+            self._block[:used].copy_(self._host[:used], non_blocking=True)
+            self._uploaded.record()
+
+
+def unpack_drafts(packed: Tensor) -> Drafts:
+    """Views of int32 [4, batch, n_out]: two planes hold the int64 ids, then confidences and margins."""
+    ids = packed[:2].view(-1).view(torch.int64).view(packed.shape[1:])
+    return Drafts(ids, packed[2].view(torch.float32), packed[3].view(torch.float32))
+
+
+class DraftOutput:
+    """A batch's drafts. It is a copy, which later calls leave alone."""
+
+    def __init__(self, packed: Tensor, batch: int, n_out: int) -> None:
+        self._packed = packed
+        ids, confidences, margins = (field[:batch, :n_out] for field in unpack_drafts(packed))
+        self.ids: Tensor = ids
+        """int64 [batch, n_out], in the target's vocabulary."""
+        self.confidences: Tensor = confidences
+        """fp32 [batch, n_out]: the chance that a draft is accepted if the earlier ones are."""
+        self.margins: Tensor = margins
+        """fp32 [batch, n_out]: the best logit less the second best."""
+
+    @property
+    def finite(self) -> Tensor:
+        """bool [batch]. False marks a request whose logits were NaN or infinite: don't use its drafts."""
+        return (self.margins + self.confidences).isfinite().all(1)
+
+    def cpu(self) -> "DraftOutput":
+        """Everything on the host, in one transfer."""
+        return self if self._packed.is_cpu else DraftOutput(self._packed.cpu(), *self.ids.shape)

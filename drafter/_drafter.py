@@ -1,0 +1,337 @@
+"""The drafter as its users see it: resident weights, windows, and a graph runner."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..exl3._interface import Backend
+from ..exl3._select import select_backend
+from ..fused._ops import select_ops
+from ..fused._types import KvFormat
+from . import _arguments as arguments
+from ._arguments import Indices, Taps, whole_number, whole_numbers
+from ._buffers import DraftOutput, Request, Rows
+from ._capture import Capturer, capturer_for
+from ._checkpoint import Checkpoint, Weights
+from ._config import MAX_DEPTH
+from ._info import DrafterInfo
+from ._loading import require_room, showing_progress
+from ._parts import LoadedParts, Parts
+from ._runner import GraphKey, Runner, graph_keys
+from ._self_check import check_kernels, check_replay
+from ._v41 import V41Model
+from ._windows import Windows
+
+_MAX_SLOTS = 1 << 16
+_MAX_GRAPH_BATCH = 64
+_MAX_GRAPH_ROWS = 4096
+
+
+class Drafter:
+    """Make one with `Drafter.load`, and use it from one thread at a time.
+
+    Slots, positions and anchors may be tensors, arrays or lists. They are checked on the host, so
+    passing them from the host saves a transfer. A `ValueError` leaves every window as it was.
+    """
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint: str | Path,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | str | None = None,
+        kv_format: str | None = None,
+        slots: int = 16,
+        max_model_len: int | None = None,
+        *,
+        exl3_backend: str = "auto",
+        markov_cache_mib: int = 0,
+        progress: bool = False,
+    ) -> Self:
+        """Loads a folder, a hub id, or "demo" for the bundled drafter.
+
+        `dtype` defaults to float32 on a CPU and bfloat16 on CUDA, and `kv_format` to the family's own.
+        """
+        device = arguments.usable_device(device)
+        dtype = arguments.activation_dtype(dtype, device)
+        backend = select_backend(device, dtype, exl3_backend)
+        return cls(
+            Checkpoint(checkpoint),
+            backend,
+            device,
+            dtype,
+            kv_format=kv_format,
+            slots=slots,
+            max_model_len=max_model_len,
+            markov_cache_mib=markov_cache_mib,
+            progress=progress,
+        )
+
+    def __init__(
+        self,
+        weights: Weights,
+        backend: Backend,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        kv_format: str | None = None,
+        slots: int = 16,
+        max_model_len: int | None = None,
+        markov_cache_mib: int = 0,
+        progress: bool = False,
+    ) -> None:
+        """Private: use `Drafter.load`."""
+        config = self._config = weights.config
+        self._weights, self._device = weights, device
+        self._kv_format: KvFormat = arguments.record_format(kv_format, config)
+        slots = whole_number("slots", slots, 1, _MAX_SLOTS)
+        length = self._checked_length(max_model_len)
+        cache_bytes = whole_number("markov_cache_mib", markov_cache_mib, 0, 1 << 20) << 20
+        # One slot more than asked for: padding rows write to the last.
+        ring = torch.empty(
+            config.stages, slots + 1, config.window, config.head_size, dtype=dtype, device="meta"
+        )
+        require_room(device, {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes})
+
+        with self._on_device(), showing_progress(weights, progress):
+            self._parts = LoadedParts(weights, backend, select_ops(backend.name), device, dtype, cache_bytes)
+            self._model = V41Model(config, self._parts, self._kv_format)
+            self._ring = torch.zeros_like(ring, device=device)
+            self._last_position = torch.tensor([length - 1], device=device)
+            self._runner = self._new_runner(self._model, (), capturer_for(device))
+        self._windows = Windows(slots, config.window)
+        self._info = DrafterInfo(
+            family="deepseek_v41",
+            identity=weights.identity(),
+            target=config.compact.target if config.compact else None,
+            hidden_size=config.hidden_size,
+            vocab_size=config.vocab_size,
+            tap_layers=config.tap_layers,
+            target_layers=config.target_layers,
+            block_size=config.block_size,
+            window=config.window,
+            max_model_len=length,
+            slots=slots,
+            device=str(device),
+            dtype=str(dtype).removeprefix("torch."),
+            kv_format=self._kv_format,
+            backend=backend.name,
+        )
+
+    @property
+    def info(self) -> DrafterInfo:
+        return self._info
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The depths that have been captured."""
+        return tuple(sorted({key.depth for key in self._runner.keys if key.batch}))
+
+    def capture(
+        self,
+        batch_sizes: Sequence[int] = (1, 2, 3, 4),
+        depths: Sequence[int] | None = None,
+        n_outs: Sequence[int] | None = None,
+        insert_rows: Sequence[int] = (8, 16, 32, 64, 128),
+    ) -> None:
+        """Captures a graph per (batch, depth, n_out) and per insert size, adding to any earlier ones.
+
+        `depths` defaults to the trained block and one less, and `n_outs` to the depths. Windows are kept.
+        """
+        block = self._config.block_size
+        depths = whole_numbers(
+            "depths", {max(block - 1, 1), block} if depths is None else depths, 1, MAX_DEPTH
+        )
+        keys = graph_keys(
+            whole_numbers("batch_sizes", batch_sizes, 1, _MAX_GRAPH_BATCH),
+            depths,
+            whole_numbers("n_outs", depths if n_outs is None else n_outs, 1, MAX_DEPTH),
+            whole_numbers("insert_rows", insert_rows, 1, _MAX_GRAPH_ROWS),
+        )
+        with self._on_device():
+            self._runner = self._new_runner(
+                self._model, {*keys, *self._runner.keys}, capturer_for(self._device)
+            )
+
+    def has_graph(self, batch: int, depth: int, n_out: int) -> bool:
+        """Whether exactly this key was captured. Smaller batches and n_outs replay a larger key's graph."""
+        return GraphKey(batch, depth, n_out) in self._runner.graphs
+
+    def insert(self, slots: Indices, positions: Indices, taps: Taps) -> None:
+        """Adds context rows: one slot and one position for each row of taps [rows, tap width].
+
+        Rows that don't follow a slot's last position start a new run (a gap) or void later ones (a rewind).
+        """
+        rows = self._admit(slots, positions, taps)
+        with self._on_device():
+            self._runner.insert(rows)
+
+    def draft(
+        self,
+        slots: Indices,
+        anchors: Indices,
+        last_positions: Indices,
+        depth: int | None = None,
+        n_out: int | None = None,
+        context_start: Indices | None = None,
+    ) -> DraftOutput:
+        """Drafts for anchors that sit at `last_positions` + 1. `context_start` hides older rows."""
+        depth, n_out = self._checked_lengths(depth, n_out)
+        requests = self._clip(self._checked_requests(slots, anchors, last_positions, context_start))
+        with self._on_device():
+            return self._runner.draft(requests, depth, n_out, Rows())
+
+    def step(
+        self,
+        slots: Indices,
+        anchors: Indices,
+        last_positions: Indices,
+        *,
+        tap_slots: Indices,
+        tap_positions: Indices,
+        taps: Taps,
+        depth: int | None = None,
+        n_out: int | None = None,
+    ) -> DraftOutput:
+        """`insert`, then `draft`. A usual decode round takes one upload and one graph."""
+        depth, n_out = self._checked_lengths(depth, n_out)
+        requests = self._checked_requests(slots, anchors, last_positions, None)
+        rows = self._admit(tap_slots, tap_positions, taps)
+        with self._on_device():
+            return self._runner.draft(self._clip(requests), depth, n_out, rows)
+
+    def trace(
+        self,
+        slots: Indices,
+        anchors: Indices,
+        last_positions: Indices,
+        *,
+        depth: int | None = None,
+        context_start: Indices | None = None,
+    ) -> dict[str, Tensor]:
+        """Drafts eagerly on the serving kernels, and returns the intermediate tensors by name.
+
+        Each is [batch, depth, ...], but for `stageS.context_kv`: [batch, window, head size], oldest
+        position first, with zeros where the window has no row.
+        """
+        depth, _ = self._checked_lengths(depth, None)
+        requests = self._clip(self._checked_requests(slots, anchors, last_positions, context_start))
+        batch = whole_number("the number of traced requests", len(requests), 1, self._runner.inputs.batch)
+        key, seen = GraphKey(batch, depth, depth), {}
+
+        def observe(name: str, value: Tensor) -> None:
+            seen[name] = value.unflatten(0, (batch, depth))
+
+        with self._on_device():
+            self._runner.inputs.fill(requests, Rows())
+            self._runner.run_eagerly(key, observe)
+            out = self._runner.output(key, batch, depth)
+            before = torch.cat([self._runner.inputs.anchors[:batch, None], out.ids[:, :-1]], 1)
+            observe("logits", self._model.biased_logits(seen["base_logits"].flatten(0, 1), before.flatten()))
+        for stage, rows in enumerate(torch.stack([self._context_rows(r) for r in requests], 1)):
+            seen[f"stage{stage}.context_kv"] = rows
+        seen |= {"ids": out.ids, "confidences": out.confidences, "margins": out.margins}
+        return {name: value.clone() for name, value in seen.items()}
+
+    def main_x(self, taps: Tensor) -> Tensor:
+        """The projected and normed taps [rows, hidden], from which every stage's context rows are made."""
+        [piece] = arguments.tap_pieces([taps], self._config.tap_width)
+        if not len(piece):
+            return self._ring.new_empty(0, self._config.hidden_size)
+        with self._on_device():
+            return self._model.main_x(piece.to(self._ring).contiguous())
+
+    def held_range(self, slot: int) -> range:
+        """The positions that a slot's window holds."""
+        return self._windows.held[whole_number("slot", slot, 0, self._info.slots - 1)]
+
+    def reset_slots(self, slots: Indices) -> None:
+        """Empties the slots' windows, for new requests."""
+        for slot in self._checked_slots(slots):
+            self._windows.reset(slot)
+
+    def set_query_clamp(self, max_model_len: int | None) -> None:
+        """Sets the length limit: context lies below it, and block rows past it rotate as its last position."""
+        self._info = replace(self._info, max_model_len=self._checked_length(max_model_len))
+        self._last_position.fill_(self._info.max_model_len - 1)
+
+    def memory_table(self) -> dict[str, int]:
+        """Resident bytes by component. The CUDA context and the graphs' temporaries are not counted."""
+        return self._parts.memory_table() | {"windows": self._ring.nbytes, "buffers": self._runner.nbytes}
+
+    def self_check(self) -> None:
+        """Compares each kernel with its reference and each graph with its eager step, on this device.
+
+        Raises `SelfCheckError`, naming what differs. Windows are kept.
+        """
+        with self._on_device():
+            check_kernels(self._weights, self._parts, self._kv_format)
+            check_replay(self._runner, self._ring, self._config)
+
+    def _runner_over(self, parts: Parts, keys: Sequence[GraphKey], capturer: Capturer) -> Runner:
+        """A second runner on the same windows, for benchmarks and tests that wrap the parts."""
+        return self._new_runner(V41Model(self._config, parts, self._kv_format), keys, capturer)
+
+    def _new_runner(self, model: V41Model, keys: Any, capturer: Capturer) -> Runner:
+        return Runner(model, self._config, self._ring, self._last_position, keys, capturer)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        """Triton and graph replay use the current device, whichever one their tensors are on."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _admit(self, slots: Indices, positions: Indices, taps: Taps) -> Rows:
+        pieces = arguments.tap_pieces(taps, self._config.tap_width)
+        count = sum(map(len, pieces))
+        slots = self._checked_slots(slots, count)
+        positions = whole_numbers("positions", positions, 0, self._info.max_model_len - 1, count)
+        kept = self._windows.admit(slots, positions)
+        if len(kept) == count:
+            return Rows(slots, positions, pieces)
+        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return Rows([slots[row] for row in kept], [positions[row] for row in kept], [joined[kept]])
+
+    def _clip(self, requests: list[Request]) -> list[Request]:
+        start_of = self._windows.context_start
+        return [
+            Request(slot, max(start, start_of(slot, last)), last, anchor)
+            for slot, start, last, anchor in requests
+        ]
+
+    def _context_rows(self, request: Request) -> Tensor:
+        positions = request.last + torch.arange(1 - self._config.window, 1, device=self._device)
+        rows = self._ring[:, request.slot, positions % self._config.window]
+        return torch.where(positions[:, None] >= request.start, rows, 0)
+
+    def _checked_requests(
+        self, slots: Indices, anchors: Indices, last_positions: Indices, context_start: Indices | None
+    ) -> list[Request]:
+        slots = self._checked_slots(slots)
+        count, length = len(slots), self._info.max_model_len
+        starts = [0] * count if context_start is None else context_start
+        return [
+            Request(*fields)
+            for fields in zip(
+                slots,
+                whole_numbers("context_start", starts, -length, length, count),
+                whole_numbers("last_positions", last_positions, -1, length - 1, count),
+                whole_numbers("anchors", anchors, 0, self._config.vocab_size - 1, count),
+                strict=True,
+            )
+        ]
+
+    def _checked_slots(self, slots: Indices, count: int | None = None) -> list[int]:
+        return whole_numbers("slots", slots, 0, self._info.slots - 1, count)
+
+    def _checked_lengths(self, depth: int | None, n_out: int | None) -> tuple[int, int]:
+        depth = self._config.block_size if depth is None else whole_number("depth", depth, 1, MAX_DEPTH)
+        return depth, depth if n_out is None else whole_number("n_out", n_out, 1, depth)
+
+    def _checked_length(self, max_model_len: int | None) -> int:
+        if max_model_len is None:
+            return self._config.max_positions
+        return whole_number("max_model_len", max_model_len, 1, 1 << 31)

@@ -1,0 +1,155 @@
+"""What a model is built from: ops, tensors and products, asked for by name."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..exl3._interface import Backend, Expert, ExpertBank, Linear
+from ..exl3._reading import split_outputs
+from ..fused._ops import Ops
+from ..fused._types import MarkovHead, MarkovWeights
+from ._checkpoint import Weights
+from ._layout import EMBEDDING, EXPERT_MATRICES, component_of, expert_names
+
+_Part = TypeVar("_Part", bound=Tensor | Linear | ExpertBank | MarkovHead)
+Product = Callable[..., Tensor]
+
+
+class Parts(Protocol):
+    """Serving, training, profiling and the self-check each supply their own, to one and the same model."""
+
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+
+    def tensor(self, name: str) -> Tensor:
+        """A small weight, in fp32."""
+
+    def embedding(self) -> Tensor: ...
+
+    def linear(self, *names: str, wide_sums: bool = False) -> Product: ...
+
+    def grouped_linear(self, name: str, groups: int) -> Product: ...
+
+    def expert_bank(self, prefix: str) -> Product: ...
+
+    def markov_head(self, prefix: str) -> Callable[..., None]: ...
+
+
+class LoadedParts:
+    """Weights made resident on a device by a back end. A part asked for twice is built once."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        backend: Backend,
+        ops: Ops,
+        device: torch.device,
+        dtype: torch.dtype,
+        markov_cache_bytes: int = 0,
+    ) -> None:
+        self.ops, self.device, self.dtype = ops, device, dtype
+        self._weights, self._backend = weights, backend
+        cached_rows = markov_cache_bytes // (weights.config.draft_vocab_size * dtype.itemsize)
+        self._cached_tokens = weights.frequent_tokens()[:cached_rows] if cached_rows else []
+        self.built: dict[str, Any] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        return self._once(name, lambda: self._weights.tensor(name).to(self.device, torch.float32))
+
+    def embedding(self) -> Tensor:
+        return self._once(EMBEDDING, lambda: self._weights.tensor(EMBEDDING).to(self.device))
+
+    def linear(self, *names: str, wide_sums: bool = False) -> Linear:
+        return self._once(
+            " + ".join(names),
+            lambda: self._backend.linear([self._weights.matrix(name) for name in names], wide_sums=wide_sums),
+        )
+
+    def grouped_linear(self, name: str, groups: int) -> Linear:
+        return self._once(
+            name, lambda: self._backend.grouped_linear(split_outputs(self._weights.matrix(name), groups))
+        )
+
+    def expert_bank(self, prefix: str) -> ExpertBank:
+        config = self._weights.config
+        *routed, shared = expert_names(prefix, config)
+        return self._once(
+            f"{prefix}.experts",
+            lambda: self._backend.expert_bank(
+                (read_expert(self._weights, name) for name in routed),
+                read_expert(self._weights, shared),
+                config.swiglu_limit,
+            ),
+        )
+
+    def markov_head(self, prefix: str) -> MarkovHead:
+        def build() -> MarkovHead:
+            weights = replace(read_markov(self._weights, prefix), cached_tokens=self._cached_tokens)
+            return self.ops.markov_head(weights, self._backend, self.device, self.dtype)
+
+        return self._once(f"{prefix}.markov_head", build)
+
+    def memory_table(self) -> dict[str, int]:
+        table: Counter[str] = Counter()
+        for name, part in self.built.items():
+            table[component_of(name)] += part.nbytes
+            table["markov cache"] += getattr(part, "cache_nbytes", 0)
+        return dict(table.most_common())
+
+    def _once(self, name: str, build: Callable[[], _Part]) -> _Part:
+        if name not in self.built:
+            self.built[name] = build()
+        return self.built[name]
+
+
+def read_expert(weights: Weights, name: str) -> Expert:
+    return Expert(*(weights.matrix(f"{name}.{matrix}") for matrix in EXPERT_MATRICES))
+
+
+def read_markov(weights: Weights, prefix: str) -> MarkovWeights:
+    embedding, target_ids = weights.tensor(f"{prefix}.markov_head.embed.weight"), weights.target_ids()
+    if target_ids is not None:  # tokens outside a pruned vocabulary bias nothing
+        everything = embedding.new_zeros(weights.config.vocab_size, embedding.shape[1])
+        embedding = everything.index_copy_(0, target_ids, embedding)
+    projection = weights.tensor(f"{prefix}.markov_head.head.weight")
+    confidence = weights.tensor(f"{prefix}.confidence_head.proj.weight")[0]
+    return MarkovWeights(embedding, projection, confidence, target_ids)
+
+
+# Given a part's or op's name, the callable, and how to get its twin from other parts.
+Wrapper = Callable[[str, Callable[..., Any], Callable[[Parts], Callable[..., Any]]], Callable[..., Any]]
+
+
+class WrappedParts:
+    """The same resident weights, with every op and product passed through `wrap` to time or check it."""
+
+    def __init__(self, inner: Parts, wrap: Wrapper) -> None:
+        self._inner, self._wrap = inner, wrap
+        self.device, self.dtype = inner.device, inner.dtype
+        self.tensor, self.embedding = inner.tensor, inner.embedding
+        names = (field.name for field in fields(Ops) if field.name not in ("name", "markov_head"))
+        wrapped: dict[str, Any] = {name: self._op(name) for name in names}
+        self.ops = replace(inner.ops, **wrapped)
+
+    def linear(self, *names: str, wide_sums: bool = False) -> Product:
+        return self._part(" + ".join(names), lambda parts: parts.linear(*names, wide_sums=wide_sums))
+
+    def grouped_linear(self, name: str, groups: int) -> Product:
+        return self._part(name, lambda parts: parts.grouped_linear(name, groups))
+
+    def expert_bank(self, prefix: str) -> Product:
+        return self._part(f"{prefix}.experts", lambda parts: parts.expert_bank(prefix))
+
+    def markov_head(self, prefix: str) -> Callable[..., None]:
+        return self._part(f"{prefix}.markov_head", lambda parts: parts.markov_head(prefix))
+
+    def _op(self, name: str) -> Callable[..., Any]:
+        return self._part(name, lambda parts: getattr(parts.ops, name))
+
+    def _part(self, name: str, pick: Callable[[Parts], Callable[..., Any]]) -> Callable[..., Any]:
+        return self._wrap(name, pick(self._inner), pick)

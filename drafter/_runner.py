@@ -1,0 +1,140 @@
+"""Runs every step through static buffers, replaying a captured graph where one fits."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._buffers import DraftOutput, Inputs, Request, Rows, unpack_drafts
+from ._capture import Capturer, Step
+from ._config import MAX_DEPTH, V41Config
+from ._v41 import Observer, V41Model
+
+_EAGER_BATCH = 16
+_EAGER_ROWS = 128
+
+
+class GraphKey(NamedTuple):
+    """A step inserts `insert_rows` rows, then drafts for `batch` requests. Either may be zero."""
+
+    batch: int = 0
+    depth: int = 0
+    n_out: int = 0
+    insert_rows: int = 0
+
+
+class Runner:
+    """One set of buffers and the graphs captured over them. Any size is padded or split to fit."""
+
+    def __init__(
+        self,
+        model: V41Model,
+        config: V41Config,
+        ring: Tensor,
+        last_position: Tensor,
+        keys: Iterable[GraphKey],
+        capturer: Capturer,
+    ) -> None:
+        self.model, self._ring, self._last_position = model, ring, last_position
+        self.keys = sorted(keys)
+        batch = max([_EAGER_BATCH, *(key.batch for key in self.keys)])
+        rows = max([_EAGER_ROWS, *(key.insert_rows for key in self.keys)])
+        self.inputs = Inputs(batch, rows, config.tap_width, ring.shape[1] - 1, ring.device, ring.dtype)
+        self._outputs = torch.zeros(4 * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device)
+        self._insert_keys = [key for key in self.keys if not key.batch]
+        self.graphs: dict[GraphKey, Step] = {}
+        if self.keys:
+            self.inputs.fill((), Rows())
+        for key in reversed(self.keys):  # largest first, so that the rest fit in its share of the pool
+            self.graphs[key] = capturer(partial(self.run_eagerly, key))
+
+    @property
+    def nbytes(self) -> int:
+        return self.inputs.nbytes + self._outputs.nbytes
+
+    @torch.inference_mode()
+    def run_eagerly(self, key: GraphKey, observe: Observer | None = None) -> None:
+        """The step: no host reads, and no shape that depends on data."""
+        inputs, batch, rows = self.inputs, key.batch, key.insert_rows
+        if rows:
+            self.model.insert(
+                self._ring, inputs.tap_slots[:rows], inputs.tap_positions[:rows], inputs.taps[:rows]
+            )
+        if batch:
+            context, out = inputs.context(batch), unpack_drafts(self._packed(key))
+            self.model.draft(
+                self._ring, context, inputs.anchors[:batch], self._last_position, key.depth, out, observe
+            )
+
+    def insert(self, rows: Rows) -> None:
+        count = len(rows.slots)
+        limit = self._insert_keys[-1].insert_rows if self._insert_keys else self.inputs.rows
+        if count > limit:
+            taps = rows.taps[0] if len(rows.taps) == 1 else torch.cat(list(rows.taps))
+            for start in range(0, count, limit):
+                part = slice(start, start + limit)
+                self.insert(Rows(rows.slots[part], rows.positions[part], [taps[part]]))
+        elif count:
+            fitting = (key for key in self._insert_keys if key.insert_rows >= count)
+            self._run(next(fitting, GraphKey(insert_rows=count)), (), rows)
+
+    def draft(self, requests: Sequence[Request], depth: int, n_out: int, rows: Rows) -> DraftOutput:
+        """Inserts `rows` first: in the same graph, if they fit."""
+        if not requests:
+            self.insert(rows)
+            return self.output(GraphKey(0, depth, n_out), 0, n_out)
+        usable = [key for key in self.keys if key.depth == depth and key.n_out >= n_out]
+        limit = usable[-1].batch if usable else self.inputs.batch
+        if len(requests) > limit:
+            self.insert(rows)
+            chunks = (requests[start : start + limit] for start in range(0, len(requests), limit))
+            return _join([self.draft(chunk, depth, n_out, Rows()) for chunk in chunks])
+
+        count = len(rows.slots)
+        exact = GraphKey(len(requests), depth, n_out)
+        key = next((key for key in usable if key.batch >= len(requests)), exact)
+        joint = next((k for k in usable if k[:3] == key[:3] and k.insert_rows >= count), None)
+        if joint is None:
+            self.insert(rows)
+        self._run(joint or key, requests, rows if joint else Rows())
+        return self.output(key, len(requests), n_out)
+
+    def output(self, key: GraphKey, batch: int, n_out: int) -> DraftOutput:
+        return DraftOutput(self._packed(key).clone(), batch, n_out)
+
+    def clear_outputs(self) -> None:
+        self._outputs.zero_()
+
+    def _run(self, key: GraphKey, requests: Sequence[Request], rows: Rows) -> None:
+        self.inputs.fill(requests, rows)
+        if replay := self.graphs.get(key):
+            replay()
+        else:
+            self.run_eagerly(key)
+
+    def _packed(self, key: GraphKey) -> Tensor:
+        return self._outputs[: 4 * key.batch * key.n_out].view(4, key.batch, key.n_out)
+
+
+def _join(outputs: Sequence[DraftOutput]) -> DraftOutput:
+    ids = torch.cat([output.ids for output in outputs])
+    joined = DraftOutput(ids.new_empty((4, *ids.shape), dtype=torch.int32), *ids.shape)
+    joined.ids.copy_(ids)
+    joined.confidences.copy_(torch.cat([output.confidences for output in outputs]))
+    joined.margins.copy_(torch.cat([output.margins for output in outputs]))
+    return joined
+
+
+def graph_keys(
+    batch_sizes: Sequence[int], depths: Sequence[int], n_outs: Sequence[int], insert_rows: Sequence[int]
+) -> set[GraphKey]:
+    """A graph per row bucket, and two per (batch, depth, n_out): the draft, and a whole decode round."""
+    keys = {GraphKey(insert_rows=rows) for rows in insert_rows}
+    for batch in batch_sizes:
+        round_rows = batch * (max(depths, default=0) + 1)  # every draft accepted, and the anchor
+        for depth in depths:
+            for n_out in [n_out for n_out in n_outs if n_out <= depth] or [depth]:
+                keys |= {GraphKey(batch, depth, n_out), GraphKey(batch, depth, n_out, round_rows)}
+    return keys

@@ -1,0 +1,186 @@
+"""Compares the fast path with the references, on the machine that will run it.
+
+Two correct drafters can part ways at a near tie, so whole drafts are never compared. Each kernel is
+checked alone, on the inputs that the fast path gives it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..exl3._reference import ReferenceBackend
+from ..fused._ops import REFERENCE_OPS
+from ..fused._types import Context, Drafts, KvFormat
+from ._buffers import Request, Rows, unpack_drafts
+from ._checkpoint import Weights
+from ._config import V41Config
+from ._errors import SelfCheckError
+from ._layout import expert_names
+from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
+from ._runner import GraphKey, Runner
+from ._v41 import V41Model
+
+# Relative L2 error. A wrong kernel is off by about 1; these allow for rounding, fp16 sums included.
+_LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
+_RECORD_LIMIT = 3e-2  # a value may land on the other side of an FP8 rounding step
+_RECORD_OPS = ("store_context", "split_query_and_kv")
+_PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+class _ReferenceParts(LoadedParts):
+    """Reads only the experts that a call uses: a second copy of a bank might not fit."""
+
+    def expert_bank(self, prefix: str) -> Any:
+        config = self._weights.config
+        *routed, shared = expert_names(prefix, config)
+
+        def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            used, renumbered = expert_ids.unique(return_inverse=True)
+            experts = (read_expert(self._weights, routed[index]) for index in used.tolist())
+            bank = self._backend.expert_bank(experts, read_expert(self._weights, shared), config.swiglu_limit)
+            return bank(x, renumbered, weights)
+
+        return run
+
+
+def check_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> None:
+    if failed := [check for check in compare_kernels(weights, parts, kv_format) if not check.passed]:
+        listed = "; ".join(f"{c.name} is off by {c.error:.2g} (limit {c.limit:.2g})" for c in failed[:4])
+        raise SelfCheckError(
+            f"kernels disagree with their references on {parts.device}: {listed}. "
+            "Run `dspark doctor`, or choose another back end with --exl3-backend"
+        )
+
+
+@torch.inference_mode()
+def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list[KernelCheck]:
+    """Runs one insert and draft, with each op and product beside its reference. Gives each one's worst."""
+    config, device, dtype = weights.config, parts.device, parts.dtype
+    errors: dict[str, float] = {}
+
+    def paired(name: str, fast: Product, pick: Callable[[Parts], Product]) -> Product:
+        def run(*args: Any) -> Any:
+            # Built for this call and then dropped, so only one reference part is resident at a time.
+            reference = pick(
+                _ReferenceParts(weights, ReferenceBackend(device, dtype), REFERENCE_OPS, device, dtype)
+            )
+            compare = _COMPARISONS.get(name.rpartition(".")[2], _compare_results)
+            result, error = compare(fast, reference, args)
+            errors[name] = max(errors.get(name, 0.0), error)
+            return result
+
+        return run
+
+    model = V41Model(config, WrappedParts(parts, paired), kv_format)
+    rows, depth = min(config.window - 1, 9) or 1, config.block_size
+    ring = torch.zeros(config.stages, 2, config.window, config.head_size, dtype=dtype, device=device)
+    positions = _PROBE_POSITION + torch.arange(rows, device=device)
+    model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
+    context = Context(torch.ones_like(positions[:1]), positions[:1].clone(), positions[-1:].clone())
+    out = unpack_drafts(torch.zeros(4, 1, depth, dtype=torch.int32, device=device))
+    model.draft(ring, context, context.slots * (config.vocab_size // 2), context.lasts + depth, depth, out)
+
+    def limit(name: str) -> float:
+        return _RECORD_LIMIT if name in _RECORD_OPS and kv_format != "none" else _LIMITS[dtype]
+
+    return [KernelCheck(name, error, limit(name)) for name, error in errors.items()]
+
+
+def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
+    """Each graph must give its eager step's bits, on inputs unlike those it was captured with."""
+    scratch = ring.shape[1] - 1
+
+    def outcome(key: GraphKey, run: Callable[[], None]) -> tuple[Tensor, ...]:
+        count = min(key.insert_rows, config.window)
+        rows = Rows([scratch] * count, range(count), [_probe_taps(count, config)])
+        # The padding rows all write cell 0, in no fixed order, so it is left out.
+        requests = [Request(scratch, 1, count - 1, index % config.vocab_size) for index in range(key.batch)]
+        ring[:, scratch] = 0
+        runner.inputs.fill(requests, rows)
+        runner.clear_outputs()
+        run()
+        out = runner.output(key, key.batch, key.n_out)
+        return ring[:, scratch, 1:].clone(), out.ids, out.confidences, out.margins
+
+    for key, replay in runner.graphs.items():
+        if ring.is_cpu and getattr(replay, "func", None) == runner.run_eagerly:
+            continue  # nothing was captured: this is the eager step itself
+        eager = outcome(key, lambda: runner.run_eagerly(key))  # noqa: B023 (called at once)
+        if not all(map(torch.equal, eager, outcome(key, replay))):
+            raise SelfCheckError(f"replaying {key} on {ring.device} differs from running it eagerly")
+
+
+def _probe_taps(rows: int, config: V41Config) -> Tensor:
+    taps = torch.randn(rows, config.tap_width, generator=torch.Generator().manual_seed(0))
+    taps[1:2] *= 1e5  # real taps pass fp16's range
+    return taps
+
+
+def _relative_error(got: Tensor, expected: Tensor) -> float:
+    """Of the worst row, so that one huge row can't hide the rest."""
+    got, expected = (tensor.double().reshape(len(tensor), -1) for tensor in (got, expected))
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors.nan_to_num(nan=torch.inf).max().item()
+
+
+def _compare_results(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[Any, float]:
+    result = fast(*args)
+    pairs = zip(tree_leaves(result), tree_leaves(reference(*args)), strict=True)
+    return result, max(_relative_error(got, expected) for got, expected in pairs)
+
+
+def _compare_stores(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[None, float]:
+    kv, norm, record, ring, *cells = args
+    expected = ring.clone()
+    fast(*args)
+    reference(kv, norm, record, expected, *cells)
+    return None, _relative_error(ring, expected)
+
+
+def _compare_routes(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[Any, float]:
+    """Experts are compared by their scores, so that either side of a tie passes."""
+    logits, bias = args[:2]
+    result, expected = fast(*args), reference(*args)
+    if not 0 <= result[0].min() <= result[0].max() < len(bias):
+        return expected, torch.inf
+    scores = torch.nn.functional.softplus(logits).sqrt() + bias
+    score_error = _relative_error(scores.gather(1, result[0]), scores.gather(1, expected[0]))
+    same = (result[0] == expected[0]).all(1, keepdim=True)
+    return result, max(score_error, _relative_error(torch.where(same, result[1], expected[1]), expected[1]))
+
+
+def _compare_picks(fast: Any, reference: Any, args: tuple[Any, ...]) -> tuple[None, float]:
+    """Each position is checked after the fast path's own earlier pick. Ids may differ at a near tie."""
+    base, hidden, anchors, out = args
+    fast(*args)
+    before = torch.cat([anchors[:, None], out.ids[:, :-1]], 1).flatten()
+    got = Drafts(*(field.reshape(-1, 1) for field in out))
+    expected = tree_map_only(Tensor, torch.empty_like, got)
+    reference(base, hidden, before, expected)
+    logit_scale = (base + reference.bias(before)).abs().amax(1, keepdim=True)
+    missed_by = torch.where(got.ids == expected.ids, 0, expected.margins)
+    logit_error = torch.maximum(missed_by, (got.margins - expected.margins).abs()) / logit_scale
+    errors = torch.cat([logit_error, (got.confidences - expected.confidences).abs()])
+    return None, errors.nan_to_num(nan=torch.inf).max().item()
+
+
+_COMPARISONS: dict[str, Callable[..., tuple[Any, float]]] = {
+    "store_context": _compare_stores,
+    "route": _compare_routes,
+    "markov_head": _compare_picks,
+}

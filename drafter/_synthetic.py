@@ -1,0 +1,142 @@
+"""Random weights in the released formats, so that benchmarks and checks need no download."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..exl3._format import TILE, padded
+from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from ..exl3._random import Format, random_matrix
+from ..exl3._reading import matrix_tensors
+from ._config import V41Config
+from ._layout import EMBEDDING, v41_layout
+
+V41_FLASH = V41Config(
+    vocab_size=129280,
+    hidden_size=5120,
+    target_layers=40,
+    tap_layers=(37, 38, 39),
+    max_positions=1 << 20,
+    stages=3,
+    block_size=5,
+    noise_token=128799,
+    window=128,
+    heads=64,
+    head_size=512,
+    rotary_channels=64,
+    rope_theta=10000.0,
+    query_rank=1280,
+    output_groups=8,
+    output_rank=1024,
+    experts=128,
+    top_k=3,
+    expert_size=2304,
+    routed_scale=1.5,
+    swiglu_limit=10.0,
+    stream_copies=4,
+    sinkhorn_iterations=20,
+    mix_floor=1e-6,
+    norm_eps=1e-20,
+    markov_rank=256,
+)
+V41_TINY = replace(
+    V41_FLASH,
+    vocab_size=512,
+    hidden_size=128,
+    target_layers=4,
+    tap_layers=(1, 2, 3),
+    stages=2,
+    noise_token=3,
+    window=16,
+    heads=4,
+    head_size=128,
+    query_rank=128,
+    output_groups=2,
+    output_rank=128,
+    experts=4,
+    top_k=2,
+    expert_size=128,
+    sinkhorn_iterations=4,
+    markov_rank=32,
+)
+
+
+class SyntheticWeights:
+    """A weight's values depend on its name and the seed alone. With `meta`, it has a shape but no values."""
+
+    def __init__(self, config: V41Config, *, seed: int = 0, meta: bool = False) -> None:
+        self.config, self.layout = config, v41_layout(config)
+        self.on_read: Callable[[int], None] = lambda nbytes: None
+        self._seed, self._meta = seed, meta
+        self._seen: set[str] = set()
+
+    @property
+    def nbytes(self) -> int:
+        outline = SyntheticWeights(self.config, meta=True)
+        plain = sum(outline.tensor(name).nbytes for name in self.layout.tensors)
+        return plain + sum(_stored_bytes(outline.matrix(name)) for name in self.layout.linears)
+
+    def tensor(self, name: str) -> Tensor:
+        shape = self.layout.tensors[name]
+        dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+        if self._meta:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        if len(shape) == 2:
+            dense = random_matrix("dense", *shape[::-1], dtype=dtype, generator=self._generator(name))
+            assert isinstance(dense, DenseMatrix)
+            tensor = dense.weight.mul_(shape[1] ** 0.5) if name.endswith(EMBEDDING) else dense.weight
+        else:
+            centre = 1 if name.endswith(("norm.weight", "_scale")) else 0
+            spread = 0.01 if name.endswith("gate.bias") else 0.2  # a large bias would pin the routing
+            tensor = (centre + spread * torch.randn(shape, generator=self._generator(name))).to(dtype)
+        self._count(name, tensor.nbytes)
+        return tensor
+
+    def matrix(self, name: str) -> Matrix:
+        """In the formats of V4.1's EXL3 release."""
+        sizes = self.layout.linears[name]
+        format: Format = "fp8" if name.endswith("wo_a") else "dense" if name.endswith("gate") else "exl3"
+        bits = 6 if name == "head" else 2 if ".experts." in name else 5
+        if self._meta:
+            return _outline(format, *sizes, bits)
+        matrix = random_matrix(format, *sizes, bits=bits, generator=self._generator(name))
+        self._count(name, _stored_bytes(matrix))
+        return matrix
+
+    def target_ids(self) -> Tensor | None:
+        return None
+
+    def frequent_tokens(self) -> list[int]:
+        return list(range(self.config.vocab_size))
+
+    def identity(self) -> str:
+        return f"synthetic-{self._seed}"
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(name.encode(), self._seed))
+
+    def _count(self, name: str, nbytes: int) -> None:
+        if name not in self._seen:
+            self._seen.add(name)
+            self.on_read(nbytes)
+
+
+def _outline(format: Format, in_features: int, out_features: int, bits: int) -> Matrix:
+    def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    if format == "dense":
+        return DenseMatrix(empty(torch.bfloat16, out_features, in_features))
+    if format == "fp8":
+        scale = empty(torch.uint8, -(-out_features // 32), -(-in_features // 32))
+        return Fp8Matrix(empty(torch.uint8, out_features, in_features), scale, 32)
+    k, n = padded(in_features), padded(out_features)
+    trellis = empty(torch.int16, k // TILE, n // TILE, 16 * bits)
+    return Exl3Matrix(trellis, empty(torch.half, k), empty(torch.half, n), "mul1", in_features, out_features)
+
+
+def _stored_bytes(matrix: Matrix) -> int:
+    return sum(tensor.nbytes for tensor in matrix_tensors(matrix, "").values())

@@ -1,0 +1,13 @@
+"""Makes a CPU drafter replay recorded steps, as a CUDA one replays graphs."""
+
+from unittest import mock
+
+from dspark.drafter import _drafter
+from dspark.drafter._recorder import record
+
+
+def capture_with_recorder(drafter, **sizes):
+    """`drafter.capture(**sizes)`, with the recorder in place of CUDA graphs."""
+    with mock.patch.object(_drafter, "capturer_for", lambda device: record):
+        drafter.capture(**sizes)
+    return drafter
