@@ -1,0 +1,253 @@
+"""The engine's handle on one sidecar, or on several replicas of it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import inf
+from numbers import Real
+from time import monotonic
+from typing import Any, Self
+
+from ._dispatcher import Dispatcher
+from ._endpoints import parse_endpoint
+from ._jobs import Call, Job
+from ._keys import PathLike, read_client_keys
+from ._protocol import DEFAULT_ENDPOINT, ServerInfo, Status
+from ._steps import Draft, Step
+from ._taps import copy_rows, tap_shape, whole_number
+
+_MAX_DEPTH = 1 << 16
+_READY_POLL = 0.05
+_OTHER_REPLICAS_GRACE = 0.1
+
+
+class Pending:
+    """A submitted call. Its deadline runs from `submit`, but a reply in by `collect` still counts."""
+
+    __slots__ = ("_call", "_dispatcher")
+
+    def __init__(self, dispatcher: Dispatcher, call: Call) -> None:
+        self._dispatcher, self._call = dispatcher, call
+
+    def done(self) -> bool:
+        """Whether `collect` would return at once. It never waits."""
+        if self._call.remaining:
+            _catch_up(self._dispatcher, self._call.timeout)
+        return not self._call.remaining
+
+    def collect(self) -> list[Draft]:
+        """One draft for each step, in order. It waits at most until the call's deadline."""
+        self.done()
+        return _wait_for(self._dispatcher, self._call)
+
+
+class Client:
+    """Asks a sidecar for drafts. A server's or the network's fault becomes a status, never an exception.
+
+    `endpoints` is one endpoint, or several replicas as a list or with commas between them. `timeout` is each
+    call's deadline in seconds. For CURVE, `server_key` names the server's public key file and `client_key`
+    this client's secret one; they default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Each request's window
+    is kept for resending, up to `resend_bytes`, until it is released. Use a client from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        endpoints: str | Sequence[str] = DEFAULT_ENDPOINT,
+        timeout: float = 0.05,
+        *,
+        server_key: PathLike | None = None,
+        client_key: PathLike | None = None,
+        resend_bytes: int = 16 << 20,
+    ) -> None:
+        texts = endpoints.split(",") if isinstance(endpoints, str) else endpoints
+        parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
+        if not parsed:
+            raise ValueError("a client needs at least one endpoint")
+        if whole_number(resend_bytes, "resend_bytes") < 0:
+            raise ValueError(f"resend_bytes must not be negative, but is {resend_bytes}")
+        keys = read_client_keys(server_key, client_key)
+        self._dispatcher = Dispatcher(parsed, keys, _seconds(timeout), resend_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def timeout(self) -> float:
+        return self._dispatcher.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._dispatcher.timeout = _seconds(seconds)
+
+    @property
+    def info(self) -> ServerInfo | None:
+        """The handshake. If there was none yet it tries for one deadline, and is None if that fails."""
+        if self._dispatcher.info is None and self._dispatcher.links:
+            self._shake_hands(monotonic(), self.timeout)
+        return self._dispatcher.info
+
+    @property
+    def counts(self) -> Counter[Status]:
+        """How many steps have ended with each status."""
+        return self._dispatcher.counts.copy()
+
+    def wait_ready(self, timeout: float = 30.0) -> ServerInfo:
+        """Waits until a server answers. Raises TimeoutError, or ConnectionError if it cannot be used."""
+        dispatcher = self._open_dispatcher()
+        timeout, started = _seconds(timeout), monotonic()
+        dispatcher.drain()
+        asked = monotonic()
+        for link in dispatcher.links:
+            link.probe(asked, min(timeout, max(self.timeout, 1.0)))
+        deadline = started + timeout
+        while True:
+            now = monotonic()
+            dispatcher.advance(now, now, max(self.timeout, 1.0))
+            heard = [link for link in dispatcher.links if link.heard_at >= asked]
+            ready = [link for link in heard if link.session and link.is_usable(now)]
+            refusals = [link.refusal[1] for link in heard if link.refusal]
+            if ready:
+                deadline = min(deadline, now + _OTHER_REPLICAS_GRACE)
+            if now >= deadline or len(ready) + len(refusals) == len(dispatcher.links):
+                break
+            dispatcher.wait(min(deadline, now + _READY_POLL))
+        if ready and dispatcher.info:
+            return dispatcher.info
+        if refusals:
+            raise ConnectionError(f"cannot use {'; '.join(refusals)}")
+        names = " or ".join(str(link.endpoint) for link in dispatcher.links)
+        raise TimeoutError(
+            f"no answer from {names} in {timeout:g} s: is `dspark serve` running, with matching keys if any?"
+        )
+
+    def step(
+        self,
+        steps: Iterable[Step],
+        *,
+        depth: int | None = None,
+        n_out: int | None = None,
+        margins: bool = True,
+        timeout: float | None = None,
+    ) -> list[Draft]:
+        """One draft for each step, in order, by the deadline. The taps are copied, and kept on failure."""
+        dispatcher = self._open_dispatcher()
+        timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
+        started = None
+        if dispatcher.info is None:
+            started = monotonic()
+            self._shake_hands(started, timeout)
+        return _wait_for(dispatcher, self._start(steps, depth, n_out, margins, timeout, started))
+
+    def submit(
+        self,
+        steps: Iterable[Step],
+        *,
+        depth: int | None = None,
+        n_out: int | None = None,
+        margins: bool = True,
+        timeout: float | None = None,
+    ) -> Pending:
+        """`step` without the wait. Any number may be pending; each request's steps run in order."""
+        dispatcher = self._open_dispatcher()
+        timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
+        return Pending(dispatcher, self._start(steps, depth, n_out, margins, timeout, None))
+
+    def release(self, *request_ids: str) -> None:
+        """Frees the requests' slots and windows, after their pending steps. It never waits."""
+        for request_id in request_ids:
+            self._dispatcher.release(request_id)
+        _catch_up(self._dispatcher, self.timeout)
+
+    def close(self) -> None:
+        """Releases every request."""
+        if self._dispatcher.links:
+            self._dispatcher.close()
+
+    def _open_dispatcher(self) -> Dispatcher:
+        if not self._dispatcher.links:
+            raise ValueError("the client is closed")
+        return self._dispatcher
+
+    def _shake_hands(self, started: float, timeout: float) -> None:
+        """After the first replica it waits a little for the others, or it would get every early request."""
+        dispatcher, deadline = self._dispatcher, started + timeout
+        dispatcher.drain()
+        while True:
+            now = monotonic()
+            dispatcher.advance(now, started, timeout)
+            if now >= deadline or not any(
+                link.is_usable(now) and not link.session for link in dispatcher.links
+            ):
+                return
+            if dispatcher.info:
+                deadline = min(deadline, now + min(timeout / 4, _OTHER_REPLICAS_GRACE))
+            dispatcher.wait(deadline)
+
+    def _start(
+        self,
+        steps: Iterable[Step],
+        depth: int | None,
+        n_out: int | None,
+        margins: bool,
+        timeout: float,
+        started: float | None,
+    ) -> Call:
+        dispatcher = self._dispatcher
+        dispatcher.drain()
+        depth, n_out = _lengths(depth, n_out, dispatcher.info)
+        if isinstance(steps, Step):
+            raise ValueError("pass a list of steps, even for one")
+        call = Call(0.0, timeout, depth, n_out, bool(margins), [], 0)
+        jobs = [self._copy(step, call, index) for index, step in enumerate(steps)]
+        # The clock starts after the copies, which for a device tensor include waiting for the target itself.
+        now = monotonic()
+        call.started = now if started is None else started
+        call.drafts, call.remaining = [None] * len(jobs), len(jobs)
+        for request_id, job in jobs:
+            dispatcher.enqueue(request_id, job)
+        dispatcher.advance(now, call.started, timeout)
+        return call
+
+    def _copy(self, step: Step, call: Call, index: int) -> tuple[str, Job]:
+        if not isinstance(step, Step):
+            raise ValueError(f"expected a Step, not {type(step).__name__}")
+        if not isinstance(step.request_id, str):
+            raise ValueError(f"a request id must be a string, not {step.request_id!r}")
+        if info := self._dispatcher.info:
+            rows = copy_rows(step.taps, step.position, width=info.tap_width, max_rows=info.window)
+        else:
+            max_rows = max(1, self._dispatcher.budget // (2 * tap_shape(step.taps)[1]))
+            rows = copy_rows(step.taps, step.position, width=None, max_rows=max_rows)
+        anchor = None if step.anchor is None else whole_number(step.anchor, "anchor")
+        return step.request_id, Job(call, index, rows, anchor)
+
+
+def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:
+    dispatcher.drain()
+    now = monotonic()
+    dispatcher.advance(now, now, timeout)
+
+
+def _wait_for(dispatcher: Dispatcher, call: Call) -> list[Draft]:
+    while call.remaining:
+        dispatcher.wait(call.started + call.timeout)
+        if call.remaining:
+            _catch_up(dispatcher, call.timeout)
+    return call.drafts
+
+
+def _seconds(value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < inf:
+        raise ValueError(f"a timeout must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def _lengths(depth: Any, n_out: Any, info: ServerInfo | None) -> tuple[int | None, int | None]:
+    if depth is not None and not 0 < (depth := whole_number(depth, "depth")) <= _MAX_DEPTH:
+        raise ValueError(f"depth must be from 1 to {_MAX_DEPTH}, not {depth}")
+    most = depth or (info.block_size if info else _MAX_DEPTH)
+    if n_out is not None and not 0 < (n_out := whole_number(n_out, "n_out")) <= most:
+        raise ValueError(f"n_out must be from 1 to the depth, {most}, not {n_out}")
+    return depth, n_out

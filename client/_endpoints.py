@@ -1,0 +1,60 @@
+"""The endpoints that we speak: tcp://HOST:PORT and ipc://PATH."""
+
+import os
+import re
+from ipaddress import ip_address
+from typing import NamedTuple
+
+import zmq
+
+_TCP = re.compile(
+    r"tcp://(?P<host>\[[0-9A-Za-z:.%]+\]|[0-9A-Za-z_][0-9A-Za-z_.-]*|\*):(?P<port>[0-9]{1,9}|\*)"
+)
+
+
+class Endpoint(NamedTuple):
+    """`port` is None for IPC, where `address` is the path, and 0 for any free port."""
+
+    address: str
+    port: int | None
+
+    def __str__(self) -> str:
+        return f"ipc://{self.address}" if self.port is None else f"tcp://{self.address}:{self.port or '*'}"
+
+    @property
+    def is_ipv6(self) -> bool:
+        return self.port is not None and self.address.startswith("[")
+
+    @property
+    def is_private(self) -> bool:
+        """Loopback, or a socket file. An abstract socket (@name) has no owner to restrict it to."""
+        if self.port is None:
+            return not self.address.startswith("@")
+        try:
+            return ip_address(self.address.strip("[]")).is_loopback
+        except ValueError:
+            return False
+
+
+def parse_endpoint(text: str, *, to_bind: bool = False) -> Endpoint:
+    """Stricter than libzmq, which takes port 70000 for 4464 and "80x" for 80."""
+    if not isinstance(text, str):
+        raise ValueError(f"an endpoint must be a string, not {text!r}")
+    text = text.strip()
+    if text.startswith("ipc://"):
+        path = os.path.expanduser(text.removeprefix("ipc://"))
+        if path in ("", "*", "@") or "\0" in path:
+            raise ValueError(f"bad endpoint {text!r}: give the socket's path, as in ipc:///tmp/dspark.sock")
+        if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
+            raise ValueError(f"bad endpoint {text!r}: the path is over {zmq.IPC_PATH_MAX_LEN} bytes long")
+        return Endpoint(path, None)
+    match = _TCP.fullmatch(text)
+    if not match:
+        raise ValueError(f"bad endpoint {text!r}: expected tcp://HOST:PORT or ipc://PATH")
+    host = "127.0.0.1" if match["host"].lower() == "localhost" else match["host"]
+    port = 0 if match["port"] == "*" else int(match["port"])
+    if port > 65535:
+        raise ValueError(f"bad endpoint {text!r}: ports end at 65535")
+    if not to_bind and (host == "*" or not port):
+        raise ValueError(f"bad endpoint {text!r}: a client needs the server's host and port, not a wildcard")
+    return Endpoint(host, port)

@@ -1,0 +1,270 @@
+"""The connection to one server: its socket, its session, and the messages that await a reply."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Protocol
+
+import msgpack
+import zmq
+
+from ._breaker import Breaker
+from ._endpoints import Endpoint
+from ._keys import ClientKeys
+from ._protocol import MORE_NO_WAIT, NO_WAIT, VERSION, Limits, ServerInfo, Status, unpack_header
+from ._replies import read_detail, read_info, read_status
+
+log = logging.getLogger("dspark.client")
+
+_MAX_REPLY_BYTES = 4 << 20
+# A peer that vanished without closing would leave TCP retransmitting at ever longer intervals.
+_REDIAL_AFTER = 1.5
+_SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
+_FIRST_PIECE_BYTES = 1 << 20
+_MAX_PIECE_BYTES = 8 << 20
+
+
+def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> zmq.Socket:
+    socket = context.socket(zmq.DEALER)
+    socket.linger = 0
+    socket.sndhwm = socket.rcvhwm = 256
+    socket.maxmsgsize = _MAX_REPLY_BYTES
+    socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 200  # milliseconds
+    socket.ipv6 = endpoint.is_ipv6
+    if keys:
+        socket.curve_serverkey = keys.server
+        socket.curve_publickey, socket.curve_secretkey = keys.own
+    try:
+        socket.connect(str(endpoint))
+    except zmq.ZMQError as error:
+        socket.close()
+        raise ValueError(f"bad endpoint {str(endpoint)!r}: {error.strerror}") from None
+    return socket
+
+
+@dataclass(slots=True)
+class Message:
+    """A message that awaits its reply, perhaps for longer than the call that sent it."""
+
+    since: float  # when the wait began
+    timeout: float  # inf if nobody waits for it
+    entries: Sequence[Any] = ()
+    releases: Sequence[str] = ()
+    is_hello: bool = False
+    piece_bytes: int = 0  # of a backlog or a prompt; 0 for ordinary steps
+    is_heavy: bool = False  # more rows than an ordinary step, so lateness doesn't show a slow server
+    is_late: bool = False
+
+
+class Owner(Protocol):
+    def check_drafter(self, info: ServerInfo) -> None: ...
+    def on_results(self, link: "Link", message: Message, reply: dict[str, Any], now: float) -> None: ...
+    def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
+    def on_loss(self, message: Message) -> None: ...
+    def on_session_end(self, link: "Link") -> None: ...
+
+
+class Link:
+    def __init__(
+        self, context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None, owner: Owner
+    ) -> None:
+        self.endpoint = endpoint
+        self.socket = dial(context, endpoint, keys)
+        self.breaker = Breaker()
+        self.session: bytes | None = None
+        self.limits = Limits()
+        self.slots = 1
+        self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
+        self.requests = 0
+        self.releases: list[str] = []  # not yet sent, or sent and lost
+        self.in_flight: dict[int, Message] = {}
+        self.piece_bytes = _FIRST_PIECE_BYTES
+        self.heard_at = -inf
+        self._context, self._keys, self._owner = context, keys, owner
+        self._packer = msgpack.Packer()
+        self._last_id = 0
+        self._redial_at = inf
+
+    def is_usable(self, now: float) -> bool:
+        """Worth waiting for, though its handshake may still be under way."""
+        return not self.breaker.is_open and self.refusal is None and now >= self.breaker.resume_at
+
+    def send_step(self, message: Message, fields: dict[str, Any], frames: Sequence[Any] = ()) -> None:
+        if self.releases:
+            count = self.limits.max_entries
+            message.releases = fields["release"] = self.releases[:count]
+            del self.releases[:count]
+        fields["session"] = self.session
+        self._send("step", message, fields, frames)
+
+    def send_releases(self, now: float) -> None:
+        # Half of the queue stays free for steps, which carry the remaining releases anyway.
+        while self.releases and not self.breaker.is_open and 2 * len(self.in_flight) < self.limits.max_queue:
+            self.send_step(Message(now, inf), {"entries": []})
+
+    def probe(self, now: float, timeout: float = inf) -> None:
+        self.breaker.probed(now)
+        if self.session is None:
+            self._send("hello", Message(now, timeout, is_hello=True), {})
+        else:
+            self.send_step(Message(now, timeout), {"entries": []})
+
+    def due_at(self) -> float:
+        """When silence will open the breaker."""
+        message = self._oldest_awaited()
+        if message is None or self.breaker.is_open:
+            return inf
+        patience = message.piece_bytes / _SLOWEST_LINK if message.is_heavy else 0.0
+        return max(message.since, self.heard_at) + message.timeout + patience
+
+    def watch(self, now: float, since: float, timeout: float) -> None:
+        """Shakes hands, notices silence and probes. Replies that have arrived must have been read first."""
+        breaker = self.breaker
+        if self.in_flight and not breaker.is_open and (message := self._oldest_awaited()):
+            message.is_late = now >= message.since + message.timeout
+            if now >= self.due_at():
+                self._trip(message, now)
+        if breaker.is_open:
+            if now >= self._redial_at:
+                self._redial(now, timeout)
+            if now >= breaker.next_probe_at:
+                self.probe(now)
+        elif (
+            self.session is None and not self.in_flight and (not self.refusal or now >= breaker.next_probe_at)
+        ):
+            self.probe(max(since, self.heard_at) if not self.refusal else now, timeout)
+
+    def receive(self, now: float) -> bool:
+        """Handles one reply, if one has arrived."""
+        try:
+            frame = last = self.socket.recv(NO_WAIT, copy=False)
+        except zmq.Again:
+            return False
+        while last.more:
+            last = self.socket.recv(NO_WAIT, copy=False)
+        try:
+            reply = unpack_header(frame)
+            status = read_status(reply)
+        except ValueError as error:
+            log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
+            return True
+        number = reply.get("id")
+        if type(number) is int and number in self.in_flight:
+            self._handle(number, status, reply, now)
+        return True
+
+    def close(self) -> None:
+        """Says goodbye, so that the slots are free at once, but doesn't wait long for that to leave."""
+        if self.session is None or self.breaker.is_open:
+            self.socket.close()
+            return
+        self._send("bye", Message(0.0, inf), {"session": self.session})
+        self.socket.close(linger=100)
+
+    def _send(self, op: str, message: Message, fields: dict[str, Any], frames: Sequence[Any] = ()) -> None:
+        self._last_id += 1
+        self.in_flight[self._last_id] = message
+        header = self._packer.pack({"v": VERSION, "op": op, "id": self._last_id, **fields})
+        send = self.socket.send
+        try:
+            send(header, MORE_NO_WAIT if frames else NO_WAIT)
+        except zmq.Again:
+            return  # the same as a loss on the way, and noticed like one
+        for count, frame in enumerate(frames, 1):
+            send(frame, MORE_NO_WAIT if count < len(frames) else NO_WAIT)
+
+    def _oldest_awaited(self) -> Message | None:
+        for message in self.in_flight.values():
+            if message.timeout < inf:
+                return message
+        return None
+
+    def _trip(self, message: Message, now: float) -> None:
+        # A server that is slow in every round would otherwise fill the engine's log.
+        level = logging.WARNING if self.breaker.trips.bit_count() <= 1 else logging.DEBUG
+        log.log(
+            level,
+            "no answer from %s in %g s; not waiting for it again until it answers",
+            self.endpoint,
+            message.timeout,
+        )
+        self.breaker.trip(now, too_slow=bool(message.entries) and not message.is_heavy)
+        self._redial_at = now + max(_REDIAL_AFTER, message.timeout)
+
+    def _redial(self, now: float, timeout: float) -> None:
+        try:
+            socket = dial(self._context, self.endpoint, self._keys)
+        except zmq.ZMQError as error:  # out of descriptors: the old socket may yet recover
+            log.debug("cannot redial %s: %s", self.endpoint, error)
+        else:
+            self.socket.close()
+            self.socket = socket
+            self._give_up_before(inf)
+        self._redial_at = now + max(_REDIAL_AFTER, timeout)
+        self.breaker.next_probe_at = now
+
+    def _handle(self, number: int, status: Status, reply: dict[str, Any], now: float) -> None:
+        message = self.in_flight.pop(number)
+        self.heard_at = now
+        if self.breaker.is_open:
+            self.breaker.is_open = False
+            log.info("%s answers again", self.endpoint)
+        detail = "" if status is Status.OK else read_detail(reply)
+        if reply.get("v") != VERSION:
+            status, detail = Status.UNSUPPORTED_VERSION, f"the server does not speak version {VERSION}"
+        if message.is_hello:
+            self._handle_hello(status, detail, reply)
+        elif status is Status.OK:
+            if self.in_flight:
+                self._give_up_before(number)  # a session's steps are answered in order
+            self._learn_pace(message)
+            self._owner.on_results(self, message, reply, now)
+        elif status is Status.UNKNOWN_SESSION:
+            log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
+            self._owner.on_loss(message)
+            self._give_up_before(inf)
+            self.session = None
+            self.releases.clear()
+            self._owner.on_session_end(self)
+        else:
+            if status is Status.BUSY:
+                self.releases += message.releases
+            self._owner.on_refusal(message, status, detail, now)
+
+    def _handle_hello(self, status: Status, detail: str, reply: dict[str, Any]) -> None:
+        self._give_up_before(inf)  # only further hellos can be in flight
+        if status is Status.OK:
+            try:
+                status = Status.BAD_REPLY
+                info = read_info(reply.get("info"))
+                if type(reply.get("session")) is not bytes or len(reply["session"]) > 64:
+                    raise ValueError("the handshake has no valid session")
+                status = Status.WRONG_DRAFTER
+                self._owner.check_drafter(info)
+            except ValueError as error:
+                detail = str(error)
+            else:
+                self.session, self.limits, self.slots = reply["session"], info.limits, info.slots
+                self.refusal = None
+                return
+        refusal = (Status.BAD_REPLY if status is Status.PARTIAL else status, f"{self.endpoint}: {detail}")
+        if refusal != self.refusal:
+            log.warning("not using %s", refusal[1])
+        self.refusal = refusal
+
+    def _learn_pace(self, message: Message) -> None:
+        if message.piece_bytes and message.is_late:
+            self.piece_bytes = message.piece_bytes // 2
+        elif 2 * message.piece_bytes > self.piece_bytes:
+            self.piece_bytes = min(2 * message.piece_bytes, _MAX_PIECE_BYTES)
+        if message.entries and not message.is_late and not message.piece_bytes:
+            self.breaker.answered_in_time()
+
+    def _give_up_before(self, number: float) -> None:
+        for earlier in [earlier for earlier in self.in_flight if earlier < number]:
+            message = self.in_flight.pop(earlier)
+            self.releases += message.releases
+            if message.piece_bytes:
+                self.piece_bytes = message.piece_bytes // 2
+            self._owner.on_loss(message)

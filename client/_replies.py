@@ -1,0 +1,80 @@
+"""Validates what a server sends. Nothing of a reply is used before it has passed through here."""
+
+from dataclasses import fields
+from math import inf
+from typing import Any
+
+from ._protocol import Limits, ServerInfo, Status
+from ._steps import Draft
+
+_STATUSES = {status.value: status for status in Status}
+_TEXTS = ("family", "identity", "device", "dtype", "kv_format", "backend")
+_SIZES = ("hidden_size", "vocab_size", "target_layers", "block_size", "window", "max_model_len", "slots")
+
+
+def read_status(reply: Any) -> Status:
+    """A status from a later release counts as a failure, as the contract asks."""
+    if type(reply) is not dict or type(reply.get("status")) is not str:
+        raise ValueError("a status is missing")
+    return _STATUSES.get(reply["status"], Status.FAILED)
+
+
+def read_detail(reply: dict[str, Any]) -> str:
+    detail = reply.get("detail")
+    return "".join(filter(str.isprintable, detail[:300])) if type(detail) is str else ""
+
+
+def read_info(info: Any) -> ServerInfo:
+    if type(info) is not dict or type(info.get("limits")) is not dict:
+        raise ValueError("the handshake has no info or no limits")
+    checks = {
+        **{name: type(info.get(name)) is str for name in _TEXTS},
+        **{name: type(info.get(name)) is int and info[name] > 0 for name in _SIZES},
+        "target": type(info.get("target")) in (str, type(None)),
+        "tap_layers": _all_within(info.get("tap_layers"), int, 0, inf) and bool(info["tap_layers"]),
+        "depths": _all_within(info.get("depths"), int, 1, inf),
+        "idle_timeout": type(info.get("idle_timeout")) in (int, float) and info["idle_timeout"] > 0,
+        "features": type(info.get("features")) is list
+        and all(type(name) is str for name in info["features"]),
+    }
+    if wrong := [name for name, passed in checks.items() if not passed]:
+        raise ValueError(f"the handshake has no valid {', '.join(wrong)}")
+    values: dict[str, Any] = {name: info.get(name) for name in checks}
+    values |= {name: tuple(value) for name, value in values.items() if type(value) is list}
+    limits = Limits(**{field.name: info["limits"].get(field.name) for field in fields(Limits)})
+    return ServerInfo(**values, limits=limits)
+
+
+def read_held(result: dict[str, Any]) -> range | None:
+    """None means that the server did not apply the entry."""
+    held = result.get("held")
+    if held is None:
+        return None
+    if not _all_within(held, int, 0, inf) or len(held) != 2 or held[0] > held[1]:
+        raise ValueError("held is not a range")
+    return range(held[0], held[1])
+
+
+def read_draft(
+    result: dict[str, Any], status: Status, counts: range, margins: bool, vocab_size: int
+) -> Draft:
+    ids, confidences = result.get("ids", ()), result.get("confidences", ())
+    if not _all_within(ids, int, 0, vocab_size - 1) or len(ids) not in counts:
+        raise ValueError("the ids are outside the vocabulary, or not as many as were asked for")
+    if not _all_within(confidences, float, 0, 1) or len(confidences) != len(ids):
+        raise ValueError("the confidences are not one probability for each id")
+    if not margins:
+        return Draft(status, ids, confidences, [])
+    gaps = result.get("margins", ())
+    if not _all_within(gaps, float, 0, 1e300) or len(gaps) != len(ids):
+        raise ValueError("the margins are not one finite gap for each id")
+    return Draft(status, ids, confidences, gaps)
+
+
+def _all_within(values: Any, kind: type, lowest: float, highest: float) -> bool:
+    if type(values) is not list:
+        return False
+    for value in values:  # noqa: SIM110 (a generator doubles the cost, on every reply)
+        if type(value) is not kind or not lowest <= value <= highest:
+            return False
+    return True

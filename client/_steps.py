@@ -1,0 +1,34 @@
+"""What a caller passes to the client and gets back."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from ._protocol import Status
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One request's news: the taps of the tokens that the target has kept since its last step.
+
+    `taps` is [rows, tap_width], a numpy array or a torch tensor, and `position` is its first row's position.
+    `anchor` is the token at `position + rows`; None only inserts.
+    """
+
+    request_id: str
+    taps: Any
+    position: int
+    anchor: int | None = None
+
+
+@dataclass(slots=True)
+class Draft:
+    """The answer to one step. The lists are empty unless the status is `ok` or `partial`."""
+
+    status: Status
+    ids: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)
+    _: KW_ONLY
+    detail: str = field(default="", compare=False)  # why there are no drafts, for people
+    seconds: float = field(default=0.0, compare=False)  # from the call's start to this answer
+    drafter_seconds: float = field(default=0.0, compare=False)  # of which the drafter computed

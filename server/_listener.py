@@ -1,0 +1,137 @@
+"""The bound socket, and who may reach it. Taps reveal prompts, so the default is this host alone."""
+
+import errno
+import logging
+import os
+import socket as sockets
+import stat
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from time import monotonic
+
+import zmq
+
+from ..client._endpoints import Endpoint, parse_endpoint
+from ..client._keys import PathLike, read_key_pair, read_public_keys
+from ..client._protocol import Limits
+
+log = logging.getLogger("dspark.server")
+
+_UNREAD_MESSAGES = 16  # from one peer; beyond these, TCP holds the sender back
+_UNSENT_REPLIES = 256  # to one peer; beyond these they are dropped
+_CLOSING_LINGER_MS = 200
+_QUIET_SECONDS = 10.0
+
+
+def check_exposure(endpoint: Endpoint, *, has_key: bool, has_allowed: bool, insecure: bool) -> None:
+    if has_key != has_allowed:
+        raise ValueError(
+            "CURVE needs both the server's secret key (--key) and its clients' public keys (--allow)"
+        )
+    if not endpoint.is_private and not has_key and not insecure:
+        raise ValueError(
+            f"{endpoint} is open to others, and taps reveal prompts: "
+            "give --key and --allow (see `dspark keygen`), or --insecure on a network that you trust"
+        )
+
+
+class Listener:
+    def __init__(
+        self,
+        endpoint: str,
+        limits: Limits,
+        *,
+        key: PathLike | None = None,
+        allow: PathLike | Sequence[PathLike] = (),
+        insecure: bool = False,
+    ) -> None:
+        parsed = parse_endpoint(endpoint, to_bind=True)
+        allow = [allow] if isinstance(allow, str | os.PathLike) else allow
+        check_exposure(parsed, has_key=key is not None, has_allowed=bool(allow), insecure=insecure)
+        with ExitStack() as self._cleanup:
+            self._context = zmq.Context()
+            self._cleanup.callback(self._context.term)
+            if key is not None:
+                keys = read_key_pair(key)
+                self._authenticate({public for path in allow for public in read_public_keys(path)})
+            self.socket = self._context.socket(zmq.ROUTER)
+            self._cleanup.callback(self.socket.close, _CLOSING_LINGER_MS)
+            if key is not None:
+                self.socket.curve_server, self.socket.curve_secretkey = True, keys.secret
+            self.socket.router_mandatory = True  # so that a dropped reply can be counted
+            self.socket.maxmsgsize = (
+                max(limits.max_frame_bytes, limits.max_header_bytes) + 64
+            )  # CURVE adds 33
+            self.socket.rcvhwm, self.socket.sndhwm = _UNREAD_MESSAGES, _UNSENT_REPLIES
+            self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 60
+            self.socket.ipv6 = parsed.is_ipv6
+            self.endpoint = self._bind(parsed)
+            self._cleanup = self._cleanup.pop_all()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _authenticate(self, allowed: set[bytes]) -> None:
+        from zmq.auth.thread import ThreadAuthenticator
+
+        quiet = logging.getLogger("dspark.server.zap")
+        quiet.setLevel(logging.ERROR)  # it would log every retry of a refused client
+        authenticator = ThreadAuthenticator(self._context, log=quiet)
+        authenticator.configure_curve_callback("*", _AllowList(allowed))
+        authenticator.start()
+        self._cleanup.callback(authenticator.stop)
+
+    def _bind(self, endpoint: Endpoint) -> str:
+        try:
+            if endpoint.port is None and endpoint.is_private:
+                self.socket.setsockopt(zmq.USE_FD, self._listen_owner_only(endpoint.address))
+            self.socket.bind(str(endpoint))
+        except (OSError, zmq.ZMQError) as error:
+            reasons = {
+                errno.EADDRINUSE: "it is in use",
+                errno.ENODEV: "this host has no such address or interface",
+            }
+            reason = reasons.get(error.errno or 0, os.strerror(error.errno) if error.errno else str(error))
+            raise OSError(f"cannot bind {endpoint}: {reason}") from None
+        return str(endpoint) if endpoint.port is None else self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _listen_owner_only(self, path: str) -> int:
+        """libzmq would delete whatever is at the path, even a live server's socket, and obey the umask."""
+        _remove_if_abandoned(path)
+        with sockets.socket(sockets.AF_UNIX) as listening:
+            listening.bind(path)
+            self._cleanup.callback(_remove_if_ours, os.path.abspath(path), os.stat(path).st_ino)
+            os.chmod(path, 0o600)  # before listening, so nobody gets in first
+            listening.listen(100)
+            listening.setblocking(False)
+            return listening.detach()
+
+
+class _AllowList:
+    def __init__(self, keys: set[bytes]) -> None:
+        self._keys = keys
+        self._quiet_until = 0.0
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if key not in self._keys and monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + _QUIET_SECONDS
+            log.warning("refused a client whose public key is not allowed: %s", key.decode())
+        return key in self._keys
+
+
+def _remove_if_abandoned(path: str) -> None:
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(os.lstat(path).st_mode):
+        raise OSError("a file that is not a socket is there")
+    with sockets.socket(sockets.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) != errno.ECONNREFUSED:
+            raise OSError(errno.EADDRINUSE, "in use")
+    os.unlink(path)
+
+
+def _remove_if_ours(path: str, inode: int) -> None:
+    with suppress(OSError):
+        if os.stat(path).st_ino == inode:
+            os.unlink(path)

@@ -1,0 +1,111 @@
+"""A server's counters. The loop only adds to plain numbers; Prometheus reads them when it scrapes.
+
+Labels come from a fixed set of statuses, never from anything that a client sends.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from time import monotonic
+from typing import Any
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+)
+from prometheus_client.metrics_core import Metric
+
+from ..client._protocol import ServerInfo, Status
+from ._sessions import Sessions
+
+_SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
+_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+_ROUND_STATUSES = "ok partial bad_taps out_of_range unknown_request full unsupported_depth non_finite failed"
+_REFUSALS = "malformed too_large unsupported_version unsupported_op unknown_session stale busy failed"
+_EVENTS = {
+    "inserts": "Entries that only inserted rows.",
+    "received_bytes": "Bytes of the messages received.",
+    "dropped_replies": "Replies whose client had gone or had stopped reading.",
+    "expired_requests": "Requests that lost their slot for being idle.",
+}
+
+
+class Distribution:
+    __slots__ = ("_bounds", "_counts", "_sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def add(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def summary(self) -> dict[str, Any]:
+        """A percentile is the upper bound of the bucket that holds it; None past the last bucket."""
+        totals = list(accumulate(self._counts))
+        count, bounds = totals[-1], (*self._bounds, None)
+        percentiles = {
+            f"p{rank}": bounds[bisect_left(totals, count * rank / 100)] if count else None
+            for rank in (50, 99)
+        }
+        return {"count": count, "mean": self._sum / count if count else None, **percentiles}
+
+    def family(self, name: str, documentation: str) -> Metric:
+        labels = (*(str(float(bound)) for bound in self._bounds), "+Inf")
+        buckets = list(zip(labels, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(name, documentation, buckets=buckets, sum_value=self._sum)
+
+
+class Metrics:
+    """A prometheus-client collector."""
+
+    def __init__(self, info: ServerInfo, sessions: Sessions) -> None:
+        self.rounds = {Status(name): 0 for name in _ROUND_STATUSES.split()}
+        self.refusals = {Status(name): 0 for name in _REFUSALS.split()}
+        self.events = dict.fromkeys(_EVENTS, 0)
+        self.step_seconds = Distribution(_SECONDS)
+        self.replay_seconds = Distribution(_SECONDS)
+        self.batch_size = Distribution(_BATCHES)
+        self._info, self._sessions = info, sessions
+        self._started = monotonic()
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "uptime_seconds": monotonic() - self._started,
+            "sessions": len(self._sessions.by_token),
+            "slots": self._info.slots,
+            "slots_used": self._sessions.slots_used,
+            "rounds": self.rounds,
+            "refusals": self.refusals,
+            **self.events,
+            "step_seconds": self.step_seconds.summary(),
+            "replay_seconds": self.replay_seconds.summary(),
+            "batch_size": self.batch_size.summary(),
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        names = ("family", "identity", "device", "dtype", "kv_format", "backend")
+        yield InfoMetricFamily(
+            "dspark_drafter", "What is served.", {name: getattr(self._info, name) for name in names}
+        )
+        yield _by_status("dspark_rounds", "Entries that asked for drafts or failed.", self.rounds)
+        yield _by_status("dspark_refusals", "Messages refused whole.", self.refusals)
+        for name, documentation in _EVENTS.items():
+            yield CounterMetricFamily(f"dspark_{name}", documentation, self.events[name])
+        yield GaugeMetricFamily("dspark_sessions", "Open sessions.", len(self._sessions.by_token))
+        yield GaugeMetricFamily("dspark_slots", "Slots in all.", self._info.slots)
+        yield GaugeMetricFamily("dspark_slots_used", "Slots that hold a request.", self._sessions.slots_used)
+        yield self.step_seconds.family("dspark_step_seconds", "From reading a step to sending its reply.")
+        yield self.replay_seconds.family("dspark_replay_seconds", "The drafter's time for one batch.")
+        yield self.batch_size.family("dspark_batch_size", "Requests in one batch.")
+
+
+def _by_status(name: str, documentation: str, counts: dict[Status, int]) -> Metric:
+    family = CounterMetricFamily(name, documentation, labels=["status"])
+    for status, count in counts.items():
+        family.add_metric([status.value], count)
+    return family

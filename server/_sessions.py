@@ -1,0 +1,88 @@
+"""Who owns which slot, and for how long."""
+
+import logging
+import secrets
+from collections import deque
+from dataclasses import dataclass, field
+
+from ..client._protocol import Status
+from ._messages import Refusal, StepMessage
+
+log = logging.getLogger("dspark.server")
+
+
+@dataclass(slots=True)
+class Request:
+    slot: int
+    used_at: float
+    held: range = range(0)
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    token: bytes  # whoever knows it speaks for the session, so logs show the number instead
+    number: int
+    used_at: float
+    last_id: int = -1
+    requests: dict[str, Request] = field(default_factory=dict)
+    queue: deque[StepMessage] = field(default_factory=deque)
+
+
+class Sessions:
+    def __init__(self, slots: int, max_sessions: int, idle_timeout: float) -> None:
+        self.by_token: dict[bytes, Session] = {}
+        self._slots = slots
+        self._free = deque(range(slots))
+        self._max_sessions = max_sessions
+        self._idle_timeout = idle_timeout
+        self._opened = 0
+
+    @property
+    def slots_used(self) -> int:
+        return self._slots - len(self._free)
+
+    def open(self, now: float) -> Session:
+        """At the limit, the longest-unused empty session makes room, which costs its client a hello."""
+        if len(self.by_token) >= self._max_sessions:
+            empty = (
+                session for session in self.by_token.values() if not session.requests and not session.queue
+            )
+            oldest = min(empty, key=lambda session: session.used_at, default=None)
+            if oldest is None:
+                raise Refusal(Status.BUSY, f"all {self._max_sessions} sessions are in use")
+            self.close(oldest)
+        self._opened += 1
+        session = Session(secrets.token_bytes(16), self._opened, now)
+        self.by_token[session.token] = session
+        return session
+
+    def close(self, session: Session) -> None:
+        for name in list(session.requests):
+            self.release(session, name)
+        del self.by_token[session.token]
+
+    def open_request(self, session: Session, name: str, now: float) -> Request:
+        if not self._free:
+            raise Refusal(Status.FULL, f"all {self._slots} slots are in use")
+        request = session.requests[name] = Request(self._free.popleft(), now)
+        log.debug("session %d: request %r opens in slot %d", session.number, name, request.slot)
+        return request
+
+    def release(self, session: Session, name: str) -> None:
+        if request := session.requests.pop(name, None):
+            self._free.append(request.slot)
+            log.debug("session %d: request %r leaves slot %d", session.number, name, request.slot)
+
+    def expire(self, now: float) -> int:
+        """Drops idle requests and sessions, and returns how many slots that freed."""
+        oldest_kept, used = now - self._idle_timeout, self.slots_used
+        for session in list(self.by_token.values()):
+            if session.queue:
+                continue
+            for name, request in list(session.requests.items()):
+                if request.used_at < oldest_kept:
+                    log.info("session %d: request %r expired", session.number, name)
+                    self.release(session, name)
+            if session.used_at < oldest_kept and not session.requests:
+                self.close(session)
+        return used - self.slots_used

@@ -1,0 +1,117 @@
+"""A drafter whose drafts are a hash of its window, so that any wrong, missing or stale row shows."""
+
+import hashlib
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+WIDTH = 8
+WINDOW = 16
+VOCAB = 1000
+BLOCK = 5
+
+
+def hashed_draft(rows, anchor, last_position, depth=BLOCK, vocab=VOCAB):
+    """Ids, confidences and margins for a context of {position: fp32 row}."""
+    digest = hashlib.blake2b(f"{anchor} {last_position} {depth}".encode())
+    for position in sorted(rows):
+        digest.update(position.to_bytes(8, "little") + rows[position].tobytes())
+    words = np.frombuffer(digest.digest(), "<u2")[:depth].tolist()
+    return [word % vocab for word in words], [word / 65536 for word in words], [word / 64 for word in words]
+
+
+class WindowModel:
+    """The rules of a window, written the obvious way: a dict from position to row."""
+
+    def __init__(self, window=WINDOW):
+        self.window = window
+        self.rows = {}
+
+    def write(self, position, taps):
+        follows = position - 1 in self.rows
+        self.rows = {at: row for at, row in self.rows.items() if follows and at < position}
+        self.rows.update(enumerate(np.array(taps, np.float32), position))
+        self.rows = {at: row for at, row in self.rows.items() if at >= position + len(taps) - self.window}
+
+    def expect(self, position, taps, anchor, depth=BLOCK):
+        """Applies a step, and returns the status and the ids that it should get."""
+        self.write(position, taps)
+        stop = position + len(taps)
+        if anchor is None:
+            return "ok", []
+        status = "ok" if len(self.rows) == min(self.window, stop) else "partial"
+        return status, hashed_draft(self.rows, anchor, stop - 1, depth)[0]
+
+
+@dataclass
+class Output:
+    ids: np.ndarray
+    confidences: np.ndarray
+    margins: np.ndarray
+    finite: np.ndarray
+
+    def cpu(self):
+        return self
+
+
+class FakeDrafter:
+    """`before_draft` is called with each batch's slots: a test can record them, wait or raise there."""
+
+    def __init__(self, *, slots=4, identity="f00d", width=WIDTH, window=WINDOW, max_model_len=1 << 20):
+        self.info = SimpleNamespace(
+            family="fake",
+            identity=identity,
+            target=None,
+            hidden_size=width // 2,
+            vocab_size=VOCAB,
+            tap_layers=(1, 2),
+            target_layers=2,
+            block_size=BLOCK,
+            window=window,
+            max_model_len=max_model_len,
+            slots=slots,
+            device="cpu",
+            dtype="float32",
+            kv_format="none",
+            backend="hash",
+        )
+        self.depths = (BLOCK - 1, BLOCK)
+        self.before_draft = lambda slots: None
+        self.nan_anchor = None  # drafts after this anchor come out as not finite
+        self.rows_inserted = 0
+        self._windows = [WindowModel(window) for _ in range(slots)]
+
+    def reset_slots(self, slots):
+        for slot in slots:
+            self._windows[slot].rows = {}
+
+    def insert(self, slots, positions, taps):
+        rows = (torch.cat(taps) if isinstance(taps, list) else taps).float().numpy()
+        assert len(set(zip(slots, positions, strict=True))) == len(rows), "a cell is written twice"
+        assert np.isfinite(rows).all()
+        assert 0 <= min(positions) <= max(positions) < self.info.max_model_len
+        self.rows_inserted += len(rows)
+        for slot in set(slots):
+            mine = [index for index, owner in enumerate(slots) if owner == slot]
+            assert [positions[index] - positions[mine[0]] for index in mine] == list(range(len(mine)))
+            self._windows[slot].write(positions[mine[0]], rows[mine])
+
+    def draft(self, slots, anchors, last_positions, depth=None, n_out=None):
+        assert len(set(slots)) == len(slots), "a replay takes one step per request"
+        assert depth in self.depths
+        assert all(0 <= anchor < VOCAB for anchor in anchors)
+        assert -1 <= min(last_positions) <= max(last_positions) < self.info.max_model_len - 1
+        self.before_draft(slots)
+        drafts = []
+        for slot, anchor, last in zip(slots, anchors, last_positions, strict=True):
+            rows = self._windows[slot].rows
+            context = {at: row for at, row in rows.items() if last in rows and at <= last}
+            drafts.append(hashed_draft(context, anchor, last, depth))
+        columns = (np.array(column)[:, :n_out] for column in zip(*drafts, strict=True))
+        return Output(*columns, np.array([anchor != self.nan_anchor for anchor in anchors]))
+
+    def step(self, slots, anchors, last_positions, *, tap_slots, tap_positions, taps, depth=None, n_out=None):
+        self.insert(tap_slots, tap_positions, taps)
+        return self.draft(slots, anchors, last_positions, depth, n_out)

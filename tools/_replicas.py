@@ -1,0 +1,117 @@
+"""A process for each device, so that they load in parallel and one card's fault spares the others."""
+
+import json
+import logging
+import os
+import selectors
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from math import inf
+from time import monotonic
+
+from ._serving import Settings, on_stop_signal, run_replica
+
+log = logging.getLogger("dspark.server")
+
+_TICK = 0.1
+_FIRST_RESTART_DELAY = 1.0
+_MAX_RESTART_DELAY = 60.0
+_STOP_GRACE = 10.0
+
+
+class _Replica:
+    def __init__(self, settings: Settings, selector: selectors.BaseSelector) -> None:
+        self.settings = settings
+        self.was_ready = False
+        self.start_at = 0.0
+        self.process: subprocess.Popen[bytes] | None = None
+        self._selector = selector
+        self._delay = _FIRST_RESTART_DELAY
+        self._started_at = 0.0
+        self._output = b""
+
+    def start(self) -> None:
+        """It exits with its stdin, which only we hold, and says on its stdout when it is ready."""
+        settings = json.dumps(asdict(replace(self.settings, exit_with_stdin=True, json=True)))
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, settings], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self.process.stdout
+        self._selector.register(self.process.stdout, selectors.EVENT_READ, self)
+        self.start_at, self._started_at, self._output = inf, monotonic(), b""
+
+    def read(self, descriptor: int) -> int | None:
+        """Takes what it printed. Returns its exit code once it has ended."""
+        if not (data := os.read(descriptor, 65536)):
+            return self.reap(_STOP_GRACE)
+        *lines, self._output = (self._output + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b'{"endpoint"'):
+                # Keep a port that was picked for it, or clients could not find it after a restart.
+                self.settings = replace(self.settings, bind=json.loads(line)["endpoint"])
+                self.was_ready = True
+                if self.settings.json:
+                    print(line.decode(), flush=True)
+        return None
+
+    def schedule_restart(self) -> float:
+        if monotonic() - self._started_at > 10 * _MAX_RESTART_DELAY:
+            self._delay = _FIRST_RESTART_DELAY
+        delay, self._delay = self._delay, min(2 * self._delay, _MAX_RESTART_DELAY)
+        self.start_at = monotonic() + delay
+        return delay
+
+    def reap(self, grace: float) -> int:
+        process, self.process = self.process, None
+        assert process
+        self._selector.unregister(process.stdout)  # type: ignore[arg-type]
+        with process:
+            try:
+                return process.wait(grace)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                return process.wait()
+
+
+def supervise(plans: list[Settings]) -> int:
+    """A replica that cannot start ends them all. One that dies later is started again."""
+    stop_signals: list[bool] = []
+    on_stop_signal(lambda: stop_signals.append(True))
+    with selectors.DefaultSelector() as selector:
+        replicas = [_Replica(settings, selector) for settings in plans]
+        try:
+            while not stop_signals:
+                for replica in replicas:
+                    if monotonic() >= replica.start_at:
+                        replica.start()
+                for key, _ in selector.select(_TICK):
+                    replica = key.data
+                    if (code := replica.read(key.fd)) is None or stop_signals:
+                        continue
+                    label = replica.settings.label
+                    if not replica.was_ready:
+                        log.error("%scould not start on %s; stopping", label, replica.settings.device)
+                        return 1
+                    log.error("%sexited with %d; restarting in %g s", label, code, replica.schedule_restart())
+        finally:
+            _stop(replicas)
+    return 0
+
+
+def _stop(replicas: list[_Replica]) -> None:
+    deadline = monotonic() + _STOP_GRACE
+    for replica in replicas:
+        if replica.process:
+            replica.process.terminate()
+    for replica in replicas:
+        if replica.process:
+            replica.reap(max(0.0, deadline - monotonic()))
+
+
+if __name__ == "__main__":
+    given = Settings(**json.loads(sys.argv[1]))
+    try:
+        sys.exit(run_replica(given))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {given.label}{error}")

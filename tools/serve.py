@@ -1,0 +1,147 @@
+"""`dspark serve`: the sidecar."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+class KvFormat(StrEnum):
+    v4 = "v4"
+    v41 = "v41"
+    none = "none"
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    triton = "triton"
+    exllamav3 = "exllamav3"
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def _option(name: str, panel: str, help: str, **settings: Any) -> Any:
+    variable = "DSPARK_" + name.split("/")[0].replace("-", "_").upper()
+    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **settings)
+
+
+_DRAFTER, _NETWORK, _PROCESS = "Drafter", "Network", "Process"
+
+
+def command(
+    checkpoint: Annotated[
+        str, typer.Argument(envvar="DSPARK_CHECKPOINT", help="A folder, a hub id, or `demo`.")
+    ],
+    bind: Annotated[
+        list[str] | None,
+        _option(
+            "bind",
+            _NETWORK,
+            "tcp://HOST:PORT or ipc://PATH; one, or one for each device.",
+            show_default="tcp://127.0.0.1:5599",
+        ),
+    ] = None,
+    device: Annotated[
+        list[str] | None,
+        _option(
+            "device",
+            _DRAFTER,
+            "Several, as in cuda:0,cuda:1, run a replica each.",
+            show_default="cuda if there is one, else cpu",
+        ),
+    ] = None,
+    dtype: Annotated[
+        Dtype | None, _option("dtype", _DRAFTER, "By default bfloat16 on CUDA, float32 on a CPU.")
+    ] = None,
+    kv_format: Annotated[
+        KvFormat | None, _option("kv-format", _DRAFTER, "By default the family's own.")
+    ] = None,
+    slots: Annotated[int, _option("slots", _DRAFTER, "Requests that can be open at once.", min=1)] = 16,
+    batch_sizes: Annotated[str, _option("batch-sizes", _DRAFTER, "Batch sizes to capture.")] = "1,2,3,4",
+    depths: Annotated[
+        str | None,
+        _option("depths", _DRAFTER, "Block depths to serve; by default the trained one and one less."),
+    ] = None,
+    n_outs: Annotated[
+        str | None, _option("n-outs", _DRAFTER, "Draft counts to capture; others are trimmed from the next.")
+    ] = None,
+    max_model_len: Annotated[
+        int | None,
+        _option("max-model-len", _DRAFTER, "The target's context limit; by default the config's.", min=1),
+    ] = None,
+    exl3_backend: Annotated[
+        Backend, _option("exl3-backend", _DRAFTER, "EXL3 kernels on CUDA.")
+    ] = Backend.auto,
+    markov_cache_mib: Annotated[
+        int, _option("markov-cache-mib", _DRAFTER, "Memory for precomputed Markov rows.", min=0)
+    ] = 0,
+    self_check: Annotated[
+        bool,
+        _option("self-check/--no-self-check", _DRAFTER, "Compare the kernels with their references first."),
+    ] = True,
+    key: Annotated[Path | None, _option("key", _NETWORK, "This server's secret key file, for CURVE.")] = None,
+    allow: Annotated[
+        list[Path] | None,
+        _option("allow", _NETWORK, "Allowed clients' public keys: a file or a folder. Repeatable."),
+    ] = None,
+    insecure: Annotated[
+        bool, _option("insecure", _NETWORK, "Allow a bind beyond this host without keys.")
+    ] = False,
+    idle_timeout: Annotated[
+        float,
+        _option(
+            "idle-timeout", _NETWORK, "Seconds after which an idle request loses its slot.", min=0.01, max=1e9
+        ),
+    ] = 30.0,
+    metrics: Annotated[
+        str | None, _option("metrics", _NETWORK, "PORT or HOST:PORT for /metrics, /healthz and /readyz.")
+    ] = None,
+    threads: Annotated[
+        int | None, _option("threads", _PROCESS, "CPU threads for each replica.", min=1)
+    ] = None,
+    log_level: Annotated[
+        LogLevel, _option("log-level", _PROCESS, "Of the log on stderr.", case_sensitive=False)
+    ] = LogLevel.info,
+    exit_with_stdin: Annotated[
+        bool, _option("exit-with-stdin", _PROCESS, "Exit when stdin closes, so as never to outlive a parent.")
+    ] = False,
+    json: Annotated[
+        bool, _option("json", _PROCESS, "Print a line of JSON for each replica once it is ready.")
+    ] = False,
+) -> None:
+    """Serve a drafter to inference engines."""
+    from ._serving import Settings, parse_counts, serve, split_list
+
+    settings = Settings(
+        checkpoint=checkpoint,
+        dtype=dtype and dtype.value,
+        kv_format=kv_format and kv_format.value,
+        slots=slots,
+        batch_sizes=parse_counts(batch_sizes, "--batch-sizes"),
+        depths=None if depths is None else parse_counts(depths, "--depths"),
+        n_outs=None if n_outs is None else parse_counts(n_outs, "--n-outs"),
+        max_model_len=max_model_len,
+        exl3_backend=exl3_backend.value,
+        markov_cache_mib=markov_cache_mib,
+        self_check=self_check,
+        key=key and str(key),
+        allow=[str(path) for path in allow or ()],
+        insecure=insecure,
+        idle_timeout=idle_timeout,
+        threads=threads,
+        log_level=log_level.value,
+        exit_with_stdin=exit_with_stdin,
+        json=json,
+    )
+    raise typer.Exit(serve(settings, split_list(device), split_list(bind), split_list([metrics or ""])))
