@@ -8,9 +8,10 @@ from time import monotonic
 from typing import Any, Self
 
 from ._dispatcher import Dispatcher
-from ._endpoints import parse_endpoint
+from ._endpoints import parse_endpoint, split_list
 from ._jobs import Call, Job
 from ._keys import PathLike, read_client_keys
+from ._link import no_answer
 from ._protocol import DEFAULT_ENDPOINT, ServerInfo, Status
 from ._steps import Draft, Step
 from ._taps import copy_rows, tap_shape, whole_number
@@ -58,7 +59,7 @@ class Client:
         client_key: PathLike | None = None,
         resend_bytes: int = 16 << 20,
     ) -> None:
-        texts = endpoints.split(",") if isinstance(endpoints, str) else endpoints
+        texts = split_list([endpoints]) if isinstance(endpoints, str) else endpoints
         parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
         if not parsed:
             raise ValueError("a client needs at least one endpoint")
@@ -117,10 +118,7 @@ class Client:
             return dispatcher.info
         if refusals:
             raise ConnectionError(f"cannot use {'; '.join(refusals)}")
-        names = " or ".join(str(link.endpoint) for link in dispatcher.links)
-        raise TimeoutError(
-            f"no answer from {names} in {timeout:g} s: is `dspark serve` running, with matching keys if any?"
-        )
+        raise no_answer([link.endpoint for link in dispatcher.links], timeout)
 
     def step(
         self,

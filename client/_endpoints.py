@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Endpoint(NamedTuple):
             return ip_address(self.address.strip("[]")).is_loopback
         except ValueError:
             return False
+
+
+def split_list(values: Sequence[str] | None) -> list[str]:
+    """The items of an option that may be repeated, or hold several with commas between them."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 
 def parse_endpoint(text: str, *, to_bind: bool = False) -> Endpoint:

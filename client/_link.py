@@ -43,6 +43,14 @@ def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> z
     return socket
 
 
+def no_answer(endpoints: Sequence[Endpoint], timeout: float) -> TimeoutError:
+    """ZeroMQ tells a client with the wrong keys nothing, so the two causes look the same."""
+    names = " or ".join(map(str, endpoints))
+    return TimeoutError(
+        f"no answer from {names} in {timeout:g} s: is `dspark serve` running, with matching keys if any?"
+    )
+
+
 @dataclass(slots=True)
 class Message:
     """A message that awaits its reply, perhaps for longer than the call that sent it."""

@@ -59,10 +59,6 @@ class Settings:
     label: str = ""
 
 
-def split_list(values: Sequence[str] | None) -> list[str]:
-    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
-
-
 def parse_counts(text: str, option: str) -> list[int]:
     parts = re.split(r"[,\s]+", text.strip(", []()"))
     if not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", part) for part in parts):

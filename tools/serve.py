@@ -121,7 +121,8 @@ def command(
     ] = False,
 ) -> None:
     """Serve a drafter to inference engines."""
-    from ._serving import Settings, parse_counts, serve, split_list
+    from ..client._endpoints import split_list
+    from ._serving import Settings, parse_counts, serve
 
     settings = Settings(
         checkpoint=checkpoint,

@@ -1,0 +1,91 @@
+"""The far side of `dspark bench rpc`: real servers whose drafter does nothing, and bare echoes."""
+
+import json
+import os
+import sys
+from threading import Thread
+from typing import Any
+
+import msgpack
+import torch
+import zmq
+
+from ...drafter._buffers import DraftOutput
+from ...drafter._info import DrafterInfo
+from ...server import Server
+
+# DeepSeek-V4.1's shapes.
+INFO = DrafterInfo(
+    family="none",
+    identity="0",
+    target=None,
+    hidden_size=5120,
+    vocab_size=129280,
+    tap_layers=(37, 38, 39),
+    target_layers=40,
+    block_size=5,
+    window=128,
+    max_model_len=1 << 31,
+    slots=64,
+    device="cpu",
+    dtype="bfloat16",
+    kv_format="none",
+    backend="none",
+)
+
+
+class _IdleDrafter:
+    info, depths = INFO, (INFO.block_size,)
+
+    def __init__(self) -> None:
+        self._packed = torch.zeros(4, INFO.slots, INFO.block_size, dtype=torch.int32)
+
+    def step(self, slots: list[int], *_: Any, **__: Any) -> DraftOutput:
+        return DraftOutput(self._packed, len(slots), INFO.block_size)
+
+    draft = step
+
+    def insert(self, *_: Any) -> None:
+        pass
+
+    reset_slots = insert
+
+
+def _echo(socket: zmq.Socket) -> None:
+    result = {
+        "status": "ok",
+        "held": [100_000] * 2,
+        "ids": [0] * 5,
+        "confidences": [0.0] * 5,
+        "margins": [0.0] * 5,
+    }
+    replies = [
+        msgpack.packb(
+            {"v": 1, "id": 1000, "status": "ok", "results": [result] * count, "drafter_seconds": 0.0}
+        )
+        for count in range(INFO.slots + 1)
+    ]
+    while True:
+        frames = socket.recv_multipart()
+        socket.send_multipart([frames[0], replies[len(frames) - 2]])
+
+
+def _serve(folder: str) -> None:
+    context, endpoints = zmq.Context(), {}
+    for transport, pattern in (("tcp", "tcp://127.0.0.1:*"), ("ipc", f"ipc://{folder}/NAME")):
+        server = Server(_IdleDrafter(), pattern.replace("/NAME", "/server"))  # type: ignore[arg-type]
+        socket = context.socket(zmq.ROUTER)
+        socket.bind(pattern.replace("/NAME", "/echo"))
+        endpoints[transport] = {
+            "server": server.endpoint,
+            "echo": socket.getsockopt_string(zmq.LAST_ENDPOINT),
+        }
+        Thread(target=server.serve_forever, daemon=True).start()
+        Thread(target=_echo, args=(socket,), daemon=True).start()
+    print(json.dumps(endpoints), flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
