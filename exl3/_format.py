@@ -56,11 +56,15 @@ def _state_ends(bits: float) -> Tensor:
     return torch.arange(1, 257) * round(2 * bits) // 2
 
 
+def _swap_pairs(halves: Tensor) -> Tensor:
+    """The ring chains little-endian 32-bit words, so it visits the int16s in the order 1, 0, 3, 2, ..."""
+    return halves.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+
+
 def _read_states(trellis: Tensor, ends: Tensor) -> Tensor:
     length = trellis.shape[-1]
     starts = ((ends - 16) % (16 * length)).to(trellis.device)
-    # The ring chains little-endian 32-bit words, so it visits the int16s in the order 1, 0, 3, 2, ...
-    ring = trellis.unflatten(-1, (-1, 2)).flip(-1).flatten(-2).int()
+    ring = _swap_pairs(trellis).int()
     windows = (ring << 16) | (ring.roll(-1, -1) & 0xFFFF)
     states = windows.gather(-1, (starts // 16).expand(*trellis.shape[:-1], -1))
     return states.bitwise_right_shift_((16 - starts % 16).int()).bitwise_and_(0xFFFF)
@@ -69,6 +73,16 @@ def _read_states(trellis: Tensor, ends: Tensor) -> Tensor:
 def unpack_states(trellis: Tensor) -> Tensor:
     """int16 [..., 16 * bits] to int32 [..., 256], in ring order."""
     return _read_states(trellis, _state_ends(trellis.shape[-1] / 16))
+
+
+def pack_states(states: Tensor, bits: float) -> Tensor:
+    """The inverse of `unpack_states`, for states that continue one another round the ring."""
+    ends = _state_ends(bits)
+    ring_bits = torch.arange(int(ends[-1]))
+    owners = torch.searchsorted(ends, ring_bits, right=True)
+    digits = (states[..., owners] >> (ends[owners] - 1 - ring_bits).int()) & 1
+    ring = (digits.unflatten(-1, (-1, 16)) << torch.arange(15, -1, -1, dtype=torch.int32)).sum(-1)
+    return _swap_pairs(ring.to(torch.int16))
 
 
 def decode_inner(trellis: Tensor, codebook: Codebook) -> Tensor:

@@ -1,0 +1,75 @@
+// AVX2 with FMA and F16C.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include <array>
+#include <utility>
+
+#include "tier.h"
+
+// Only after the includes, so that no inline library function is compiled for this tier.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace dspark {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 10;
+#include "vectors.h"
+
+using Int = __m256i;
+using Count = Int;
+INLINE Count shift_count(int bits) { return _mm256_set1_epi32(bits); }
+INLINE U32 shift_left(U32 words, Count count) { return U32(_mm256_sllv_epi32(Int(words), count)); }
+INLINE U32 shift_right(U32 words, Count count) { return U32(_mm256_srlv_epi32(Int(words), count)); }
+
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE Int add_byte_pairs(Int words) { return _mm256_maddubs_epi16(words, _mm256_set1_epi8(1)); }
+
+INLINE U32 add_bytes(U32 start, U32 words) {
+    return start + U32(_mm256_madd_epi16(add_byte_pairs(Int(words)), _mm256_set1_epi16(1)));
+}
+
+INLINE F32 load_fp16(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+
+INLINE F32 load_fp8_over_256(const uint8_t* source) {
+    const __m128i extended = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+    return _mm256_cvtph_ps(_mm_slli_epi16(extended, 7) & _mm_set1_epi16(~0x4000));
+}
+
+INLINE F32 load_spread(const float* source, U32 index) {
+    return _mm256_permutevar8x32_ps(load<F32>(source), Int(index));
+}
+
+#define INTEGER_PRODUCTS
+
+// Hashes 16 states at once, building the two halves of each 32-bit product from 16-bit multiplies.
+INLINE U32 paired_byte_sums(U32 first_on_top, U32 second_at_bottom, uint32_t multiplier) {
+    const Int states = _mm256_blend_epi16(Int(second_at_bottom), Int(first_on_top), 0xAA);
+    const Int low = _mm256_set1_epi16(int16_t(multiplier));
+    const Int high = _mm256_set1_epi16(int16_t(multiplier >> 16));
+    const Int top = _mm256_add_epi16(_mm256_mulhi_epu16(states, low), _mm256_mullo_epi16(states, high));
+    return U32(_mm256_add_epi16(add_byte_pairs(_mm256_mullo_epi16(states, low)), add_byte_pairs(top)));
+}
+
+INLINE U32 add_pair_products(U32 sums, U32 pairs, int32_t pair) {
+    return sums + U32(_mm256_madd_epi16(Int(pairs), _mm256_set1_epi32(pair)));
+}
+
+#include "kernels.h"
+
+}  // namespace
+
+constexpr Tier kAvx2 = make_tier("avx2");
+
+}  // namespace dspark
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,76 @@
+// AVX-512 with BW, VL and VNNI: Cascade Lake, Zen 4 and later.
+#ifdef __x86_64__
+#ifndef __clang__
+// GCC 12 warns about its own intrinsics.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include <array>
+#include <utility>
+
+#include "tier.h"
+
+// Only after the includes, so that no inline library function is compiled for this tier.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512bw,avx512vl,avx512vnni"))), apply_to = function)
+#else
+#pragma GCC target("avx512bw,avx512vl,avx512vnni,fma")
+#endif
+
+namespace dspark {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 20;
+#include "vectors.h"
+
+using Int = __m512i;
+using Count = Int;
+INLINE Count shift_count(int bits) { return _mm512_set1_epi32(bits); }
+INLINE U32 shift_left(U32 words, Count count) { return U32(_mm512_sllv_epi32(Int(words), count)); }
+INLINE U32 shift_right(U32 words, Count count) { return U32(_mm512_srlv_epi32(Int(words), count)); }
+
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE U32 add_bytes(U32 start, U32 words) {
+    return U32(_mm512_dpbusd_epi32(Int(start), Int(words), _mm512_set1_epi8(1)));
+}
+
+INLINE F32 load_fp16(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
+
+INLINE F32 load_fp8_over_256(const uint8_t* source) {
+    const __m256i extended = _mm256_cvtepi8_epi16(load<__m128i>(source));
+    return _mm512_cvtph_ps(_mm256_slli_epi16(extended, 7) & _mm256_set1_epi16(~0x4000));
+}
+
+INLINE F32 load_spread(const float* source, U32 index) {
+    return _mm512_permutexvar_ps(Int(index), load<F32>(source));
+}
+
+#define INTEGER_PRODUCTS
+
+// Against zero, dbsad writes a word's byte sum to both its halves, so a mask interleaves two of them.
+INLINE U32 paired_byte_sums(U32 first_on_top, U32 second_at_bottom, uint32_t multiplier) {
+    const Int first = Int((first_on_top >> 16) * multiplier);
+    const Int second = Int((second_at_bottom & 0xFFFF) * multiplier);
+    return U32(_mm512_mask_dbsad_epu8(_mm512_dbsad_epu8(second, Int{}, 0), 0xAAAAAAAA, first, Int{}, 0));
+}
+
+INLINE U32 add_pair_products(U32 sums, U32 pairs, int32_t pair) {
+    return U32(_mm512_dpwssd_epi32(Int(sums), Int(pairs), _mm512_set1_epi32(pair)));
+}
+
+#include "kernels.h"
+
+}  // namespace
+
+constexpr Tier kAvx512 = make_tier("avx512");
+
+}  // namespace dspark
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif
