@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Self
 
@@ -46,7 +47,7 @@ class Engine:
     @classmethod
     def load(
         cls,
-        target: str,
+        target: str | PathLike[str],
         *,
         device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
@@ -56,7 +57,7 @@ class Engine:
 
         The defaults are CUDA in the checkpoint's dtype if there is a card, and else the CPU in float32.
         """
-        model, tokenizer = load_target(target, device, dtype)
+        model, tokenizer = load_target(fspath(target), device, dtype)
         pack_linears(model)
         return cls(model, tokenizer, **options)
 

@@ -1,5 +1,6 @@
 """Loading a target, and making its short passes cheap on a CPU."""
 
+import os
 import platform
 from typing import Any
 
@@ -13,11 +14,12 @@ _PACKED_FOR_ROWS = 6  # an anchor and the usual block; a hint, as any row count 
 def load_target(name: str, device: str | torch.device | None, dtype: torch.dtype | None) -> tuple[Any, Any]:
     """The model and its tokenizer, as transformers builds them."""
     device = _usable_device(device)
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    if name.startswith(("/", ".", "~")) and not os.path.isdir(name := os.path.expanduser(name)):
+        raise FileNotFoundError(f"cannot load the target {name}: no such folder")
     # On a CPU bf16 is slow, and its near ties fall differently in a verify pass and a plain one.
     default = torch.float32 if device.type == "cpu" else "auto"
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or default)
-    return model.to(device).eval(), tokenizer
+    return model.to(device).eval(), AutoTokenizer.from_pretrained(name)
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._fit import TargetShape
-from ._cache import RequestCache
+from ._cache import RequestCache, refuse_target
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Target:
         self, cache: RequestCache, prompt: Sequence[int], chunk: int, tap_layers: Sequence[int], window: int
     ) -> Pass:
         """Reads and commits the prompt. Returns the taps of its last `window` tokens only."""
+        if len(prompt) > chunk and self._forgets_state:
+            chunk = len(prompt)
         tail: list[Tensor] = []
         for start in range(0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
@@ -66,6 +68,24 @@ class Target:
         self.prefill(cache, [0, 0], 2, (), 0)
         self.verify(cache, [0, 0, 0], (0, self.shape.layers))
         cache.commit(3, 2)
+        if self._forgets_state:
+            refuse_target("a pass of several tokens ignores its recurrent state")
+
+    @cached_property
+    def _forgets_state(self) -> bool:
+        """Some recurrent layers take any pass of several tokens for a prompt's start, without an error."""
+        if not self.new_cache().is_recurrent:
+            return False
+        logits = []
+        for value in (0, 100):
+            cache = self.new_cache()
+            self.prefill(cache, [0], 1, (), 0)
+            if not (states := cache.recurrent_states()):
+                return False
+            for state in states:
+                state.fill_(value)
+            logits.append(self._forward(cache, [1, 2], (), logit_rows=2).logits)
+        return torch.equal(*logits)
 
     def _forward(
         self, cache: RequestCache, tokens: Sequence[int], tap_layers: Sequence[int], logit_rows: int

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import silu, softplus
 from transformers import cache_utils
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from dspark.engines.transformers import Engine
 from dspark.engines.transformers._target import Target
@@ -123,3 +124,26 @@ def test_a_cache_that_cannot_roll_back_is_refused_but_decodes_plainly(
     with pytest.raises(ValueError, match=message):
         Engine(hybrid.model, client=ScriptedClient(hybrid.model, None))
     assert Engine(hybrid.model).generate([PROMPT], max_new_tokens=3)[0].token_ids == expected
+
+
+def test_a_models_own_cache_layer_needs_its_own_crop():
+    class WithExtraState(cache_utils.DynamicLayer):
+        pass
+
+    cache = Target(tiny_target()).new_cache()
+    cache.states.layers[1] = WithExtraState()
+    with pytest.raises(ValueError, match="WithExtraState cache cannot be cropped"):
+        cache.begin(drafts=1)
+
+
+def test_a_layer_that_forgets_its_state_is_neither_chunked_nor_drafted_for(hybrid, monkeypatch):
+    rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
+
+    def forgetful(*args, initial_state, **options):
+        return rule(*args, initial_state=None, **options)
+
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", forgetful)
+    with pytest.raises(ValueError, match="ignores its recurrent state"):
+        Engine(hybrid.model, client=ScriptedClient(hybrid.model, None))
+    [completion] = Engine(hybrid.model, prefill_chunk=2).generate([PROMPT], max_new_tokens=8)
+    assert completion.token_ids == greedy_reference(hybrid.model, PROMPT, 8)

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from dspark.client import Draft, Status
+from support.checkpoints import write_tiny_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,13 +65,6 @@ def byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<stop>")
-
-
-def write_tiny_target(folder, **settings):
-    model = tiny_target(**{"vocab_size": 320, **settings})
-    model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return model
 
 
 def greedy_reference(model, prompt, max_new_tokens):
@@ -137,3 +131,12 @@ def drafts_from(text, right=(5,), depth=5):
         return [token if index < count else token ^ 1 for index, token in enumerate(truth)]
 
     return script
+
+
+def write_tiny_pair(folder):
+    """Folders of a random target and of a random drafter that fits it."""
+    target = folder / "target"
+    tiny_target(vocab_size=512, hidden_size=128, num_hidden_layers=4).save_pretrained(target)
+    byte_tokenizer().save_pretrained(target)
+    sizes = {"vocab_size": 512, "hidden_size": 128, "target_layers": 4, "tap_layers": (1, 2, 3)}
+    return target, write_tiny_checkpoint(folder / "drafter", **sizes)

@@ -1,0 +1,49 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from dspark.tools.bench import acceptance
+from dspark.tools.bench._prompt_lookup import replay_prompt_lookup
+from dspark.tools.cli import app
+from support.targets import write_tiny_pair
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "depth", "rounds_and_accepted"),
+    [
+        ([1, 2, 3], [4], 5, (0, 0)),
+        ([1, 2, 3], [4, 5, 6], 5, (2, 0)),
+        ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 9], 5, (1, 3)),
+        ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], 2, (2, 4)),
+        ([1, 7, 1, 8], [1, 8, 0], 1, (1, 1)),  # the latest occurrence wins
+        ([5, 1, 7, 1, 8, 5], [1, 7, 0], 1, (1, 1)),  # unless an earlier one is longer
+    ],
+)
+def test_prompt_lookup_replay(prompt, answer, depth, rounds_and_accepted):
+    assert replay_prompt_lookup(prompt, answer, depth) == rounds_and_accepted
+
+
+def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypatch, capsys):
+    target, drafter = write_tiny_pair(tmp_path)
+    entries = [{"prompt": "one", "source": "[a]"}, {"prompt": "two"}, {"prompt": "x", "source": "[a]"}]
+    (tmp_path / "prompts.json").write_text(json.dumps(entries))
+    reference = acceptance._reference
+
+    def spoil_the_third(model, prompt, count):
+        return reference(model, prompt, count) if len(prompt) > 1 else []
+
+    monkeypatch.setattr(acceptance, "_reference", spoil_the_third)
+    options = f"--prompts {tmp_path}/prompts.json --target {target} --drafter {drafter} --max-new-tokens 9"
+    result = CliRunner().invoke(app, f"bench acceptance {options} --json", catch_exceptions=False)
+    report = json.loads(result.stdout)
+    counts = {name: (row["prompts"], row["exact"]) for name, row in report["sources"].items()}
+    assert counts == {"[a]": (2, 1), "unlabelled": (1, 1)}
+    assert (report["inexact_prompts"], report["drafts_per_round"]) == ([3], 5)
+    overall = report["overall"]
+    assert overall["rounds"] == sum(row["rounds"] for row in report["sources"].values()) > 0
+    assert overall["rounds_without_drafts"] == {}
+    assert overall["speed_ratio"] == overall["tokens_per_second"] / overall["plain_tokens_per_second"]
+    acceptance._print_report(report)
+    table = capsys.readouterr().out
+    assert all(part in table for part in ("[a]", "2/3", "inexact answers to prompts [3]"))

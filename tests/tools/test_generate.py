@@ -1,0 +1,115 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from dspark.client import Client
+from dspark.drafter import Drafter
+from dspark.engines.transformers import Engine
+from dspark.tools.cli import app
+from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
+from support.targets import byte_tokenizer, greedy_reference, tiny_target, write_tiny_pair
+
+PROMPTS = ["The first prompt is longer than the window.", "x", "café"]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    return write_tiny_pair(tmp_path_factory.mktemp("pair"))
+
+
+@pytest.fixture(scope="module")
+def model(pair):
+    return AutoModelForCausalLM.from_pretrained(pair[0])
+
+
+@pytest.fixture(scope="module")
+def drafter(pair):
+    return Drafter.load(pair[1], device="cpu", dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return [greedy_reference(model, byte_tokenizer().encode(prompt), 8) for prompt in PROMPTS]
+
+
+@pytest.fixture
+def generate(pair, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in PROMPTS))
+
+    def run(options, target=pair[0]):
+        arguments = f"generate --target {target} --prompts {tmp_path}/prompts.jsonl --max-new-tokens 8"
+        return CliRunner().invoke(app, f"{arguments} {options}", catch_exceptions=False)
+
+    return run
+
+
+def records(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_a_json_line_per_prompt_in_order(generate, drafter, expected):
+    with ThreadSidecar(drafter) as sidecar:
+        lines = records(generate(f"--drafter {sidecar.endpoint} --timeout {PATIENCE} --batch-size 2 --json"))
+    assert [line["token_ids"] for line in lines] == expected
+    for line in lines:
+        assert line["text"] == byte_tokenizer().decode(line["token_ids"], skip_special_tokens=True)
+        assert (line["rounds_without_drafts"], line["partial_rounds"]) == ({}, 0)
+        assert line["offered_by_position"][0] == line["rounds"]
+
+
+def test_without_a_drafter_text_is_plain_and_batch_mates_do_not_mix(generate, expected):
+    texts = (byte_tokenizer().decode(answer, skip_special_tokens=True) for answer in expected)
+    assert generate("--batch-size 3").stdout_bytes.decode() == "".join(f"{text}\n\n" for text in texts)
+
+
+def test_an_absent_sidecar_costs_no_token_and_is_reported(generate, expected):
+    with ipc_endpoint() as endpoint:
+        result = generate(f"--drafter {endpoint} --timeout 0.01 --json")
+    assert [line["token_ids"] for line in records(result)] == expected
+    assert "21 of 21 rounds had no drafts (unavailable 21)" in result.stderr
+
+
+def test_a_seed_repeats_at_any_batch_size(generate):
+    first, second, other = (
+        [line["token_ids"] for line in records(generate(f"--temperature 2 --top-p 0.9 --json {options}"))]
+        for options in ("--seed 1", "--seed 1 --batch-size 3", "--seed 2")
+    )
+    assert first == second != other
+
+
+def test_bad_options_name_the_cause(generate, drafter, tmp_path):
+    with pytest.raises(ValueError, match="cannot use device nowhere"):
+        generate("--device nowhere")
+    with pytest.raises(OSError, match="no such folder"):
+        generate("", target=tmp_path / "missing")
+    tiny_target().save_pretrained(tmp_path / "narrow")
+    byte_tokenizer().save_pretrained(tmp_path / "narrow")
+    with ThreadSidecar(drafter) as sidecar, pytest.raises(ValueError, match="hidden size of 128"):
+        generate(f"--drafter {sidecar.endpoint} --timeout {PATIENCE}", target=tmp_path / "narrow")
+
+
+def test_drafting_starts_stops_and_resumes_with_the_sidecar(model, drafter):
+    prompt = byte_tokenizer().encode(PROMPTS[0])
+    with ipc_endpoint() as endpoint, Client(endpoint, timeout=0.01) as client:
+        stream = Engine(model, client=client).stream([prompt], max_new_tokens=24)
+        tokens = [next(stream) for _ in range(3)]
+        for _ in range(2):
+            with ThreadSidecar(drafter, endpoint):
+                client.timeout = PATIENCE
+                client.wait_ready(PATIENCE)
+                before = client.counts
+                tokens += [next(stream) for _ in range(6)]
+                drafted = client.counts - before
+                assert drafted["ok"] + drafted["partial"] > 0
+            client.timeout = 0.01
+            tokens += [next(stream) for _ in range(3)]
+        tokens += stream
+    assert [token.id for token in tokens] == greedy_reference(model, prompt, 24)
+    completion = tokens[-1].completion
+    missed = completion.rounds_without_drafts
+    assert missed["unavailable"] >= 2
+    assert sum(missed.values()) + completion.offered_by_position[0] == completion.rounds
+    assert completion.partial_rounds > 0
