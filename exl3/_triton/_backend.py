@@ -1,0 +1,68 @@
+"""Sorts a product's matrices among the kernels."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._interface import Expert, ExpertBank, Linear
+from .._matrices import Exl3Matrix, Matrix
+from ._exl3_linear import Exl3Products
+from ._experts import Bank
+from ._inputs import check_input
+from ._plain_linear import PlainProducts
+from ._table import Placed, format_of, supported
+
+
+class TritonBackend:
+    """Sums are always fp32. With bfloat16, EXL3 products and experts take scaled fp16 inputs, and bf16 and
+    FP8 linears bf16 ones. With float32, every input keeps at least 22 bits."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"the triton back end computes in float32 or bfloat16, not {dtype}")
+        self._device = torch.empty(0, device=device).device  # with its index
+        self._dtype = dtype
+
+    def linear(self, matrices: Sequence[Matrix], *, wide_sums: bool = False) -> Linear:
+        return _Linear(matrices, self._device, self._dtype, grouped=False)
+
+    def grouped_linear(self, matrices: Sequence[Matrix]) -> Linear:
+        return _Linear(matrices, self._device, self._dtype, grouped=True)
+
+    def expert_bank(self, routed: Iterable[Expert], shared: Expert, swiglu_limit: float) -> ExpertBank:
+        return Bank(routed, shared, swiglu_limit, self._device, self._dtype)
+
+
+class _Linear:
+    def __init__(
+        self, matrices: Sequence[Matrix], device: torch.device, dtype: torch.dtype, *, grouped: bool
+    ) -> None:
+        widths = {matrix.in_features for matrix in matrices}
+        if len(widths) != 1:
+            raise ValueError(f"a product needs matrices of one input width, not {sorted(widths)}")
+        [width] = widths
+        self._in_features = width * len(matrices) if grouped else width
+        self._out_features, self._device = 0, device
+        by_kernel: dict[int | None, list[Placed]] = defaultdict(list)
+        for index, matrix in enumerate(map(supported, matrices)):
+            placed = Placed(matrix, index * width if grouped else 0, self._out_features)
+            by_kernel[None if isinstance(matrix, Exl3Matrix) else format_of(matrix)].append(placed)
+            self._out_features += matrix.out_features
+        self._products = [
+            (Exl3Products if plain_format is None else PlainProducts)(group, device, dtype)
+            for plain_format, group in by_kernel.items()
+        ]
+        self.nbytes = sum(products.nbytes for products in self._products)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        check_input(x, self._in_features, self._device)
+        out = torch.empty(len(x), self._out_features, dtype=torch.float32, device=x.device)
+        if len(x):
+            with torch.cuda.device_of(x):
+                for products in self._products:
+                    products.write(x, out)
+        return out

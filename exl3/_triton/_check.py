@@ -1,0 +1,84 @@
+"""Checks, on the user's own card, the code that the interpreter can't run."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._dequantize import dequantize
+from .._format import CODEBOOKS, codebook_values, decode_inner
+from .._launch import launch_triton
+from .._matrices import Fp8Matrix
+from ._codebooks import INLINE_PTX, decode_e4m3, decode_e8m0, decode_states
+from ._product import LAUNCH_OPTIONS
+from ._trellis import decode_runs, load_runs, repack_trellis, to_operand_order
+
+_RATES = (2, 5, 6)  # those of the published drafter
+
+
+def check_decoders(device: torch.device | str) -> list[str]:
+    """Names the decoders that differ from the reference, which an empty list says none does.
+
+    It covers all 65,536 states of each codebook, through the inline PTX and through its plain twin; every
+    FP8 code at every scale; and the cutting of states from a repacked trellis.
+    """
+    device = torch.device(device)
+    with torch.cuda.device_of(torch.empty(0, device=device)):
+        agrees = {
+            f"{codebook} codebook ({'PTX' if ptx else 'plain'})": _codebook_agrees(index, ptx, device)
+            for index, codebook in enumerate(CODEBOOKS)
+            for ptx in sorted({False, INLINE_PTX.value and codebook == "mul1"})
+        }
+        agrees["FP8"] = _fp8_agrees(device)
+        agrees |= {f"trellis at {bits} bits": trellis_agrees(bits, device) for bits in _RATES}
+    return [name for name, agreed in agrees.items() if not agreed]
+
+
+def trellis_agrees(bits: float, device: torch.device) -> bool:
+    shape, generator = (8, 8, round(16 * bits)), torch.Generator().manual_seed(0)
+    trellis = torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, generator=generator)
+    expected = decode_inner(trellis, "mul1").T.contiguous().to(device)
+    wrong = torch.empty(1, dtype=torch.int32, device=device)
+    constants = {"CODEBOOK": CODEBOOKS.index("mul1"), "WORDS": round(2 * bits)}
+    packed = repack_trellis(trellis, device)
+    launch_triton(_count_wrong_weights, (1,), packed, expected, wrong, **constants, **LAUNCH_OPTIONS)
+    return int(wrong) == 0
+
+
+def _codebook_agrees(index: int, ptx: bool, device: torch.device) -> bool:
+    values = torch.empty(1 << 16, dtype=torch.float16, device=device)
+    launch_triton(_decode_every_state, (16,), values, CODEBOOK=index, PTX=ptx, **LAUNCH_OPTIONS)
+    return _equal(values, codebook_values(CODEBOOKS[index]))
+
+
+def _fp8_agrees(device: torch.device) -> bool:
+    values = torch.empty(256, 256, dtype=torch.float32, device=device)
+    launch_triton(_decode_every_fp8, (16,), values, **LAUNCH_OPTIONS)
+    codes = torch.arange(256, dtype=torch.uint8).repeat(256, 1)
+    return _equal(values, dequantize(Fp8Matrix(codes, codes.T, block=1)))
+
+
+def _equal(actual: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def _decode_every_state(values: tl.tensor, CODEBOOK: tl.constexpr, PTX: tl.constexpr) -> None:
+    state = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    tl.store(values + state, decode_states(state.to(tl.uint32), CODEBOOK, PTX))
+
+
+@triton.jit
+def _decode_every_fp8(values: tl.tensor) -> None:
+    exponent = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None]
+    codes = tl.reshape(decode_e4m3(tl.arange(0, 64) * 0x04040404 + 0x03020100), (1, 256))
+    tl.store(values + exponent * 256 + tl.arange(0, 256)[None, :], codes * decode_e8m0(exponent))
+
+
+@triton.jit
+def _count_wrong_weights(
+    trellis: tl.tensor, expected: tl.tensor, wrong: tl.tensor, CODEBOOK: tl.constexpr, WORDS: tl.constexpr
+) -> None:
+    decoded = decode_runs(load_runs(trellis.to(tl.pointer_type(tl.uint32)), WORDS), CODEBOOK, WORDS)
+    weights = tl.load(expected + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :])
+    tl.store(wrong, tl.sum((decoded != to_operand_order(weights)).to(tl.int32)))

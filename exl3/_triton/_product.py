@@ -1,0 +1,225 @@
+"""The inner loop: 128 outputs of one matrix, over a share of its inputs, for up to 32 rows.
+
+Rows go through the tensor cores in tiles of 8, all fed by one decoding of the weights. Every tile runs the
+same instructions, so a row's bits depend on neither the number of rows nor its place among them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ._codebooks import decode_e4m3, decode_e8m0
+from ._table import (
+    EXPONENT,
+    FORMAT,
+    FP8,
+    FP32,
+    IN_BLOCKS,
+    IN_SCALES,
+    weights_of,
+)
+from ._transforms import power_of_two
+from ._trellis import as_operand, decode_runs, from_result_order, load_inputs, load_runs, to_operand_order
+
+# Without fusion, the compiler can't round differently in two specialisations. The loop prefetches by itself.
+LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
+
+
+def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
+    """The constants and options of a kernel that calls `multiply_block`."""
+    options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
+    if tiles > 1 and parts == 1 and max(formats) < FP8.value:
+        options["maxnreg"] = 168  # three programs on a multiprocessor
+    return options
+
+
+def row_tiles(rows: int) -> int:
+    """Tiles of 8 rows that a program has room for. It skips those that are empty."""
+    return 1 if rows <= 8 else 4
+
+
+def new_activations(lines: int, in_blocks: int, parts: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The buffers that `store_input` fills."""
+    values = torch.empty(lines, parts, in_blocks, 128, dtype=torch.float16, device=device)
+    return values, torch.empty(lines, in_blocks, dtype=torch.float32, device=device)
+
+
+@triton.jit
+def multiply_block(
+    entry: tl.tensor,
+    block: tl.tensor,
+    share: tl.tuple,
+    source: tl.tuple,
+    target: tl.tuple,
+    count: tl.tensor,
+    FORMATS: tl.constexpr,
+    TILES: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Writes the partial sums of `count` consecutive rows.
+
+    share: (split, splits). source: (activations, scales, in_blocks), at the first row.
+    target: (partial sums at the first row and this block, their row stride).
+    """
+    if len(FORMATS) == 1:
+        _multiply(entry, block, share, source, target, count, FORMATS[0], TILES, PARTS)
+    else:
+        stored = tl.load(entry + FORMAT)
+        for i in tl.static_range(len(FORMATS)):
+            if stored == FORMATS[i]:
+                _multiply(entry, block, share, source, target, count, FORMATS[i], TILES, PARTS)
+
+
+@triton.jit
+def _multiply(
+    entry: tl.tensor,
+    block: tl.tensor,
+    share: tl.tuple,
+    source: tl.tuple,
+    target: tl.tuple,
+    count: tl.tensor,
+    KIND: tl.constexpr,
+    TILES: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    split, splits = share
+    steps = tl.load(entry + IN_BLOCKS).to(tl.int32)
+    span = (split * steps // splits, (split + 1) * steps // splits, steps)
+    sums = (tl.zeros((4, 32, 8), tl.float32),) * TILES
+    if KIND < FP8:
+        sums = _add_exl3(sums, entry, block, span, source, count, KIND, PARTS)
+    else:
+        sums = _add_plain(sums, entry, block, span, source, count, KIND, PARTS)
+    partials, stride = target
+    for tile in tl.static_range(TILES):
+        if tile == 0 or count > 8 * tile:
+            row = 8 * tile + tl.arange(0, 8)[:, None]
+            tl.store(
+                partials + row * stride + tl.arange(0, 128)[None, :],
+                from_result_order(sums[tile]),
+                row < count,
+            )
+
+
+@triton.jit
+def _add_exl3(
+    sums: tl.tuple,
+    entry: tl.tensor,
+    block: tl.tensor,
+    span: tl.tuple,
+    source: tl.tuple,
+    count: tl.tensor,
+    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
+    WORDS: tl.constexpr = KIND & 31
+    # The next block is fetched before this one is decoded, unless both would take too many registers.
+    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 6
+    start, stop, steps = span
+    trellis = weights_of(entry, KIND) + block.to(tl.int64) * steps * (256 * WORDS)
+    words = load_runs(trellis + start * (256 * WORDS), WORDS)
+    first = _load_tile(source, start, 0, count, PARTS)
+    for step in range(start, stop):
+        following = tl.minimum(step + 1, stop - 1)
+        upcoming = load_runs(trellis + following * (256 * WORDS), WORDS) if EARLY else words
+        # Always true, but ptxas can't tell, and would otherwise put the loads off until halfway through.
+        if step < steps:
+            weights = decode_runs(words, KIND >> 5, WORDS)
+            total = _add_product(sums[0], weights, first)
+            if not EARLY:
+                upcoming = load_runs(trellis + following * (256 * WORDS), WORDS)
+            sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
+        words, first = upcoming, _load_tile(source, following, 0, count, PARTS)
+    return sums
+
+
+@triton.jit
+def _add_plain(
+    sums: tl.tuple,
+    entry: tl.tensor,
+    block: tl.tensor,
+    span: tl.tuple,
+    source: tl.tuple,
+    count: tl.tensor,
+    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
+    """Dense and FP8 experts, scaled into fp16 as their inputs are."""
+    start, stop, steps = span
+    exponent = tl.load(entry + EXPONENT).to(tl.int32)
+    for step in range(start, stop):
+        exact = _load_plain(entry, block, step, steps, KIND) * power_of_two(-exponent)
+        for _ in tl.static_range(PARTS if KIND == FP32 else 1):
+            rounded = exact.to(tl.float16)
+            exact -= rounded.to(tl.float32)
+            weights = to_operand_order(rounded)
+            total = _add_product(sums[0], weights, _load_tile(source, step, 0, count, PARTS))
+            sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
+    scaled = ()
+    for tile in tl.static_range(len(sums)):
+        scaled += (sums[tile] * power_of_two(exponent),)
+    return scaled
+
+
+@triton.jit
+def _load_tile(
+    source: tl.tuple, step: tl.tensor, first_row: tl.tensor, count: tl.tensor, PARTS: tl.constexpr
+) -> tl.tuple:
+    """A block of inputs of 8 rows: a tuple of its parts, and its scales."""
+    activations, scales, in_blocks = source
+    stride = PARTS * in_blocks * 128
+    parts = ()
+    for part in tl.static_range(PARTS):
+        rows = activations + first_row * stride + (part * in_blocks + step) * 128
+        parts += (load_inputs(rows, stride, count - first_row),)
+    row = tl.minimum(first_row + tl.arange(0, 8), count - 1)
+    return parts, tl.load(scales + row * in_blocks + step)
+
+
+@triton.jit
+def _add_other_tiles(
+    first_total: tl.tensor,
+    sums: tl.tuple,
+    weights: tl.tensor,
+    source: tl.tuple,
+    step: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
+    updated = (first_total,)
+    for tile in tl.static_range(1, len(sums)):
+        total = sums[tile]
+        if count > 8 * tile:
+            total = _add_product(total, weights, _load_tile(source, step, 8 * tile, count, PARTS))
+        updated += (total,)
+    return updated
+
+
+@triton.jit
+def _add_product(total: tl.tensor, weights: tl.tensor, inputs: tl.tuple) -> tl.tensor:
+    """Tensor cores truncate as they add, so they are left only one block's sum at a time."""
+    parts, scales = inputs
+    product = tl.zeros(total.shape, tl.float32)
+    for part in tl.static_range(len(parts)):
+        product = tl.dot(weights, as_operand(parts[len(parts) - 1 - part]), product)
+    return tl.fma(product, scales[None, None, :], total)
+
+
+@triton.jit
+def _load_plain(
+    entry: tl.tensor, block: tl.tensor, step: tl.tensor, steps: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """fp32 [128 outputs, 128 inputs]."""
+    output = block.to(tl.int64) * 128 + tl.arange(0, 128)[:, None]
+    if KIND == FP8:
+        word = tl.arange(0, 32)[None, :]
+        tile = (output // 32 * steps + step) * 2 + word // 16
+        codes = decode_e4m3(tl.load(weights_of(entry, KIND) + tile * 512 + output % 32 * 16 + word % 16))
+        scales = tl.load(entry + IN_SCALES).to(tl.pointer_type(tl.uint8))
+        exponents = tl.load(scales + (output // 32 * steps + step) * 4 + tl.arange(0, 4)[None, :])
+        weights = tl.reshape(tl.reshape(codes, (128, 4, 32)) * decode_e8m0(exponents)[:, :, None], (128, 128))
+    else:
+        offsets = (output * steps + step) * 128 + tl.arange(0, 128)[None, :]
+        weights = tl.load(weights_of(entry, KIND) + offsets).to(tl.float32)
+    return weights
