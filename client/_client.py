@@ -194,7 +194,8 @@ class Client:
     ) -> Call:
         dispatcher = self._dispatcher
         dispatcher.drain()
-        depth, n_out = _lengths(depth, n_out, dispatcher.info)
+        if depth is not None or n_out is not None:
+            depth, n_out = _lengths(depth, n_out, dispatcher.info)
         if isinstance(steps, Step):
             raise ValueError("pass a list of steps, even for one")
         call = Call(0.0, timeout, depth, n_out, bool(margins), [], 0)
@@ -214,11 +215,13 @@ class Client:
         if not isinstance(step.request_id, str):
             raise ValueError(f"a request id must be a string, not {step.request_id!r}")
         if info := self._dispatcher.info:
-            rows = copy_rows(step.taps, step.position, width=info.tap_width, max_rows=info.window)
+            rows = copy_rows(step.taps, step.position, info.tap_width, info.window)
         else:
             max_rows = max(1, self._dispatcher.budget // (2 * tap_shape(step.taps)[1]))
-            rows = copy_rows(step.taps, step.position, width=None, max_rows=max_rows)
-        anchor = None if step.anchor is None else whole_number(step.anchor, "anchor")
+            rows = copy_rows(step.taps, step.position, None, max_rows)
+        anchor = step.anchor
+        if type(anchor) is not int and anchor is not None:
+            anchor = whole_number(anchor, "anchor")
         return step.request_id, Job(call, index, rows, anchor)
 
 

@@ -13,7 +13,7 @@ from ._jobs import Job, Request, SentEntry
 from ._keys import ClientKeys
 from ._link import Link, Message
 from ._outbox import send_missing_rows
-from ._protocol import ServerInfo, Status
+from ._protocol import OK, PARTIAL, ServerInfo, Status
 from ._replies import read_detail, read_draft, read_held, read_status
 from ._steps import Draft
 
@@ -139,7 +139,9 @@ class Dispatcher:
             return Draft(Status.OUT_OF_RANGE, detail=f"token ids end at {info.vocab_size - 1}, not {anchor}")
         if rows.stop + (anchor is not None) > info.max_model_len:
             return Draft(Status.OUT_OF_RANGE, detail=f"positions end at {info.max_model_len - 1}")
-        if not rows.format.all_finite(rows.bits[-info.window :]):
+        if not rows.format.all_finite(
+            rows.bits if len(rows.bits) <= info.window else rows.bits[-info.window :]
+        ):
             return Draft(Status.BAD_TAPS, detail="the taps hold NaN or infinity")
         request.history.write(rows, info.window, self.budget)
         job.is_written = True
@@ -219,7 +221,7 @@ class Dispatcher:
                 if status is not Status.BUSY:
                     sent.request.history.start_anew()
                 if _is_awaited(sent):
-                    verdict = Status.BAD_REPLY if status is Status.PARTIAL else status
+                    verdict = Status.BAD_REPLY if status is PARTIAL else status
                     self._finish(sent.request, Draft(verdict, detail=detail), now)
 
     def on_loss(self, message: Message) -> None:
@@ -236,8 +238,8 @@ class Dispatcher:
         """Takes the acknowledgement even from a late reply, whose drafts are of no use. None: carry on."""
         request, job, history = sent.request, sent.job, sent.request.history
         status, held = read_status(result), read_held(result)
-        has_succeeded = status is Status.OK or status is Status.PARTIAL
-        request.lacks_slot = status is Status.FULL
+        has_succeeded = status is OK or status is PARTIAL
+        request.lacks_slot = held is None and status is Status.FULL
         if held is None:
             if has_succeeded:
                 raise ValueError("the result does not say what the window holds")

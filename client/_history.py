@@ -34,7 +34,10 @@ class History:
         self.held = held_after(held, position, len(rows.bits), window)
         chunks = self._chunks
         while chunks and (chunks[0].stop <= self.held.start or self._kept_bytes > budget):
-            self._drop_oldest(budget)
+            oldest = chunks.popleft()
+            self._kept_bytes -= oldest.bits.nbytes
+            if oldest.stop > self.held.start:
+                self._keep_tail(oldest, budget)
         if len(rows.bits):
             chunks.append(rows)
             self._kept_bytes += rows.bits.nbytes
@@ -45,7 +48,9 @@ class History:
 
     def first_missing(self) -> int:
         """Where the next piece starts. If it must open the request, `confirmed` is None afterwards."""
-        oldest = max(self._chunks[0].position, self.held.start) if self._chunks else self.held.stop
+        oldest = self._chunks[0].position if self._chunks else self.held.stop
+        if oldest < self.held.start:
+            oldest = self.held.start
         if self.confirmed is not None and self.confirmed >= oldest:
             return self.confirmed
         self.confirmed = None
@@ -67,11 +72,7 @@ class History:
             parts.append(chunk.bits[max(0, start - chunk.position) : stop - chunk.position])
         return Rows(start, parts[0] if len(parts) == 1 else np.concatenate(parts), first.format)
 
-    def _drop_oldest(self, budget: int) -> None:
-        oldest = self._chunks.popleft()
-        self._kept_bytes -= oldest.bits.nbytes
-        if oldest.stop <= self.held.start:
-            return
+    def _keep_tail(self, oldest: Rows, budget: int) -> None:
         # Leave some room, or a long chunk would be copied again at every step.
         rows = min(
             oldest.stop - self.held.start, (budget * 7 // 8 - self._kept_bytes) // oldest.bits[0].nbytes
@@ -86,5 +87,7 @@ class History:
             newest = chunks.pop()
             self._kept_bytes -= newest.bits.nbytes
             if newest.position < position:
-                chunks.append(newest._replace(bits=newest.bits[: position - newest.position].copy()))
+                chunks.append(
+                    Rows(newest.position, newest.bits[: position - newest.position].copy(), newest.format)
+                )
                 self._kept_bytes += chunks[-1].bits.nbytes

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ._history import History
 from ._link import Link
@@ -54,7 +54,8 @@ class Request:
     is_released: bool = False
 
 
-class SentEntry(NamedTuple):
+@dataclass(slots=True, eq=False)
+class SentEntry:
     request: Request
     epoch: int
     stop: int  # the position after its last row

@@ -12,7 +12,7 @@ import zmq
 from ._breaker import Breaker
 from ._endpoints import Endpoint
 from ._keys import ClientKeys
-from ._protocol import MORE_NO_WAIT, NO_WAIT, VERSION, Limits, ServerInfo, Status, unpack_header
+from ._protocol import MORE_NO_WAIT, NO_WAIT, OK, PARTIAL, VERSION, Limits, ServerInfo, Status, unpack_header
 from ._replies import read_detail, read_info, read_status
 
 log = logging.getLogger("dspark.client")
@@ -218,12 +218,12 @@ class Link:
         if self.breaker.is_open:
             self.breaker.is_open = False
             log.info("%s answers again", self.endpoint)
-        detail = "" if status is Status.OK else read_detail(reply)
+        detail = "" if status is OK else read_detail(reply)
         if reply.get("v") != VERSION:
             status, detail = Status.UNSUPPORTED_VERSION, f"the server does not speak version {VERSION}"
         if message.is_hello:
             self._handle_hello(status, detail, reply)
-        elif status is Status.OK:
+        elif status is OK:
             if self.in_flight:
                 self._give_up_before(number)  # a session's steps are answered in order
             self._learn_pace(message)
@@ -236,13 +236,13 @@ class Link:
             self.releases.clear()
             self._owner.on_session_end(self)
         else:
-            if status is Status.BUSY:
+            if status in (Status.BUSY, Status.STALE):
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
 
     def _handle_hello(self, status: Status, detail: str, reply: dict[str, Any]) -> None:
         self._give_up_before(inf)  # only further hellos can be in flight
-        if status is Status.OK:
+        if status is OK:
             try:
                 status = Status.BAD_REPLY
                 info = read_info(reply.get("info"))
@@ -256,7 +256,7 @@ class Link:
                 self.session, self.limits, self.slots = reply["session"], info.limits, info.slots
                 self.refusal = None
                 return
-        refusal = (Status.BAD_REPLY if status is Status.PARTIAL else status, f"{self.endpoint}: {detail}")
+        refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")
         if refusal != self.refusal:
             log.warning("not using %s", refusal[1])
         self.refusal = refusal

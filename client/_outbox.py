@@ -69,10 +69,10 @@ class _Parcel:
             self._frames.append(b"")
         else:
             max_bytes = min(max_bytes, limits.max_frame_bytes, self._room - self.bytes)
-            _, bits, format = history.piece(start, limits.max_rows, max_bytes)
-            entry["rows"], entry["dtype"] = len(bits), format.name
-            self._frames.append(bits)
-            self.bytes += bits.nbytes
+            rows = history.piece(start, limits.max_rows, max_bytes)
+            entry["rows"], entry["dtype"] = rows.stop - start, rows.format.name
+            self._frames.append(rows.frame)
+            self.bytes += rows.bits.nbytes
         stop = start + entry["rows"]
         job.is_asked = stop == history.held.stop
         if job.is_asked and job.anchor is not None:

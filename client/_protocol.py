@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import msgpack
@@ -46,6 +47,9 @@ class Status(StrEnum):
     CATCHING_UP = "catching_up"
     WRONG_DRAFTER = "wrong_drafter"
     BAD_REPLY = "bad_reply"
+
+
+OK, PARTIAL = Status.OK, Status.PARTIAL  # before Python 3.12, reading an enum's member runs Python code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +97,7 @@ class ServerInfo:
     idle_timeout: float
     features: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def tap_width(self) -> int:
         return len(self.tap_layers) * self.hidden_size
 
@@ -113,10 +117,12 @@ class TapFormat:
         """Two maxima and no temporary: signed order finds +inf and +NaN, unsigned order their negatives."""
         if not bits.size:
             return True
-        largest = np.maximum.reduce
+        signed = bits.view(
+            self._signed
+        )  # argmax, because max sets up a ufunc, which takes longer than the scan
         return (
-            int(largest(bits, None)) < self._negative_infinity
-            and int(largest(bits.view(self._signed), None)) < self._infinity
+            bits.item(bits.argmax()) < self._negative_infinity
+            and signed.item(signed.argmax()) < self._infinity
         )
 
 
@@ -129,9 +135,8 @@ TAP_FORMATS = {
 
 def held_after(held: range, position: int, rows: int, window: int) -> range:
     """The positions that a window holds once `rows` rows are written from `position` on."""
-    start = position if not held or position > held.stop else min(held.start, position)
-    stop = position + rows
-    return range(max(start, stop - window), stop)
+    start, stop = held.start if held.start < position <= held.stop else position, position + rows
+    return range(start if stop - start <= window else stop - window, stop)
 
 
 def unpack_header(frame: Any) -> dict[str, Any]:

@@ -2,23 +2,28 @@
 
 import sys
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import zmq
 
 from ._protocol import TAP_FORMATS, TapFormat
 
+_BFLOAT16, _FLOAT16, _FLOAT32 = TAP_FORMATS["bfloat16"], TAP_FORMATS["float16"], TAP_FORMATS["float32"]
 
-class Rows(NamedTuple):
-    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and is never written to again."""
 
-    position: int
-    bits: np.ndarray
-    format: TapFormat
+class Rows:
+    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and is never written to again.
 
-    @property
-    def stop(self) -> int:
-        return self.position + len(self.bits)
+    `frame` is what to send for them. If libzmq owns the memory, sending copies nothing.
+    """
+
+    __slots__ = ("bits", "format", "frame", "position", "stop")
+
+    def __init__(self, position: int, bits: np.ndarray, format: TapFormat, frame: Any = None) -> None:
+        self.position, self.stop = position, position + len(bits)
+        self.bits, self.format = bits, format
+        self.frame = bits if frame is None else frame
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -30,19 +35,23 @@ def whole_number(value: Any, name: str) -> int:
     raise ValueError(f"{name} must be an integer, not {value!r}")
 
 
-def copy_rows(taps: Any, position: int, *, width: int | None, max_rows: int) -> Rows:
+def copy_rows(taps: Any, position: int, width: int | None, max_rows: int) -> Rows:
     """Copies the last `max_rows` rows. A tensor is cut first, so that only those leave its device."""
-    position = whole_number(position, "position")
+    if type(position) is not int:
+        position = whole_number(position, "position")
     if position < 0:
         raise ValueError(f"position must not be negative, but is {position}")
     rows, found_width = tap_shape(taps)
-    if width is not None and found_width != width:
+    if found_width != width and width is not None:
         raise ValueError(f"taps are {found_width} wide, but the drafter takes rows of {width}")
     if rows > max_rows:
         position += rows - max_rows
-        taps = taps[rows - max_rows :]
-    array, format = _copy_array(taps) if isinstance(taps, np.ndarray) else _copy_tensor(taps)
-    return Rows(position, array.view(format.bits), format)
+        taps, rows = taps[rows - max_rows :], max_rows
+    array, format = _view_array(taps) if isinstance(taps, np.ndarray) else _view_tensor(taps)
+    if not rows:
+        return Rows(position, np.empty((0, found_width), format.bits), format)
+    frame: Any = zmq.Frame(np.ascontiguousarray(array), copy=True)
+    return Rows(position, np.ndarray((rows, found_width), format.bits, frame), format, frame)
 
 
 def tap_shape(taps: Any) -> tuple[int, int]:
@@ -55,31 +64,27 @@ def tap_shape(taps: Any) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def _copy_array(taps: np.ndarray) -> tuple[np.ndarray, TapFormat]:
-    if taps.dtype.kind == "f" and taps.itemsize == 2 and taps.dtype.char == "e":
-        return np.array(taps, "<f2", order="C"), TAP_FORMATS["float16"]
-    if taps.dtype.kind == "f" and taps.itemsize == 4:
-        return np.array(taps, "<f4", order="C"), TAP_FORMATS["float32"]
+def _view_array(taps: np.ndarray) -> tuple[np.ndarray, TapFormat]:
+    if taps.dtype.char == "f":
+        return taps.astype("<f4", copy=False), _FLOAT32
     if taps.dtype.name == "bfloat16":  # from ml_dtypes
-        return np.array(taps, order="C"), TAP_FORMATS["bfloat16"]
-    if taps.dtype.kind == "f":
-        with np.errstate(over="ignore"):  # what overflows is reported as bad taps
-            return np.array(taps, "<f4", order="C"), TAP_FORMATS["float32"]
-    raise ValueError(f"taps must hold floats, not {taps.dtype}")
-
-
-def _copy_tensor(taps: Any) -> tuple[np.ndarray, TapFormat]:
-    torch = sys.modules["torch"]
-    if not taps.is_floating_point():
+        return taps.view(np.uint16), _BFLOAT16
+    if taps.dtype.char == "e":
+        return taps.astype("<f2", copy=False), _FLOAT16
+    if taps.dtype.kind != "f":
         raise ValueError(f"taps must hold floats, not {taps.dtype}")
-    if taps.requires_grad:
-        taps = taps.detach()
-    if taps.dtype == torch.bfloat16:
-        array, format = taps.view(torch.int16), TAP_FORMATS["bfloat16"]
-    elif taps.dtype == torch.float16:
-        array, format = taps, TAP_FORMATS["float16"]
+    with np.errstate(over="ignore"):  # what overflows is reported as bad taps
+        return taps.astype("<f4"), _FLOAT32
+
+
+def _view_tensor(taps: Any) -> tuple[np.ndarray, TapFormat]:
+    torch, dtype = sys.modules["torch"], taps.dtype
+    if dtype is torch.bfloat16:
+        taps, format = taps.view(torch.int16), _BFLOAT16
+    elif dtype is torch.float16:
+        format = _FLOAT16
+    elif dtype.is_floating_point:
+        taps, format = taps.float(), _FLOAT32
     else:
-        array, format = taps.float(), TAP_FORMATS["float32"]
-    if array.is_cpu:
-        return array.numpy().copy(), format
-    return array.contiguous().cpu().numpy(), format
+        raise ValueError(f"taps must hold floats, not {dtype}")
+    return (taps.numpy() if taps.is_cpu and not taps.requires_grad else taps.numpy(force=True)), format

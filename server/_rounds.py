@@ -1,14 +1,14 @@
 """Applies step messages to the windows, with as few replays as their order allows."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..client._protocol import ServerInfo, Status, held_after
+from ..client._protocol import OK, PARTIAL, ServerInfo, Status, held_after
 from ._faults import DeviceFault
 from ._messages import Entry, Refusal, StepMessage, read_taps
 from ._sessions import Request, Session, Sessions
@@ -21,24 +21,39 @@ log = logging.getLogger("dspark.server")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-class _Ask(NamedTuple):
-    slot: int
-    anchor: int
-    last_position: int
+@dataclass(slots=True)
+class _Member:
+    session: Session
+    name: str
     message: StepMessage
     result: dict[str, Any]
 
 
-@dataclass(slots=True)
+class _Batch:
+    """The entries of a wave that ask for drafts at one depth."""
+
+    __slots__ = ("anchors", "last_positions", "members", "n_out", "slots")
+
+    def __init__(self) -> None:
+        self.slots: list[int] = []
+        self.anchors: list[int] = []
+        self.last_positions: list[int] = []
+        self.members: list[_Member] = []
+        self.n_out: int | None = 1  # the most that any member wants; None for all
+
+
 class _Wave:
     """Entries with distinct slots, which can therefore go to the device together."""
 
-    members: dict[int, tuple[Session, str, StepMessage, dict[str, Any]]] = field(default_factory=dict)
-    resets: list[int] = field(default_factory=list)
-    tap_slots: list[int] = field(default_factory=list)
-    tap_positions: list[int] = field(default_factory=list)
-    taps: list[torch.Tensor] = field(default_factory=list)
-    asks: dict[int, list[_Ask]] = field(default_factory=dict)  # by depth
+    __slots__ = ("batches", "members", "resets", "tap_positions", "tap_slots", "taps")
+
+    def __init__(self) -> None:
+        self.members: dict[int, _Member] = {}  # by slot
+        self.resets: list[int] = []
+        self.tap_slots: list[int] = []
+        self.tap_positions: list[int] = []
+        self.taps: list[torch.Tensor] = []
+        self.batches: dict[int, _Batch] = {}  # by depth
 
 
 class Rounds:
@@ -71,29 +86,28 @@ class Rounds:
         except ValueError:
             # The drafter refused what passed our checks. Its device is fine, but these windows are in doubt.
             log.exception("the drafter refused a step")
-            for session, name, _, result in wave.members.values():
-                self._sessions.release(session, name)
-                result.clear()
-                result.update(status=Status.FAILED, detail="the drafter refused the step")
+            for member in wave.members.values():
+                self._sessions.release(member.session, member.name)
+                member.result.clear()
+                member.result.update(status=Status.FAILED, detail="the drafter refused the step")
             return
         except Exception as error:
             raise DeviceFault(f"the drafter failed: {type(error).__name__}: {error}") from error
         previous = None
-        for _, _, message, _ in wave.members.values():
-            if message is not previous:
-                message.drafter_seconds += seconds
-            previous = message
+        for member in wave.members.values():
+            if member.message is not previous:
+                previous = member.message
+                previous.drafter_seconds += seconds
 
     def _admit(self, session: Session, message: StepMessage, entry: Entry, now: float) -> dict[str, Any]:
-        info = self._info
-        bits, format = read_taps(entry, info, self._width)
+        bits, format = read_taps(entry, self._info, self._width)
         request = self._find(session, entry, now)
         wave, slot = self._wave, request.slot
         before = range(0) if entry.opens else request.held
-        held = request.held = held_after(before, entry.position, entry.rows, info.window)
+        held = request.held = held_after(before, entry.position, entry.rows, self._info.window)
         request.used_at = now
-        result: dict[str, Any] = {"status": Status.OK, "held": (held.start, held.stop)}
-        wave.members[slot] = (session, entry.request, message, result)
+        result = {"status": OK, "held": (held.start, held.stop)}
+        member = wave.members[slot] = _Member(session, entry.request, message, result)
         # The drafter sees only rows, so it cannot know of an entry that rewinds or jumps without any.
         if not before.start < entry.position <= before.stop:
             wave.resets.append(slot)
@@ -102,15 +116,26 @@ class Rounds:
             wave.tap_slots += [slot] * rows
             wave.tap_positions += range(held.stop - rows, held.stop)
         if entry.anchor is not None:
-            depth = message.depth or info.block_size
-            if depth not in info.depths or (message.n_out or 0) > depth:
-                detail = f"the captured depths are {list(info.depths)}, and n_out cannot exceed the depth"
-                result.update(status=Status.UNSUPPORTED_DEPTH, detail=detail)
-                return result
-            if len(held) < min(info.window, held.stop):
-                result["status"] = Status.PARTIAL
-            wave.asks.setdefault(depth, []).append(_Ask(slot, entry.anchor, held.stop - 1, message, result))
+            self._ask(member, request, entry.anchor)
         return result
+
+    def _ask(self, member: _Member, request: Request, anchor: int) -> None:
+        info, held, n_out = self._info, request.held, member.message.n_out
+        depth = member.message.depth or info.block_size
+        if depth not in info.depths or (n_out and n_out > depth):
+            detail = f"the captured depths are {list(info.depths)}, and n_out cannot exceed the depth"
+            member.result.update(status=Status.UNSUPPORTED_DEPTH, detail=detail)
+            return
+        if held.start and len(held) < info.window:
+            member.result["status"] = PARTIAL
+        batch = self._wave.batches.get(depth)
+        if batch is None:
+            batch = self._wave.batches[depth] = _Batch()
+        batch.slots.append(request.slot)
+        batch.anchors.append(anchor)
+        batch.last_positions.append(held.stop - 1)
+        batch.members.append(member)
+        batch.n_out = n_out and batch.n_out and max(n_out, batch.n_out)
 
     def _find(self, session: Session, entry: Entry, now: float) -> Request:
         """The entry's request, with a slot that the current wave does not touch."""
@@ -128,57 +153,52 @@ class Rounds:
         return request
 
     def _run(self, wave: _Wave) -> float:
+        """Returns the drafter's time. The rows ride with the first batch."""
         drafter, taps, total = self._drafter, wave.taps, 0.0
         if len(taps) > 1 and len({rows.dtype for rows in taps}) > 1:
-            taps = [rows.float() for rows in taps]
-        if wave.resets or not wave.asks:
+            taps = [rows.float() for rows in taps]  # bfloat16 and float16 cannot hold each other
+        if wave.resets or not wave.batches:
             started = perf_counter()
             if wave.resets:
                 drafter.reset_slots(wave.resets)
-            if taps and not wave.asks:
-                drafter.insert(
-                    wave.tap_slots, wave.tap_positions, taps[0] if len(taps) == 1 else torch.cat(taps)
-                )
+            if taps and not wave.batches:
+                drafter.insert(wave.tap_slots, wave.tap_positions, taps)
             total = perf_counter() - started
-        for depth, asks in wave.asks.items():
-            slots, anchors, last_positions, messages, _ = map(list, zip(*asks, strict=True))
-            lengths = [message.n_out for message in messages]
-            n_out = None if None in lengths else max(lengths)
+        for depth, batch in wave.batches.items():
+            slots, anchors, last, n_out = batch.slots, batch.anchors, batch.last_positions, batch.n_out
             started = perf_counter()
             if taps:
                 output = drafter.step(
                     slots,
                     anchors,
-                    last_positions,
+                    last,
                     tap_slots=wave.tap_slots,
                     tap_positions=wave.tap_positions,
                     taps=taps,
                     depth=depth,
                     n_out=n_out,
-                ).cpu()
+                )
                 taps = []
             else:
-                output = drafter.draft(slots, anchors, last_positions, depth=depth, n_out=n_out).cpu()
+                output = drafter.draft(slots, anchors, last, depth=depth, n_out=n_out)
+            output = output.cpu()
             seconds = perf_counter() - started
-            self.replays.append((len(asks), seconds))
+            self.replays.append((len(slots), seconds))
             total += seconds
-            _fill_results(asks, output)
+            _fill_results(
+                batch.members, output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
+            )
         return total
 
 
-def _fill_results(asks: list[_Ask], output: Any) -> None:
-    columns = (
-        output.ids.tolist(),
-        output.confidences.tolist(),
-        output.margins.tolist(),
-        output.finite.tolist(),
-    )
-    for ask, ids, confidences, margins, is_finite in zip(asks, *columns, strict=True):
-        result, count = ask.result, ask.message.n_out
-        confidences, margins = confidences[:count], margins[:count]
-        if not is_finite or not isfinite(sum(confidences) + sum(margins)):
+def _fill_results(members: list[_Member], ids: list[Any], confidences: list[Any], margins: list[Any]) -> None:
+    for row, member in enumerate(members):
+        result, count = member.result, member.message.n_out
+        chances, gaps = confidences[row][:count], margins[row][:count]
+        # The same test as `DraftOutput.finite`, whose tensor ops would cost more than all the rest here.
+        if not isfinite(sum(chances) + sum(gaps)):
             result.update(status=Status.NON_FINITE, detail="the drafter's output was NaN or infinite")
             continue
-        result["ids"], result["confidences"] = ids[:count], confidences
-        if ask.message.margins:
-            result["margins"] = margins
+        result["ids"], result["confidences"] = ids[row][:count], chances
+        if member.message.margins:
+            result["margins"] = gaps

@@ -15,6 +15,7 @@ from ..client._protocol import (
     DEFAULT_ENDPOINT,
     MORE_NO_WAIT,
     NO_WAIT,
+    OK,
     VERSION,
     Limits,
     ServerInfo,
@@ -234,7 +235,7 @@ class Server:
                 metrics.step_seconds.add(now - message.received_at)
             for result in message.results:
                 status = result["status"]
-                if status is Status.OK and "ids" not in result:
+                if status is OK and "ids" not in result:
                     metrics.events["inserts"] += 1
                 else:
                     metrics.rounds[status] += 1

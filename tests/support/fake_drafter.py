@@ -50,7 +50,6 @@ class Output:
     ids: np.ndarray
     confidences: np.ndarray
     margins: np.ndarray
-    finite: np.ndarray
 
     def cpu(self):
         return self
@@ -109,8 +108,9 @@ class FakeDrafter:
             rows = self._windows[slot].rows
             context = {at: row for at, row in rows.items() if last in rows and at <= last}
             drafts.append(hashed_draft(context, anchor, last, depth))
-        columns = (np.array(column)[:, :n_out] for column in zip(*drafts, strict=True))
-        return Output(*columns, np.array([anchor != self.nan_anchor for anchor in anchors]))
+        output = Output(*(np.array(column)[:, :n_out] for column in zip(*drafts, strict=True)))
+        output.margins[[anchor == self.nan_anchor for anchor in anchors]] = np.nan
+        return output
 
     def step(self, slots, anchors, last_positions, *, tap_slots, tap_positions, taps, depth=None, n_out=None):
         self.insert(tap_slots, tap_positions, taps)

@@ -38,10 +38,11 @@ class _IdleDrafter:
     info, depths = INFO, (INFO.block_size,)
 
     def __init__(self) -> None:
-        self._packed = torch.zeros(4, INFO.slots, INFO.block_size, dtype=torch.int32)
+        packed = torch.zeros(4, INFO.slots, INFO.block_size, dtype=torch.int32)
+        self._outputs = [DraftOutput(packed, batch, INFO.block_size) for batch in range(INFO.slots + 1)]
 
     def step(self, slots: list[int], *_: Any, **__: Any) -> DraftOutput:
-        return DraftOutput(self._packed, len(slots), INFO.block_size)
+        return self._outputs[len(slots)]
 
     draft = step
 
