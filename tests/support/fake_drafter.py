@@ -7,10 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from dspark.client import Step
+
 WIDTH = 8
 WINDOW = 16
 VOCAB = 1000
 BLOCK = 5
+DRAFTED = ("ok", "partial")
+
+
+def random_taps(rows, seed=0, width=WIDTH):
+    return np.random.default_rng(seed).standard_normal((rows, width), np.float32)
 
 
 def hashed_draft(rows, anchor, last_position, depth=BLOCK, vocab=VOCAB):
@@ -43,6 +50,27 @@ class WindowModel:
             return "ok", []
         status = "ok" if len(self.rows) == min(self.window, stop) else "partial"
         return status, hashed_draft(self.rows, anchor, stop - 1, depth)[0]
+
+
+class Sequence:
+    """One request as an engine drives it, beside the model of its window."""
+
+    def __init__(self, name, *, width=WIDTH, window=WINDOW, seed=0):
+        self.name, self.position, self.model = name, 0, WindowModel(window)
+        self._width, self._random = width, np.random.default_rng([seed, *name.encode("utf-8", "replace")])
+
+    def next(self, rows=2, *, position=None, anchor=7):
+        """The next step. `expected` becomes the status and the ids that it should get."""
+        position = self.position if position is None else position
+        taps = self._random.standard_normal((rows, self._width), np.float32)
+        self.position, self.expected = position + rows, self.model.expect(position, taps, anchor)
+        return Step(self.name, taps, position, anchor)
+
+    def step(self, client, rows=2, **options):
+        """Steps through a client. Any drafts must be right; returns the status."""
+        [draft] = client.step([self.next(rows)], **options)
+        assert (draft.status, draft.ids) == self.expected or (draft.status not in DRAFTED and not draft.ids)
+        return draft.status
 
 
 @dataclass

@@ -1,0 +1,138 @@
+"""CONTRACT.md's examples and tables, against the server."""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import msgpack
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dspark.client import Client, Limits, Status, Step
+from dspark.drafter import Drafter
+from support.fake_drafter import WIDTH, FakeDrafter, WindowModel, random_taps
+from support.sidecar import PATIENCE, ThreadSidecar
+from support.wire import RawClient, entry
+
+CONTRACT = (Path(__file__).parents[2] / "CONTRACT.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", CONTRACT, re.S | re.M)
+
+
+def names_in_table(after):
+    """The quoted names in the first column of the table that follows a piece of text."""
+    table = re.search(r"^\|.*?\n\n", CONTRACT[CONTRACT.index(after) :], re.S | re.M)[0]
+    return {
+        name
+        for row in table.splitlines()
+        for name in re.findall(r"`(\w+)`", row.split("|")[1:2][0] if row else "")
+    }
+
+
+def shown_as(value, shown):
+    """`value` with what the document leaves out left out."""
+    if shown in ("...", "S"):
+        return shown
+    if isinstance(value, dict):
+        kept = value.keys() - {"detail", "drafter_seconds"}
+        return {name: shown_as(value[name], shown.get(name)) for name in kept}
+    if isinstance(value, list):
+        return [shown_as(*pair) for pair in zip(value, shown, strict=True)]
+    return value
+
+
+def listed_client():
+    namespace = {}
+    exec(blocks("python")[0], namespace)
+    return namespace["draft_once"]
+
+
+def test_the_dialogue_happens_as_written():
+    lines = [json.loads(line[3:]) for block in blocks("dialogue") for line in block.splitlines()]
+    assert len(lines) >= 20
+    with ThreadSidecar(FakeDrafter(slots=1)) as sidecar, RawClient(sidecar.endpoint, hello=False) as client:
+        for header, shown in zip(lines[::2], lines[1::2], strict=True):
+            if "session" in header:
+                header["session"] = client.session
+            sizes = [
+                each["rows"] * WIDTH * int(each["dtype"][-2:]) // 8 for each in header.get("entries", ())
+            ]
+            client.socket.send_multipart([msgpack.packb(header), *map(bytes, sizes)])
+            reply = client.receive()
+            client.session = reply.get("session", client.session)
+            assert shown_as(reply, shown) == shown
+
+
+def test_the_listed_bytes_get_the_listed_fields():
+    with ThreadSidecar(FakeDrafter()) as sidecar, RawClient(sidecar.endpoint, hello=False) as client:
+        client.socket.send(bytes.fromhex(blocks("hex")[0]))
+        assert client.receive()["info"].keys() == names_in_table("## hello")
+        assert client.stats().keys() == names_in_table("## stats")
+
+
+def test_the_tables_list_every_limit_and_status():
+    assert {name: int(value) for name, value in re.findall(r"\|`(max_\w+)`\|(\d+)\|", CONTRACT)} == asdict(
+        Limits()
+    )
+    clients_own = {"timeout", "unavailable", "catching_up", "wrong_drafter", "bad_reply"}
+    assert (
+        names_in_table("Of one entry.") | names_in_table("Of a whole message:") == set(Status) - clients_own
+    )
+
+
+def test_the_listed_client_drafts():
+    taps = torch.from_numpy(random_taps(20)).bfloat16()
+    with ThreadSidecar(FakeDrafter()) as sidecar:
+        ids = listed_client()(sidecar.endpoint, taps.view(torch.int16).numpy().tobytes(), 0, 3, 60_000)
+    assert ids == WindowModel().expect(0, taps.float().numpy(), 3)[1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "kv_format", "depth", "prefix"),
+    [
+        ("v41", "none", 5, ""),
+        ("v41", "none", 4, "short."),
+        ("v41", "v41", 5, "kvq."),
+        ("v41", "v4", 5, "kvq_v4."),
+        ("v41-exl3", "none", 5, ""),
+    ],
+)
+def test_golden_drafts_cross_the_wire(shared, folder, kv_format, depth, prefix):
+    cases = load_file(shared / "golden" / folder / "cases.safetensors")
+    drafter = Drafter.load(shared / "golden" / folder, kv_format=kv_format)
+    drafter.capture(batch_sizes=(1, 4), insert_rows=(16,))
+    steps = [
+        Step(
+            f"case{n}",
+            cases[f"case{n}.taps"],
+            int(cases[f"case{n}.positions"][0]),
+            int(cases[f"case{n}.anchor"]),
+        )
+        for n in range(7)
+    ]
+    with (
+        ThreadSidecar(drafter) as sidecar,
+        Client(sidecar.endpoint, PATIENCE) as client,
+        RawClient(sidecar.endpoint) as raw,
+    ):
+        batched = [asdict(draft) for draft in client.step(steps, depth=depth)]
+        for number, step in enumerate(steps):
+            bits = step.taps.view(torch.int16).numpy()
+            alone = entry(step.request_id, bits, step.position, step.anchor, dtype="bfloat16", open=True)
+            ids, confidences, margins = (
+                cases[f"case{number}.{prefix}{name}"].tolist() for name in ("ids", "confidence", "margin")
+            )
+            logit_error = 0.1 if number >= 5 else 1e-3 if kv_format == "none" else 0.05
+            confidence_error = 1e-4 if logit_error == 1e-3 else 5e-3
+            for result in (batched[number], *raw.step(alone, depth=depth)):
+                assert (result["status"], result["ids"]) == ("ok", ids)
+                assert result["confidences"] == pytest.approx(confidences, abs=confidence_error)
+                assert result["margins"] == pytest.approx(margins, abs=2 * logit_error)
+        if depth == 5:
+            assert (
+                listed_client()(sidecar.endpoint, bits.tobytes(), step.position, step.anchor, 60_000) == ids
+            )
