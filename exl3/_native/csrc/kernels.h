@@ -5,13 +5,8 @@
 
 constexpr int kPanel = 4 * kLanes;  // outputs whose weights are stored together
 
-// Rows are dealt evenly into as few passes as the registers allow.
-INLINE int rows_per_pass(int rows, int most) {
-    const int passes = (rows + most - 1) / most;
-    return (rows + passes - 1) / passes;
-}
-
 #include "transforms.h"
+#include "codebooks.h"
 #include "trellis.h"
 #include "plain.h"
 
@@ -38,12 +33,12 @@ void multiply(const Matrix& matrix, int64_t block, const Staged* x, int rows, Bl
         case Kind::BFloat16: return multiply_plain<BFloat16>(matrix, block, x, rows, out);
         case Kind::Fp8: return multiply_plain<Fp8>(matrix, block, x, rows, out);
         case Kind::ThreeInst:
-        case Kind::Mcg: return multiply_trellis<Exact<HalfSum>>(matrix, block, x, rows, out);
+        case Kind::Mcg: return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows, out);
         case Kind::Mul1Integer:
 #ifdef INTEGER_PRODUCTS
-            return multiply_trellis<Mul1Integer>(matrix, block, x, rows, out);
+            return multiply_trellis(kernels_for<Mul1Integer>(matrix.half_bits), matrix, block, x, rows, out);
 #endif
-        case Kind::Mul1: return multiply_trellis<Exact<Mul1>>(matrix, block, x, rows, out);
+        case Kind::Mul1: return multiply_trellis(kernels_for<Exact<Mul1>>(matrix.half_bits), matrix, block, x, rows, out);
     }
 }
 

@@ -40,7 +40,7 @@ void add_plain_chunk(const PlainChunk& chunk, const Staged* x, float* totals) {
             F32 sums[Rows][kColumns] = {};
             const uint8_t* source = chunk.weights + (4 * kRun * run + column) * kVectorBytes;
             const float* inputs = x->real.values + run * kRun;
-            _Pragma("GCC unroll 1") for (int i = 0; i < kRun; ++i, source += 4 * kVectorBytes) {
+            NO_UNROLL for (int i = 0; i < kRun; ++i, source += 4 * kVectorBytes) {
                 UNROLL for (int c = 0; c < kColumns; ++c) {
                     if (c * kVectorBytes % 64 == 0) __builtin_prefetch(source + c * kVectorBytes + 8192);
                     const F32 weights = Format::read(source + c * kVectorBytes);
@@ -70,7 +70,7 @@ template <class Format>
 void multiply_plain(const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
     static constexpr auto kernels = plain_kernels<Format>(std::make_integer_sequence<int, kAccumulators / 2>{});
     constexpr int kRunsPerBlock = kBlock / kRun;
-    const int pass = rows_per_pass(rows, kAccumulators / 2);
+    const int passes = (rows - 1) / int(kernels.size()) + 1, pass = (rows - 1) / passes + 1;
     const int64_t runs = (matrix.inputs + kRun - 1) / kRun;
     for (int panel = 0; panel < kBlock && block * kBlock + panel < matrix.outputs; panel += kPanel) {
         const int64_t output = block * kBlock + panel;

@@ -27,6 +27,10 @@ INLINE Count shift_count(int bits) { return _mm256_set1_epi32(bits); }
 INLINE U32 shift_left(U32 words, Count count) { return U32(_mm256_sllv_epi32(Int(words), count)); }
 INLINE U32 shift_right(U32 words, Count count) { return U32(_mm256_srlv_epi32(Int(words), count)); }
 
+INLINE U32 middle_bytes(U32 words) {
+    return U32(_mm256_shuffle_epi8(Int(words), Int(0x80800201 + lane_numbers() % 4 * 0x0404)));
+}
+
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
 INLINE Int add_byte_pairs(Int words) { return _mm256_maddubs_epi16(words, _mm256_set1_epi8(1)); }
@@ -35,6 +39,7 @@ INLINE U32 add_bytes(U32 start, U32 words) {
     return start + U32(_mm256_madd_epi16(add_byte_pairs(Int(words)), _mm256_set1_epi16(1)));
 }
 
+INLINE F32 load_bf16(const void* source) { return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16); }
 INLINE F32 load_fp16(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 
 INLINE F32 load_fp8_over_256(const uint8_t* source) {
@@ -49,8 +54,8 @@ INLINE F32 load_spread(const float* source, U32 index) {
 #define INTEGER_PRODUCTS
 
 // Hashes 16 states at once, building the two halves of each 32-bit product from 16-bit multiplies.
-INLINE U32 paired_byte_sums(U32 first_on_top, U32 second_at_bottom, uint32_t multiplier) {
-    const Int states = _mm256_blend_epi16(Int(second_at_bottom), Int(first_on_top), 0xAA);
+INLINE U32 paired_byte_sums(const Pair& pair, uint32_t multiplier) {
+    const Int states = _mm256_blend_epi16(Int(pair.second_at_bottom), Int(pair.first_on_top), 0xAA);
     const Int low = _mm256_set1_epi16(int16_t(multiplier));
     const Int high = _mm256_set1_epi16(int16_t(multiplier >> 16));
     const Int top = _mm256_add_epi16(_mm256_mulhi_epu16(states, low), _mm256_mullo_epi16(states, high));
@@ -58,7 +63,9 @@ INLINE U32 paired_byte_sums(U32 first_on_top, U32 second_at_bottom, uint32_t mul
 }
 
 INLINE U32 add_pair_products(U32 sums, U32 pairs, int32_t pair) {
-    return sums + U32(_mm256_madd_epi16(Int(pairs), _mm256_set1_epi32(pair)));
+    sums += U32(_mm256_madd_epi16(Int(pairs), _mm256_set1_epi32(pair)));
+    asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
+    return sums;
 }
 
 #include "kernels.h"

@@ -32,12 +32,17 @@ INLINE Count shift_count(int bits) { return _mm512_set1_epi32(bits); }
 INLINE U32 shift_left(U32 words, Count count) { return U32(_mm512_sllv_epi32(Int(words), count)); }
 INLINE U32 shift_right(U32 words, Count count) { return U32(_mm512_srlv_epi32(Int(words), count)); }
 
+INLINE U32 middle_bytes(U32 words) {
+    return U32(_mm512_shuffle_epi8(Int(words), Int(0x80800201 + lane_numbers() % 4 * 0x0404)));
+}
+
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE U32 add_bytes(U32 start, U32 words) {
     return U32(_mm512_dpbusd_epi32(Int(start), Int(words), _mm512_set1_epi8(1)));
 }
 
+INLINE F32 load_bf16(const void* source) { return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16); }
 INLINE F32 load_fp16(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
 
 INLINE F32 load_fp8_over_256(const uint8_t* source) {
@@ -52,9 +57,8 @@ INLINE F32 load_spread(const float* source, U32 index) {
 #define INTEGER_PRODUCTS
 
 // Against zero, dbsad writes a word's byte sum to both its halves, so a mask interleaves two of them.
-INLINE U32 paired_byte_sums(U32 first_on_top, U32 second_at_bottom, uint32_t multiplier) {
-    const Int first = Int((first_on_top >> 16) * multiplier);
-    const Int second = Int((second_at_bottom & 0xFFFF) * multiplier);
+INLINE U32 paired_byte_sums(const Pair& pair, uint32_t multiplier) {
+    const Int first = Int(pair.first * multiplier), second = Int(pair.second * multiplier);
     return U32(_mm512_mask_dbsad_epu8(_mm512_dbsad_epu8(second, Int{}, 0), 0xAAAAAAAA, first, Int{}, 0));
 }
 

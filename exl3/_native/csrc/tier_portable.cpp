@@ -16,6 +16,8 @@ INLINE Count shift_count(int bits) { return bits; }
 INLINE U32 shift_left(U32 words, Count count) { return words << count; }
 INLINE U32 shift_right(U32 words, Count count) { return words >> count; }
 
+INLINE U32 middle_bytes(U32 words) { return (words >> 8) & 0xFFFF; }
+
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 INLINE U32 add_bytes(U32 start, U32 words) {
@@ -29,7 +31,13 @@ INLINE F32 widen_halves(U32 halves) {
     return F32(U32(F32(magnitude) * 0x1p112f) | non_finite | (halves & 0x8000) << 16);
 }
 
-INLINE F32 load_fp16(const void* source) { return widen_halves(U32(load_bf16(source)) >> 16); }
+INLINE U32 load_halves(const void* source) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+    return __builtin_convertvector(load<Halves>(source), U32);
+}
+
+INLINE F32 load_bf16(const void* source) { return F32(load_halves(source) << 16); }
+INLINE F32 load_fp16(const void* source) { return widen_halves(load_halves(source)); }
 
 INLINE F32 load_fp8_over_256(const uint8_t* source) {
     const U32 bytes = {source[0], source[1], source[2], source[3]};

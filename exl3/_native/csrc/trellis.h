@@ -1,134 +1,11 @@
 // Products straight from the trellis.
 //
-// A lane holds a quarter of a tile's ring: 64 positions, which cover 4 outputs by 16 inputs. Four
-// consecutive positions (a quad) share an output, and take inputs 2q, 2q + 1, 2q + 8 and 2q + 9 of the
-// tile, where q numbers the output's quads. The rate enters only as offsets and shift counts.
+// A lane holds a quarter of a tile's ring: 64 positions, which cover 4 outputs (columns) by 16 inputs.
+// Four consecutive positions, a quad, share a column. Its quad q takes inputs 2q, 2q + 1, 2q + 8 and 2q + 9.
 
-constexpr uint32_t kMul1Multiplier = 0x83DCD12D;
-constexpr float kMul1Step = 887 / 0x1p17f;  // a mul1 value is kMul1Step * byte sum - kMul1Offset
-constexpr float kMul1Offset = 452608 / 0x1p17f;
 constexpr int kBands = kBlock / 16;  // tiles per block of inputs
 
-// Nearest-even rounding to fp16's 11 bits, for values in its normal range with at most 23 bits set.
-INLINE F32 round_to_half(F32 x) {
-    const F32 shifter = F32(U32(x) + (13 << 23));  // 8192 x, made off the multiplier's busy ports
-    return (x + shifter) - shifter;
-}
-
-struct Mul1 {
-    explicit Mul1(Kind) {}
-
-    INLINE F32 operator()(U32 states) const {
-        const F32 sums = F32(add_bytes(U32(splat(0x1p23f)), states * kMul1Multiplier));  // 2^23 + byte sum
-        constexpr float kShift = 0x1p23f * kMul1Step + kMul1Offset;                      // exact
-        if constexpr (kLanes == 4) return round_to_half((sums - 0x1p23f) * kMul1Step - kMul1Offset);  // no FMA
-        return round_to_half(multiply_add(sums, splat(kMul1Step), splat(-kShift)));
-    }
-};
-
-// 3inst and mcg: the sum of two fp16 numbers cut from a hash.
-struct HalfSum {
-    uint32_t multiplier, increment;
-
-    explicit HalfSum(Kind kind)
-        : multiplier(kind == Kind::Mcg ? 0xCBAC1FED : 89226354), increment(kind == Kind::Mcg ? 0 : 64248484) {}
-
-    // The masked bits never reach the top of the exponent, so widening is a shift and a constant.
-    static INLINE F32 top_half(U32 hash) { return F32((U32(I32(hash) >> 3) & 0x81FFE000) ^ 0x3F6C0000); }
-
-    INLINE F32 operator()(U32 states) const {
-        const U32 hash = states * multiplier + increment;
-        return round_to_half(top_half(hash) + top_half(hash << 16));
-    }
-};
-
-// A quad's states lie in the top bits of two 32-bit windows, one pair in each. Up to 5 bits per weight
-// the second window is the first, shifted.
-struct Quad {
-    U32 windows[2];
-    Count to_second;  // moves a pair's second state to the bottom
-
-    INLINE U32 second_at_bottom(int pair) const { return shift_right(windows[pair], to_second); }
-};
-
-// Exactly decoded weights and fp32 sums.
-template <class Codebook>
-struct Exact {
-    using Sum = F32;
-    Codebook codebook;
-
-    explicit Exact(Kind kind) : codebook(kind) {}
-    static INLINE Sum start(const Staged&) { return F32{}; }
-    static INLINE F32 finish(Sum sum, const Staged&, F32 total) { return total + sum; }
-
-    template <int Rows, int Columns>
-    INLINE void add(const Quad (&quads)[Columns], const Staged* x, int first_pair, Sum (&sums)[Rows][Columns]) const {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            F32 weights[Columns];
-            UNROLL for (int c = 0; c < Columns; ++c)
-                weights[c] = codebook(i % 2 ? quads[c].second_at_bottom(i / 2) & 0xFFFF : quads[c].windows[i / 2] >> 16);
-            const float* inputs = x->real.values + 2 * first_pair + i / 2 * 8 + i % 2;
-            UNROLL for (int r = 0; r < Rows; ++r) {
-                UNROLL for (int c = 0; c < Columns; ++c)
-                    sums[r][c] = multiply_add(weights[c], splat(inputs[r * kBlock]), sums[r][c]);
-            }
-        }
-    }
-};
-
-#ifdef INTEGER_PRODUCTS
-// mul1 without its rounding to fp16 is linear in the byte sum, so byte sums multiply int16 activations
-// directly. Partial sums may wrap; a block's total can't, as 510.3 * 128 * 32767 < 2^31.
-struct Mul1Integer {
-    using Sum = U32;
-
-    explicit Mul1Integer(Kind) {}
-    static INLINE Sum start(const Staged& x) { return U32{} + uint32_t(x.integer.start); }
-    static INLINE F32 finish(Sum sum, const Staged& x, F32 total) {
-        return multiply_add(to_float(I32(sum)), splat(x.integer.scale), total);
-    }
-
-    template <int Rows, int Columns>
-    INLINE void add(const Quad (&quads)[Columns], const Staged* x, int first_pair, Sum (&sums)[Rows][Columns]) const {
-        UNROLL for (int pair = 0; pair < 2; ++pair) {
-            U32 weights[Columns];
-            UNROLL for (int c = 0; c < Columns; ++c)
-                weights[c] = paired_byte_sums(quads[c].windows[pair], quads[c].second_at_bottom(pair), kMul1Multiplier);
-            const int32_t* inputs = x->integer.pairs + first_pair + 4 * pair;
-            UNROLL for (int r = 0; r < Rows; ++r) {
-                UNROLL for (int c = 0; c < Columns; ++c)
-                    sums[r][c] = add_pair_products(sums[r][c], weights[c], inputs[r * kBlock]);
-            }
-        }
-    }
-
-    static void stage(const Block& x, Staged& out) {
-        // Compared as integers, NaN is the largest magnitude, so it reaches the scale and every output.
-        I32 peaks = I32(splat(0x1p-100f));
-        for (int i = 0; i < kBlock; i += kLanes) {
-            const I32 magnitudes = load<I32>(x.values + i) & 0x7FFFFFFF;
-            peaks = magnitudes > peaks ? magnitudes : peaks;
-        }
-        int32_t peak_bits = 0;
-        for (int lane = 0; lane < kLanes; ++lane) peak_bits = peaks[lane] > peak_bits ? peaks[lane] : peak_bits;
-        const float peak = load<float>(&peak_bits);
-
-        alignas(64) int16_t levels[kBlock];
-        int32_t total = 0;
-        for (int i = 0; i < kBlock; ++i) {
-            const float rounded = x.values[i] * (32767 / peak) + kRounder;
-            levels[i] = int16_t(load<int32_t>(&rounded));
-            total += levels[i];
-        }
-        for (int i = 0; i < kBlock / 2; i += kLanes) {
-            const U32 pairs = load<U32>(levels + 2 * i);
-            store(out.integer.pairs + i, pairs << 16 | pairs >> 16);
-        }
-        out.integer.start = int32_t(total * -(double(kMul1Offset) / kMul1Step));
-        out.integer.scale = peak * (kMul1Step / 32767);
-    }
-};
-#endif
+constexpr int first_position(int column, int quad) { return column / 2 * 32 + quad * 8 + column % 2 * 4; }
 
 struct PreviousQuarter {
     static constexpr int source(int lane) { return (lane & ~3) | ((lane - 1) & 3); }
@@ -136,12 +13,11 @@ struct PreviousQuarter {
 
 // Where, in a lane's words, the 32 bits that start with one position's state lie.
 struct Window {
-    int high, low;  // byte offsets of the two words
-    bool wraps;     // the high word is the last of the previous quarter
     Count left, right;
+    int64_t high, low;  // byte offsets of the two words
+    bool wraps;         // the high word is the last of the previous quarter
 
-    Window() = default;
-    INLINE Window(int position, int half_bits) {
+    void locate(int position, int half_bits) {
         const int start = ((position + 1) * half_bits >> 1) - 16, word = start >> 5, shift = start & 31;
         wraps = word < 0;
         high = (wraps ? half_bits - 1 : word) * sizeof(U32);
@@ -157,37 +33,74 @@ struct Window {
     }
 };
 
+// A matrix's rate, as the offsets and shift counts that let one kernel serve them all.
+struct Rate {
+    Kind kind;
+    int64_t band_bytes;
+    Count to_second, to_next_pair;
+    Window windows[4][4][2];  // [column][quad][pair]
+
+    explicit Rate(const Matrix& matrix)
+        : kind(matrix.kind),
+          band_bytes(matrix.half_bits * sizeof(U32)),
+          to_second(shift_count(16 - (matrix.half_bits + 1) / 2)),
+          to_next_pair(shift_count(matrix.half_bits)) {
+        for (int i = 0; i < 32; ++i)
+            windows[i / 8][i / 2 % 4][i % 2].locate(first_position(i / 8, i / 2 % 4) + i % 2 * 2, matrix.half_bits);
+    }
+};
+
+// Reads one quad of each of `Columns` columns. Wide: above 5 bits per weight, a quad needs two windows.
+template <bool Wide>
+struct AnyRate {
+    template <int Columns>
+    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band, Pair (&pairs)[2][Columns]) {
+        UNROLL for (int c = 0; c < Columns; ++c) {
+            const Window* windows = rate.windows[column + c][quad];
+            const U32 first = windows[0].read(band);
+            pairs[0][c] = on_top(rate, first);
+            pairs[1][c] = on_top(rate, Wide ? windows[1].read(band) : shift_left(first, rate.to_next_pair));
+        }
+    }
+
+    static INLINE Pair on_top(const Rate& rate, U32 window) {
+        const U32 second = shift_right(window, rate.to_second);
+        return {window >> 16, second & 0xFFFF, window, second};
+    }
+};
+
+// The routed experts' rate. One window holds both columns' quads, a byte apart, so they share its shifts.
+struct TwoBits {
+    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band, Pair (&pairs)[2][2]) {
+        const U32 w = rate.windows[column][quad][0].read(band);  // state i is its bits 16 - 2i and up
+        pairs[0][0] = {w >> 16, middle_bytes(w >> 6), w, w >> 14};
+        pairs[1][0] = {middle_bytes(w >> 4), middle_bytes(w >> 2), w << 4, w >> 10};
+        pairs[0][1] = {middle_bytes(w), (w >> 6) & 0xFFFF, w << 8, w >> 6};
+        pairs[1][1] = {(w >> 4) & 0xFFFF, (w >> 2) & 0xFFFF, w << 12, w >> 2};
+    }
+};
+
 // Adds the product of one block of inputs and one panel of outputs to `totals`, in lane order.
-// Wide: above 5 bits per weight, a quad doesn't fit one window.
-template <class Method, bool Wide, int Rows>
-void add_trellis_chunk(const Matrix& matrix, const uint8_t* chunk, const Staged* x, float* totals) {
+template <class Method, class Bits, int Rows>
+void add_trellis_chunk(const Rate& rate, const uint8_t* chunk, const Staged* x, float* totals) {
     constexpr int kColumns = 2 * Rows <= kAccumulators ? 2 : 1;  // two chains hide the adder's latency
-    const Method method(matrix.kind);
-    const int half_bits = matrix.half_bits, band_bytes = half_bits * sizeof(U32);
-    const Count to_second = shift_count(16 - (half_bits + 1) / 2), to_next_pair = shift_count(half_bits);
+    const Method method(rate.kind);
+    const int64_t band_bytes = rate.band_bytes, ahead_step = band_bytes / 16;
     const uint8_t* ahead = chunk + kBands * band_bytes + 2048;
-    const int ahead_step = band_bytes / 16;
 
     for (int column = 0; column < 4; column += kColumns) {
         typename Method::Sum sums[Rows][kColumns];
         UNROLL for (int r = 0; r < Rows; ++r) {
             UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = Method::start(x[r]);
         }
-        _Pragma("GCC unroll 1") for (int quad = 0; quad < 4; ++quad) {
-            Window windows[kColumns][1 + Wide];
-            UNROLL for (int c = 0; c < kColumns; ++c) {
-                const int position = (column + c) / 2 * 32 + quad * 8 + (column + c) % 2 * 4;
-                UNROLL for (int w = 0; w <= Wide; ++w) windows[c][w] = Window(position + 2 * w, half_bits);
-            }
+        NO_UNROLL for (int quad = 0; quad < 4; ++quad) {
             const uint8_t* band = chunk;
-            _Pragma("GCC unroll 1") for (int pair = quad; pair < kBlock / 2; pair += 8, band += band_bytes) {
-                Quad quads[kColumns];
-                UNROLL for (int c = 0; c < kColumns; ++c) {
-                    const U32 first = windows[c][0].read(band);
-                    quads[c] = {{first, Wide ? windows[c][Wide].read(band) : shift_left(first, to_next_pair)}, to_second};
-                    __builtin_prefetch(ahead += ahead_step);
-                }
-                method.add(quads, x, pair, sums);
+            NO_UNROLL for (int64_t pair = quad; pair < kBlock / 2; pair += 8, band += band_bytes) {
+                UNROLL for (int c = 0; c < kColumns; ++c) __builtin_prefetch(ahead += ahead_step);
+                Pair states[2][kColumns];
+                Bits::read(rate, column, quad, band, states);
+                method.add(states[0], x, pair, sums);
+                method.add(states[1], x, pair + 4, sums);
             }
         }
         UNROLL for (int r = 0; r < Rows; ++r) {
@@ -199,9 +112,34 @@ void add_trellis_chunk(const Matrix& matrix, const uint8_t* chunk, const Staged*
     }
 }
 
-template <class Method, bool Wide, int... Index>
-constexpr auto trellis_kernels(std::integer_sequence<int, Index...>) {
-    return std::array{add_trellis_chunk<Method, Wide, Index + 1>...};
+using TrellisKernel = void (*)(const Rate&, const uint8_t*, const Staged*, float*);
+
+// Null for the row counts that aren't worth their compile time: above 10, all but multiples of a block's 5.
+template <class Method, class Bits, int Rows>
+constexpr TrellisKernel trellis_kernel() {
+    if constexpr (Rows == 0 || (Rows > 10 && Rows % 5)) {
+        return nullptr;
+    } else if constexpr (std::is_same_v<Bits, TwoBits> && Rows > 5) {
+        return add_trellis_chunk<Method, AnyRate<false>, Rows>;
+    } else {
+        return add_trellis_chunk<Method, Bits, Rows>;
+    }
+}
+
+template <class Method, class Bits, int... Rows>
+const TrellisKernel* kernels_by_rows(std::integer_sequence<int, Rows...>) {
+    static constexpr TrellisKernel kernels[] = {trellis_kernel<Method, Bits, Rows>()...};
+    return kernels;
+}
+
+template <class Method>
+const TrellisKernel* kernels_for(int half_bits) {
+    constexpr std::make_integer_sequence<int, kAccumulators + 1> kRows;
+    if constexpr (!std::is_same_v<Method, Exact<HalfSum>>) {  // the older codebooks make do with one
+        if (half_bits == 4) return kernels_by_rows<Method, TwoBits>(kRows);
+        if (half_bits <= 10) return kernels_by_rows<Method, AnyRate<false>>(kRows);
+    }
+    return kernels_by_rows<Method, AnyRate<true>>(kRows);
 }
 
 // From lane order to the layer's outputs.
@@ -222,20 +160,16 @@ void finish_trellis(const Matrix& matrix, int64_t block, Block& row) {
     }
 }
 
-template <class Method>
-void multiply_trellis(const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
-    constexpr std::make_integer_sequence<int, kAccumulators> kRowCounts;
-    static constexpr auto narrow = trellis_kernels<Method, false>(kRowCounts);
-    static constexpr auto wide = trellis_kernels<Method, true>(kRowCounts);
-    const auto& kernels = matrix.half_bits > 10 ? wide : narrow;
-    const int pass = rows_per_pass(rows, kAccumulators);
-    const int64_t in_blocks = count_blocks(matrix.inputs), chunk_bytes = kBands * matrix.half_bits * sizeof(U32);
+void multiply_trellis(const TrellisKernel* kernels, const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
+    const Rate rate(matrix);
+    const int64_t in_blocks = count_blocks(matrix.inputs), chunk_bytes = kBands * rate.band_bytes;
     const uint8_t* chunk = matrix.weights + block * (kBlock / kPanel) * in_blocks * chunk_bytes;
     for (int panel = 0; panel < kBlock; panel += kPanel) {
         for (int64_t in_block = 0; in_block < in_blocks; ++in_block, chunk += chunk_bytes) {
-            for (int row = 0; row < rows; row += pass) {
-                const int count = rows - row < pass ? rows - row : pass;
-                kernels[count - 1](matrix, chunk, x + in_block * rows + row, out[row].values + panel);
+            for (int row = 0, count; row < rows; row += count) {
+                count = rows - row < kAccumulators ? rows - row : kAccumulators;
+                while (!kernels[count]) --count;
+                kernels[count](rate, chunk, x + in_block * rows + row, out[row].values + panel);
             }
         }
     }

@@ -6,6 +6,13 @@ typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+// Two consecutive states per lane, each in two forms. The compiler drops the form that a kernel ignores.
+struct Pair {
+    U32 first, second;                    // zero-extended
+    U32 first_on_top, second_at_bottom;  // with anything in the other half
+};
 
 template <class Vector>
 INLINE Vector load(const void* source) {
@@ -44,9 +51,4 @@ INLINE Vector permute(Vector vector) {
 INLINE U32 lane_numbers() {
     static constexpr uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<U32>(numbers);
-}
-
-INLINE F32 load_bf16(const void* source) {
-    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-    return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
 }
