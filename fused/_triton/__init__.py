@@ -1,0 +1,18 @@
+"""Each op as Triton kernels. The module of the same name under `_reference` defines its result."""
+
+from .._ops import Ops
+from . import attention, kv, markov, norms, routing, streams
+
+TRITON_OPS = Ops(
+    name="triton",
+    prescale_taps=norms.prescale_taps,
+    rms_norm=norms.rms_norm,
+    store_context=kv.store_context,
+    open_block=streams.open_block,
+    enter_sublayer=streams.enter_sublayer,
+    split_query_and_kv=kv.split_query_and_kv,
+    attend=attention.attend,
+    route=routing.route,
+    close_block=streams.close_block,
+    markov_head=markov.MarkovHead,
+)

@@ -1,0 +1,173 @@
+"""Block attention with sinks, reading the ring in place.
+
+All of a request's heads and rows share their keys, so a program takes a tile of (row, head) queries. It
+holds the whole window's scores at once and walks the channels twice, for scores and then for values. Unlike
+a running softmax, that rounds each weight where the reference does.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._types import Context
+from .launching import check_shape, empty, launch
+from .numerics import INF, TILE, exact_dot, rounded
+from .rotary import cos_sin, pair_angles, rotate
+
+_KEY_TILE_BYTES = 16384
+_LARGEST_WINDOW_BYTES = 2048  # per channel: past this, the narrowest key tiles overflow shared memory
+# Programs that share a tile each repeat its scores. Past this many, cache traffic costs what they save.
+_PROGRAMS_WANTED = 40
+
+
+def attend(
+    queries: Tensor,
+    block_kv: Tensor,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    frequencies: Tensor,
+    sinks: Tensor,
+) -> Tensor:
+    rows, heads, batch, (window, width) = len(queries), len(sinks), len(context.slots), ring.shape[1:]
+    depth = rows // batch
+    check_shape("queries", queries, batch * depth, heads * width)
+    check_shape("block_kv", block_kv, rows, width)
+    check_shape("positions", positions, rows)
+    check_shape("starts", context.starts, batch)
+    check_shape("lasts", context.lasts, batch)
+    cells = max(triton.next_power_of_2(window), 16)
+    if cells * ring.itemsize > _LARGEST_WINDOW_BYTES:
+        limit = _LARGEST_WINDOW_BYTES // ring.itemsize
+        raise ValueError(f"the attention kernel holds windows of up to {limit} in {ring.dtype}, not {window}")
+    channels = min(max(_KEY_TILE_BYTES // (cells * ring.itemsize), 16), 64)
+    tiles = triton.cdiv(depth * heads, TILE.value)
+    sharers = min(max(_PROGRAMS_WANTED // (batch * tiles), 1), triton.cdiv(width, 4 * channels))
+    out = empty(queries, rows, heads * width, dtype=ring.dtype)
+    launch(
+        attend_kernel,
+        (tiles, sharers, batch),
+        *(queries, block_kv, ring, *context, positions, frequencies, sinks, out, width**-0.5, depth),
+        HEADS=heads,
+        D=width,
+        W=window,
+        ROTARY=2 * len(frequencies),
+        CELLS=cells,
+        BLOCK_ROWS=max(triton.next_power_of_2(depth), 16),
+        CHANNELS=channels,
+        num_warps=4,
+        num_stages=4 if cells * channels * ring.itemsize <= _KEY_TILE_BYTES else 2,
+    )
+    return out
+
+
+@triton.jit
+def _valid_cells(start: tl.tensor, last: tl.tensor, W: tl.constexpr, CELLS: tl.constexpr) -> tl.tensor:
+    cells = tl.arange(0, CELLS)
+    newest = ((last + W) % W).to(tl.int32)  # `last` may be -1, and % takes the sign of its left side
+    ages = tl.where(cells <= newest, newest - cells, newest - cells + W)
+    return (cells < W) & (ages < tl.minimum(last - start + 1, W).to(tl.int32))
+
+
+@triton.jit
+def _load_channels(rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """Rows that are not wanted may hold NaN, so they are never read."""
+    return tl.load(rows[:, None] + channels[None, :], wanted[:, None] & (channels[None, :] < D), other=0.0)
+
+
+@triton.jit
+def _turn(
+    x: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    run: tl.tensor,
+    SIGN: tl.constexpr,
+    D: tl.constexpr,
+    ROTARY: tl.constexpr,
+) -> tl.tensor:
+    """Rotates one run of channels, [TILE, channels], forward or back."""
+    pairs = run * (x.shape[1] // 2) + tl.arange(0, x.shape[1] // 2)
+    cos, sin = cos_sin(pair_angles(positions[:, None], frequencies, pairs[None, :], D, ROTARY))
+    return rotate(x, cos, SIGN * sin)
+
+
+@triton.jit
+def _softmax(window: tl.tensor, block: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights of scores [keys, queries], not yet divided by their total, which includes the sink's."""
+    # A maximum may pass over a NaN score, but its weight is NaN all the same.
+    peak = tl.maximum(tl.maximum(tl.max(window, 0), tl.max(block, 0)), sink)
+    window, block = tl.exp(window - peak[None, :]), tl.exp(block - peak[None, :])
+    return window, block, tl.sum(window, 0) + tl.sum(block, 0) + tl.exp(sink - peak)
+
+
+@triton.jit(do_not_specialize=["depth"], do_not_specialize_on_alignment=["slots", "starts", "lasts"])
+def attend_kernel(
+    queries: tl.tensor,
+    block_kv: tl.tensor,
+    ring: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    lasts: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    depth: tl.tensor,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    W: tl.constexpr,
+    ROTARY: tl.constexpr,
+    CELLS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = ring.dtype.element_ty
+    RUNS: tl.constexpr = (D + CHANNELS - 1) // CHANNELS
+    PLAIN_RUNS: tl.constexpr = (D - ROTARY) // CHANNELS  # those with no rotary channel
+    request = tl.program_id(2).to(tl.int64)
+    members = tl.program_id(0) * TILE + tl.arange(0, TILE)  # row * HEADS + head
+    live = members < depth * HEADS
+    offsets = (request * depth * HEADS + members) * D
+    query_positions = tl.load(positions + request * depth + members // HEADS, live, other=0)
+    sink = tl.load(sinks + members % HEADS)
+    window = ring + tl.load(slots + request) * (W * D) + tl.arange(0, CELLS) * D
+    in_window = _valid_cells(tl.load(starts + request), tl.load(lasts + request), W, CELLS)
+    block = block_kv + request * depth * D + tl.arange(0, BLOCK_ROWS) * D
+    in_block = tl.arange(0, BLOCK_ROWS) < depth
+
+    # Scores are [keys, queries]: Triton spreads a product's rows over the warps, and TILE rows fill only one.
+    window_scores = tl.zeros((CELLS, TILE), tl.float32)
+    block_scores = tl.zeros((BLOCK_ROWS, TILE), tl.float32)
+    for rotary in tl.static_range(2):
+        for run in range(PLAIN_RUNS if rotary else 0, RUNS if rotary else PLAIN_RUNS):
+            channels = run * CHANNELS + tl.arange(0, CHANNELS)
+            window_keys = _load_channels(window, in_window, channels, D)
+            block_keys = _load_channels(block, in_block, channels, D)
+            query = _load_channels(queries + offsets, live, channels, D).to(dtype)
+            if rotary:
+                query = _turn(query.to(tl.float32), query_positions, frequencies, run, 1, D, ROTARY).to(dtype)
+            window_scores = exact_dot(window_keys, query.T, window_scores)
+            block_scores = exact_dot(block_keys, query.T, block_scores)
+
+    window_weights, block_weights, total = _softmax(
+        tl.where(in_window[:, None], window_scores * scale, -INF),
+        tl.where(in_block[:, None], block_scores * scale, -INF),
+        sink,
+    )
+    window_weights, block_weights = window_weights.to(dtype).T, block_weights.to(dtype).T
+
+    sharer, sharers = tl.program_id(1), tl.num_programs(1)
+    for rotary in tl.static_range(2):
+        # The sharers take runs in turn, the rotary ones from the other end.
+        first = PLAIN_RUNS + sharers - 1 - sharer if rotary else sharer
+        for run in range(first, RUNS if rotary else PLAIN_RUNS, sharers):
+            channels = run * CHANNELS + tl.arange(0, CHANNELS)
+            mixed = tl.zeros((TILE, CHANNELS), tl.float32)
+            mixed = exact_dot(window_weights, _load_channels(window, in_window, channels, D), mixed)
+            mixed = exact_dot(block_weights, _load_channels(block, in_block, channels, D), mixed)
+            result = rounded(mixed / total[:, None], dtype)
+            if rotary:
+                result = _turn(result, query_positions, frequencies, run, -1, D, ROTARY)
+            stored = live[:, None] & (channels[None, :] < D)
+            tl.store(out + offsets[:, None] + channels[None, :], result.to(dtype), stored)

@@ -1,0 +1,253 @@
+"""Hyper-connections: the block's residual streams, and how sublayers read and write them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._types import MixSite, Norm, Streams
+from .launching import check_shape, empty, launch, row_warps
+from .mixes import finish_entry_kernel
+from .norms import store_row
+from .numerics import TILE, exact_dot, inverse_rms, rounded
+
+_OPEN_CHANNELS = 1024  # per program
+_NORM_CHANNELS = 512  # per program
+_SLICE_VALUES = 256  # of a row's streams, per program: V4.1's `fn` is spread over 80 programs
+
+
+def open_block(
+    anchors: Tensor,
+    lasts: Tensor,
+    last_position: Tensor,
+    embedding: Tensor,
+    noise_token: int,
+    depth: int,
+    copies: int,
+    dtype: torch.dtype,
+) -> tuple[Streams, Tensor, Tensor]:
+    rows, hidden = len(anchors) * depth, embedding.shape[1]
+    check_shape("lasts", lasts, len(anchors))
+    streams = _empty_streams(embedding, rows, copies, hidden, dtype)
+    output, positions = empty(embedding, rows, hidden), empty(embedding, rows, dtype=torch.int64)
+    launch(
+        open_block_kernel,
+        (rows, triton.cdiv(hidden, _OPEN_CHANNELS)),
+        *(anchors, lasts, last_position, embedding, *streams, output, positions, noise_token, depth),
+        C=copies,
+        H=hidden,
+        CHANNELS=_OPEN_CHANNELS,
+    )
+    return streams, output, positions
+
+
+def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) -> tuple[Streams, Tensor]:
+    """The first launch works on slices of the hidden size; the second adds up their sums in a fixed order."""
+    rows, copies, hidden = _checked_sizes(streams, output, norm)
+    dtype, mixes = streams.values.dtype, copies * (copies + 2)
+    check_shape("fn", site.fn, mixes, copies * hidden)
+    check_shape("base", site.base, mixes)
+    # Without tensor cores, a wide slice's operands would not fit in registers.
+    slice_values = _SLICE_VALUES if dtype == torch.bfloat16 else _SLICE_VALUES // 2
+    channels = max(slice_values // triton.next_power_of_2(copies), 16)
+    slices = triton.cdiv(hidden, channels)
+    entered = _empty_streams(output, rows, copies, hidden, dtype)
+    collapsed, x = empty(output, rows, hidden, dtype=dtype), empty(output, rows, hidden, dtype=dtype)
+    scores, squares = empty(output, rows, slices, mixes), empty(output, rows, 2, slices)
+    launch(
+        join_streams_kernel,
+        (triton.cdiv(rows, TILE.value), slices),
+        *(*streams, output, site.fn, entered.values, collapsed, scores, squares, rows),
+        C=copies,
+        H=hidden,
+        CHANNELS=channels,
+        MIX_COLUMNS=max(triton.next_power_of_2(mixes), 16),
+    )
+    launch(
+        finish_entry_kernel,
+        (rows, 1 + triton.cdiv(hidden, _NORM_CHANNELS)),
+        *(scores, squares, collapsed, site.base, site.scale, norm.gain),
+        *(entered.pre, entered.post, entered.combine, x, norm.eps, site.floor),
+        C=copies,
+        H=hidden,
+        SLICES=slices,
+        ITERATIONS=site.sinkhorn_iterations,
+        CHANNELS=_NORM_CHANNELS,
+        num_warps=1,  # Sinkhorn's sums then need no barrier
+    )
+    return entered, x
+
+
+def close_block(
+    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int
+) -> tuple[Tensor, Tensor]:
+    rows, copies, width = _checked_sizes(streams, output, norm)
+    if not 1 <= n_out <= depth or rows % depth:
+        raise ValueError(f"cannot keep {n_out} rows of each block of {depth} among {rows} rows")
+    batch, dtype = rows // depth, streams.values.dtype
+    hidden, normed = (empty(output, batch * n_out, width, dtype=dtype) for _ in range(2))
+    launch(
+        close_block_kernel,
+        (batch, n_out),
+        *(*streams, output, norm.gain, hidden, normed, norm.eps, depth),
+        C=copies,
+        H=width,
+        num_warps=row_warps(width),
+    )
+    return hidden, normed
+
+
+def _empty_streams(beside: Tensor, rows: int, copies: int, hidden: int, dtype: torch.dtype) -> Streams:
+    pre, post = empty(beside, rows, copies), empty(beside, rows, copies)
+    values = empty(beside, rows, copies, hidden, dtype=dtype)
+    return Streams(values, pre, post, empty(beside, rows, copies, copies))
+
+
+def _checked_sizes(streams: Streams, output: Tensor, norm: Norm) -> tuple[int, int, int]:
+    rows, copies, hidden = streams.values.shape
+    check_shape("output", output, rows, hidden)
+    check_shape("gain", norm.gain, hidden)
+    return rows, copies, hidden
+
+
+@triton.jit(
+    do_not_specialize=["noise_token", "depth"],
+    do_not_specialize_on_alignment=["anchors", "lasts", "last_position"],
+)
+def open_block_kernel(
+    anchors: tl.tensor,
+    lasts: tl.tensor,
+    last_position: tl.tensor,
+    embedding: tl.tensor,
+    values: tl.tensor,
+    pre: tl.tensor,
+    post: tl.tensor,
+    combine: tl.tensor,
+    output: tl.tensor,
+    positions: tl.tensor,
+    noise_token: tl.tensor,
+    depth: tl.tensor,
+    C: tl.constexpr,
+    H: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    request, offset = tl.program_id(0) // depth, tl.program_id(0) % depth
+    token = tl.where(offset == 0, tl.load(anchors + request), noise_token.to(tl.int64))
+    position = tl.minimum(tl.load(lasts + request) + 1 + offset, tl.load(last_position))
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    inside = channels < H
+    embedded = tl.load(embedding + token * H + channels, inside).to(tl.float32).to(values.dtype.element_ty)
+    for copy in tl.static_range(C):
+        tl.store(values + (row * C + copy) * H + channels, embedded, inside)
+    tl.store(output + row * H + channels, 0.0, inside)
+    if tl.program_id(1) == 0:
+        cells = tl.arange(0, triton.next_power_of_2(C * C))
+        tl.store(combine + row * C * C + cells, tl.where(cells // C == cells % C, 1.0, 0.0), cells < C * C)
+        tl.store(pre + row * C + cells, tl.where(cells == 0, 1.0, 0.0), cells < C)
+        tl.store(post + row * C + cells, 0.0, cells < C)
+        tl.store(positions + row, position)
+
+
+@triton.jit
+def _join(
+    values: tl.tensor,
+    pre: tl.tensor,
+    post: tl.tensor,
+    combine: tl.tensor,
+    output: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    C: tl.constexpr,
+    H: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
+    """Each stream with the sublayer's output joined, and their collapse. Channels past H are zeros."""
+    dtype: tl.constexpr = values.dtype.element_ty
+    inside = channels < H
+    spread = rounded(tl.load(output + rows * H + channels, inside, other=0.0), dtype)
+    streams: tl.tuple = ()
+    merged = tl.zeros_like(spread)
+    for copy in tl.static_range(C):
+        mixed = tl.zeros_like(spread)
+        for source in tl.static_range(C):
+            stream = tl.load(values + (rows * C + source) * H + channels, inside, other=0.0)
+            mixed += tl.load(combine + (rows * C + source) * C + copy) * stream.to(tl.float32)
+        joined = rounded(tl.load(post + rows * C + copy) * spread + mixed, dtype)
+        merged += tl.load(pre + rows * C + copy) * joined
+        streams += (joined,)
+    return streams, rounded(merged, dtype)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def join_streams_kernel(
+    values: tl.tensor,
+    pre: tl.tensor,
+    post: tl.tensor,
+    combine: tl.tensor,
+    output: tl.tensor,
+    fn: tl.tensor,
+    joined_values: tl.tensor,
+    collapsed: tl.tensor,
+    scores: tl.tensor,
+    squares: tl.tensor,
+    row_count: tl.tensor,
+    C: tl.constexpr,
+    H: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    MIX_COLUMNS: tl.constexpr,
+) -> None:
+    """Joins and collapses one slice of a tile of rows, and leaves its part of each sum over the row."""
+    dtype: tl.constexpr = values.dtype.element_ty
+    COPIES: tl.constexpr = triton.next_power_of_2(C)
+    MIXES: tl.constexpr = C * (C + 2)
+    SLICES: tl.constexpr = (H + CHANNELS - 1) // CHANNELS
+    piece = tl.program_id(1)
+
+    # `fn` comes from memory and the rest from the cache, so it is asked for first.
+    flat, mixes = tl.arange(0, COPIES * CHANNELS), tl.arange(0, MIX_COLUMNS)[None, :]
+    flat_channels = piece * CHANNELS + flat % CHANNELS
+    cells, is_cell = flat // CHANNELS * H + flat_channels, (flat < C * CHANNELS) & (flat_channels < H)
+    weights = tl.load(fn + mixes * (C * H) + cells[:, None], (mixes < MIXES) & is_cell[:, None], other=0.0)
+
+    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    channels = piece * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    live, stored = rows < row_count, (rows < row_count) & (channels < H)
+    streams, merged = _join(values, pre, post, combine, output, tl.where(live, rows, 0), channels, C, H)
+    stream_squares = tl.zeros_like(merged)
+    for copy in tl.static_range(C):
+        tl.store(joined_values + (rows * C + copy) * H + channels, streams[copy].to(dtype), stored)
+        stream_squares += streams[copy] * streams[copy]
+    tl.store(collapsed + rows * H + channels, merged.to(dtype), stored)
+    tl.store(squares + 2 * rows * SLICES + piece, tl.sum(stream_squares, 1, keep_dims=True), live)
+    tl.store(squares + (2 * rows + 1) * SLICES + piece, tl.sum(merged * merged, 1, keep_dims=True), live)
+
+    # Fed from registers, the product would make every warp repeat the join, and spill.
+    tl.debug_barrier()  # this program's stores, by whichever thread, are now visible to it
+    joined = tl.load(joined_values + rows * (C * H) + cells[None, :], live & is_cell[None, :], other=0.0)
+    partial = exact_dot(joined, weights, tl.zeros((TILE, MIX_COLUMNS), tl.float32))
+    tl.store(scores + (rows * SLICES + piece) * MIXES + mixes, partial, live & (mixes < MIXES))
+
+
+@triton.jit(do_not_specialize=["depth"])
+def close_block_kernel(
+    values: tl.tensor,
+    pre: tl.tensor,
+    post: tl.tensor,
+    combine: tl.tensor,
+    output: tl.tensor,
+    gain: tl.tensor,
+    hidden: tl.tensor,
+    normed: tl.tensor,
+    eps: tl.tensor,
+    depth: tl.tensor,
+    C: tl.constexpr,
+    H: tl.constexpr,
+) -> None:
+    request, offset = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = request * depth + offset
+    channels = tl.arange(0, triton.next_power_of_2(H))
+    merged = _join(values, pre, post, combine, output, row, channels, C, H)[1]
+    scaled = tl.load(gain + channels, channels < H, other=0.0) * merged
+    start = (request * tl.num_programs(1) + offset) * H
+    store_row(hidden + start, merged, H)
+    store_row(normed + start, scaled * inverse_rms(tl.sum(merged * merged), eps, H), H)

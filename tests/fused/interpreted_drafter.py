@@ -1,0 +1,73 @@
+"""The whole drafter on Triton kernels: these ops, and the Triton matrix back end."""
+
+import pytest
+import torch
+
+from dspark.drafter import Drafter
+from support.checkpoints import write_tiny_checkpoint
+from support.fused_cases import assert_same_bits
+from support.golden import CASES, VARIANTS, check_in_process, load_case
+from support.replay import capture_with_recorder
+
+pytest_plugins = "support.mended_interpreter"
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+_QUICK = {("v41", 3, "", "float32")}
+
+
+def golden_runs():
+    runs = [("v41", index, variant, "float32") for index in CASES for variant in VARIANTS]
+    runs += [("v41", index, "", "bfloat16") for index in CASES]
+    runs += [("v41-exl3", index, "", name) for index in CASES for name in ("float32", "bfloat16")]
+    return [pytest.param(*run, marks=() if run in _QUICK else pytest.mark.slow) for run in runs]
+
+
+@pytest.mark.parametrize(("name", "index", "variant", "dtype_name"), golden_runs())
+def test_matches_the_golden_drafter(shared, device, name, index, variant, dtype_name):
+    folder = shared / "golden" / name
+    drafter = Drafter.load(folder, device, dtype_name, VARIANTS[variant][0], slots=2, exl3_backend="triton")
+    check_in_process(drafter, load_case(folder, index), variant)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("bfloat16", 1, True), id="small"),
+        pytest.param(("float32", 2, False), id="exl3-float32", marks=pytest.mark.slow),
+        pytest.param(("bfloat16", 2, False), id="exl3-bfloat16", marks=pytest.mark.slow),
+    ]
+)
+def drafter(request, device, tmp_path):
+    dtype_name, stages, dense = request.param
+    folder = write_tiny_checkpoint(
+        tmp_path, dense=dense, stages=stages, sinkhorn_iterations=2, vocab_size=128
+    )
+    return Drafter.load(folder, device, dtype_name, slots=4, exl3_backend="triton")
+
+
+def drafts(out, request=slice(None), n_out=None):
+    return [field[request, :n_out] for field in (out.ids, out.confidences, out.margins)]
+
+
+def test_drafts_have_the_same_bits_alone_in_a_batch_and_in_replay(drafter, device):
+    """The last request's rows straddle two tiles in the batch, and one of its mates is poisoned."""
+    taps = torch.randn(7, 384, generator=torch.Generator().manual_seed(0))
+    taps[2, 0] = torch.nan
+    drafter.insert([0, 0, 1, 3, 3, 3, 3], [0, 1, 8, 70_000, 70_001, 70_002, 70_003], taps)
+    together = drafter.draft([0, 1, 2, 3], [5, 6, 7, 8], [1, 8, -1, 70_003], n_out=3)
+    assert together.finite.tolist() == [True, False, True, True]
+
+    sizes = {"batch_sizes": [1], "depths": [5], "n_outs": [2], "insert_rows": []}
+    if device.type == "cuda":
+        drafter.capture(**sizes)
+    else:
+        capture_with_recorder(drafter, **sizes)
+    assert drafter.has_graph(1, 5, 2)
+    positions = range(70_000, 70_004)
+    alone = drafter.step(
+        [2], [8], [70_003], tap_slots=[2] * 4, tap_positions=positions, taps=taps[3:], n_out=2
+    )
+    assert_same_bits(drafts(alone), drafts(together, slice(3, 4), 2))
+
+
+@pytest.mark.slow
+def test_the_self_check_passes(drafter):
+    drafter.self_check()

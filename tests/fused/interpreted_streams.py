@@ -1,0 +1,83 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from dspark.fused._ops import REFERENCE_OPS
+from dspark.fused._reference.streams import _mixes
+from dspark.fused._triton import TRITON_OPS
+from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
+
+pytest_plugins = "support.mended_interpreter"
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+BOTH = TRITON_OPS, REFERENCE_OPS
+
+
+@pytest.mark.parametrize(("hidden", "copies", "depth"), [(203, 3, 1), (1100, 2, 5), (128, 4, 16), (8, 1, 2)])
+def test_open_block_is_exact(device, dtype, hidden, copies, depth):
+    inputs = Inputs(GOLDEN, device, dtype)
+    anchors, lasts, limit = (
+        inputs.indices([6, 0]),
+        inputs.indices([-1, 1_048_572]),
+        inputs.indices([1_048_575]),
+    )
+    embedding = inputs.normal(7, hidden, dtype=torch.bfloat16 if copies % 2 else torch.float16)
+    got, expected = (
+        ops.open_block(anchors, lasts, limit, embedding, 1, depth, copies, dtype) for ops in BOTH
+    )
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "iterations"),
+    [
+        (replace(V41, hidden=1100), 2, 20),
+        (GOLDEN, 5, 20),
+        (SMALL, 3, 2),
+        (AWKWARD, 17, 1),
+        (replace(AWKWARD, copies=1), 1, 3),
+        (replace(AWKWARD, copies=5, hidden=40), 1, 3),
+    ],
+)
+def test_enter_sublayer(device, dtype, sizes, rows, iterations):
+    inputs = Inputs(sizes, device, dtype)
+    streams, output = inputs.streams(rows), inputs.normal(rows, sizes.hidden)
+    site, norm = inputs.site(iterations), inputs.norm(sizes.hidden)
+    before = tree_map(torch.clone, streams)
+    (entered, x), expected = (ops.enter_sublayer(streams, output, site, norm) for ops in BOTH)
+    assert_matches(entered.values, expected[0].values)
+    assert_matches(x, expected[1])
+    # From the kernel's own streams, so that the mixes are held to fp32's accuracy in bf16 too.
+    for got, mix in zip(entered[1:], _mixes(entered.values, site, norm.eps), strict=True):
+        assert_matches(got, mix, tolerance=5e-6)
+    assert_same_bits(streams, before)
+
+
+def test_a_row_enters_the_same_beside_any_others(device, dtype):
+    inputs = Inputs(AWKWARD, device, dtype)
+    streams, output = inputs.streams(19), inputs.normal(19, AWKWARD.hidden)
+    weights = inputs.site(2), inputs.norm(AWKWARD.hidden)
+    output[3, -1], streams.values[16, 0, 0] = torch.nan, torch.inf
+    together = TRITON_OPS.enter_sublayer(streams, output, *weights)
+    for row in (2, 11, 17):
+
+        def only(tensor, row=row):
+            return tensor[row : row + 1].clone()
+
+        alone = TRITON_OPS.enter_sublayer(tree_map(only, streams), only(output), *weights)
+        assert_same_bits(alone, tree_map(only, together))
+    for result in tree_leaves(together):
+        assert (~result.isfinite()).flatten(1).any(1).nonzero().flatten().tolist() == [3, 16]
+
+
+@pytest.mark.parametrize(("sizes", "depth", "n_out"), [(V41, 2, 1), (SMALL, 1, 1), (AWKWARD, 5, 3)])
+def test_close_block(device, dtype, sizes, depth, n_out):
+    inputs = Inputs(sizes, device, dtype)
+    streams, output = inputs.streams(3 * depth), inputs.normal(3 * depth, sizes.hidden)
+    output[depth, 5], norm = torch.nan, inputs.norm(sizes.hidden)
+    results, expected = (ops.close_block(streams, output, norm, depth, n_out) for ops in BOTH)
+    for got, wanted in zip(results, expected, strict=True):
+        assert_matches(got, wanted)
+    first_rows = TRITON_OPS.close_block(streams, output, norm, depth, 1)
+    assert_same_bits(first_rows, [result[::n_out] for result in results])

@@ -1,0 +1,23 @@
+"""Starts the `interpreted_*` modules: under Triton's interpreter, and on a card where there is one."""
+
+from pathlib import Path
+
+import pytest
+
+from support.interpreter import on_each_device, run_kernel_tests
+
+HERE = Path(__file__).parent
+
+
+@on_each_device
+def test_each_op_alone(kernel_device):
+    modules = [HERE / f"interpreted_{name}.py" for name in ("rows", "streams", "attention", "markov")]
+    run_kernel_tests(*modules, device=kernel_device)
+
+
+@on_each_device
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_whole_drafter(kernel_device, marks):
+    run_kernel_tests(
+        HERE / "interpreted_drafter.py", device=kernel_device, options=("-m", marks), timeout=3600
+    )
