@@ -16,7 +16,7 @@ from .._verification import DraftDistribution, verify_draft
 logger = logging.getLogger("dspark.engines")
 
 # Settings of a generation config that change greedy text and that we don't apply, with their off values.
-_UNAPPLIED = {
+_UNAPPLIED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "exponential_decay_length_penalty": None,
     "forced_bos_token_id": None,
