@@ -45,7 +45,9 @@ class Inputs:
             self._index_bytes + rows * self._row_bytes, dtype=torch.uint8, device=device
         )
         staged = device.type == "cuda"
-        self._host = torch.zeros_like(self._block, device="cpu").pin_memory() if staged else self._block
+        self._host = self._block
+        if device.type != "cpu":
+            self._host = torch.zeros(len(self._block), dtype=torch.uint8, pin_memory=staged)
         self._uploaded = torch.cuda.Event() if staged else None
 
         def views(block: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,9 +57,8 @@ class Inputs:
         indices, self.taps = views(self._block)
         *self._context, self.anchors, self.tap_slots, self.tap_positions = indices.split(lengths)
         host_indices, self._host_taps = views(self._host)
-        if device.type != "meta":
-            self._host_requests = host_indices[: sum(lengths[:4])].view(4, -1).numpy()
-            self._host_rows = host_indices[sum(lengths[:4]) :].view(2, -1).numpy()
+        self._host_requests = host_indices[: sum(lengths[:4])].view(4, -1).numpy()
+        self._host_rows = host_indices[sum(lengths[:4]) :].view(2, -1).numpy()
 
     @property
     def nbytes(self) -> int:

@@ -13,7 +13,11 @@ _one_capture_at_a_time = threading.Lock()  # torch allows one per process, and r
 
 
 def capturer_for(device: torch.device) -> Capturer:
-    return _CudaCapturer(device) if device.type == "cuda" else lambda step: step
+    return _CudaCapturer(device) if device.type == "cuda" else uncaptured
+
+
+def uncaptured(step: Step) -> Step:
+    return step
 
 
 class _CudaCapturer:

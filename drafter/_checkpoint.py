@@ -29,6 +29,8 @@ class Weights(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    def matrix_nbytes(self, name: str) -> int: ...
+
     def tensor(self, name: str) -> Tensor: ...
 
     def matrix(self, name: str) -> Matrix: ...
@@ -79,7 +81,7 @@ class Checkpoint:
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
         self.borrows_embedding = self.config.compact is not None and EMBEDDING not in self._stored
         if self.config.compact and self.borrows_embedding:
-            self._stored[EMBEDDING] = _target_embedding(self.config.compact)
+            self._stored[EMBEDDING] = target_embedding(self.config.compact)
         self._digests: dict[str, bytes] = {}
         self._tensors = _Lookup(self._stored, self._read)
         self._check_headers()
@@ -87,6 +89,9 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._stored.values())
+
+    def matrix_nbytes(self, name: str) -> int:
+        return self._matrix(_Lookup(self._stored, StoredTensor.outline), name).nbytes
 
     def tensor(self, name: str) -> Tensor:
         return _require_finite(name, self._tensors[name])
@@ -156,7 +161,7 @@ class Checkpoint:
             raise CheckpointError(f"{unexpected[0]} is unexpected{more}: config.json has no place for it")
 
 
-def _target_embedding(compact: Compact) -> StoredTensor:
+def target_embedding(compact: Compact) -> StoredTensor:
     wanted = compact.embedding_tensor.__eq__
     try:
         found = list_tensors(ModelFolder(compact.target).shards_holding(wanted), wanted)

@@ -8,6 +8,8 @@ from ._errors import CheckpointError
 
 COMPACT_KEY = "dspark_compact"
 COMPACT_VERSION = 1
+QUANTIZED_KEY = "dspark_format_version"  # in the quantization_config that `dspark quantize` writes
+QUANTIZED_VERSION = 1
 MAX_DEPTH = 16
 
 _MAX_SIZE = 1 << 24
@@ -105,6 +107,9 @@ def parse_config(document: Any) -> V41Config:
     model_type = document.get("model_type") if isinstance(document, dict) else None
     if model_type != "deepseek_v41":
         raise _bad(f"model_type is {model_type!r}, and only 'deepseek_v41' drafters are supported")
+    quantization = document.get("quantization_config")
+    if isinstance(quantization, dict) and QUANTIZED_KEY in quantization:
+        _check_version(f"quantization_config.{QUANTIZED_KEY}", quantization[QUANTIZED_KEY], QUANTIZED_VERSION)
     keys = _field(document, "text_config", dict)
     for key, value in _FIXED.items():
         if keys.get(key, value) != value:
@@ -139,13 +144,17 @@ def config_document(config: V41Config) -> dict[str, Any]:
 
 def _parse_compact(document: dict[str, Any], vocab_size: int) -> Compact:
     keys = _field(document, COMPACT_KEY, dict)
-    if (version := keys.get("format_version")) != COMPACT_VERSION:
-        raise _bad(f"{COMPACT_KEY}.format_version is {version!r}; this release reads {COMPACT_VERSION}")
+    _check_version(f"{COMPACT_KEY}.format_version", keys.get("format_version"), COMPACT_VERSION)
     return Compact(
         _field(keys, "target", str),
         _field(keys, "embedding_tensor", str),
         _integer(keys, "draft_vocab_size", 2, vocab_size),
     )
+
+
+def _check_version(key: str, version: Any, known: int) -> None:
+    if version != known:
+        raise _bad(f"{key} is {version!r}, and this release reads only {known}; upgrade dspark-drafter")
 
 
 def _check_relations(config: V41Config) -> None:

@@ -1,6 +1,6 @@
 """The drafter as its users see it: resident weights, windows, and a graph runner."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +16,12 @@ from ..fused._types import KvFormat
 from . import _arguments as arguments
 from ._arguments import Indices, Taps, whole_number, whole_numbers
 from ._buffers import DraftOutput, Request, Rows
-from ._capture import Capturer, capturer_for
+from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint, Weights
 from ._config import MAX_DEPTH
 from ._info import DrafterInfo
 from ._loading import require_room, showing_progress
-from ._parts import LoadedParts, Parts
+from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, graph_keys
 from ._self_check import check_kernels, check_replay
 from ._v41 import V41Model
@@ -87,7 +87,7 @@ class Drafter:
     ) -> None:
         """Private: use `Drafter.load`."""
         config = self._config = weights.config
-        self._weights, self._device = weights, device
+        self._weights, self._device, self._backend_name = weights, device, backend.name
         self._kv_format: KvFormat = arguments.record_format(kv_format, config)
         slots = whole_number("slots", slots, 1, _MAX_SLOTS)
         length = self._checked_length(max_model_len)
@@ -103,7 +103,7 @@ class Drafter:
             self._model = V41Model(config, self._parts, self._kv_format)
             self._ring = torch.zeros_like(ring, device=device)
             self._last_position = torch.tensor([length - 1], device=device)
-            self._runner = self._new_runner(self._model, (), capturer_for(device))
+            self._runner = self._new_runner(())
         self._windows = Windows(slots, config.window)
         self._info = DrafterInfo(
             family="deepseek_v41",
@@ -154,9 +154,7 @@ class Drafter:
             whole_numbers("insert_rows", insert_rows, 1, _MAX_GRAPH_ROWS),
         )
         with self._on_device():
-            self._runner = self._new_runner(
-                self._model, {*keys, *self._runner.keys}, capturer_for(self._device)
-            )
+            self._runner = self._new_runner({*keys, *self._runner.keys})
 
     def has_graph(self, batch: int, depth: int, n_out: int) -> bool:
         """Whether exactly this key was captured. Smaller batches and n_outs replay a larger key's graph."""
@@ -256,7 +254,7 @@ class Drafter:
             self._windows.reset(slot)
 
     def set_query_clamp(self, max_model_len: int | None) -> None:
-        """Sets the length limit: context lies below it, and block rows past it rotate as its last position."""
+        """Sets the length limit. Context lies below it; block rows past it rotate as its last position."""
         self._info = replace(self._info, max_model_len=self._checked_length(max_model_len))
         self._last_position.fill_(self._info.max_model_len - 1)
 
@@ -273,12 +271,10 @@ class Drafter:
             check_kernels(self._weights, self._parts, self._kv_format)
             check_replay(self._runner, self._ring, self._config)
 
-    def _runner_over(self, parts: Parts, keys: Sequence[GraphKey], capturer: Capturer) -> Runner:
-        """A second runner on the same windows, for benchmarks and tests that wrap the parts."""
-        return self._new_runner(V41Model(self._config, parts, self._kv_format), keys, capturer)
-
-    def _new_runner(self, model: V41Model, keys: Any, capturer: Capturer) -> Runner:
-        return Runner(model, self._config, self._ring, self._last_position, keys, capturer)
+    def _new_runner(self, keys: Iterable[GraphKey]) -> Runner:
+        # The reference back end reads expert ids on the host, which no graph can hold.
+        capturer = uncaptured if self._backend_name == "reference" else capturer_for(self._device)
+        return Runner(self._model, self._config, self._ring, self._last_position, keys, capturer)
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton and graph replay use the current device, whichever one their tensors are on."""

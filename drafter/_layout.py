@@ -29,10 +29,11 @@ def component_of(name: str) -> str:
         ("attn.w", "attention linears"),
         ("markov_head", "markov"),
         ("experts", "experts"),
+        ("ffn.gate", "routers"),
     ):
         if marker in name:
             return component
-    return {"embed": "embedding", "head": "head"}.get(name.partition(".")[0], "norms, mixes, routers")
+    return {"embed": "embedding", "head": "head"}.get(name.partition(".")[0], "norms and mixes")
 
 
 def v41_layout(config: V41Config) -> Layout:

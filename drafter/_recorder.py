@@ -18,9 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..exl3._launch import Launch, intercept_launches
 
 _HOST_READS = frozenset(
-    "item tolist numpy cpu __array__ __bool__ __int__ __float__ __index__ __contains__ is_nonzero "
-    "_local_scalar_dense equal allclose nonzero argwhere masked_select bincount unique _unique2 "
-    "unique_consecutive".split()
+    ("item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "__array__")
 )
 _HOST_WRITES = frozenset(("tensor", "as_tensor", "from_numpy", "lift_fresh", "lift_fresh_copy"))
 _ALLOCATIONS = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"))
@@ -113,6 +111,11 @@ class _OpRecorder(TorchDispatchMode):
         _refuse_host_access(name)
         if name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1]):
             raise NotCapturableError("the step indexes by a mask, so a shape depends on data")
+        with self:  # inference mode hands us composite ops whole, and they may hide a host read
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if torch.Tag.dynamic_output_shape in func.tags and name != "index":
+            raise NotCapturableError(f"the shape of {name} depends on data")
         result = func(*args, **kwargs)
         results = tree_leaves(result)
         sources = _storages(tree_leaves((args, kwargs)))

@@ -84,7 +84,7 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
             errors[name] = max(errors.get(name, 0.0), error)
             return result
 
-        return run
+        return fast if fast is getattr(REFERENCE_OPS, name, None) else run
 
     model = V41Model(config, WrappedParts(parts, paired), kv_format)
     rows, depth = min(config.window - 1, 9) or 1, config.block_size
@@ -118,7 +118,7 @@ def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
         return ring[:, scratch, 1:].clone(), out.ids, out.confidences, out.margins
 
     for key, replay in runner.graphs.items():
-        if ring.is_cpu and getattr(replay, "func", None) == runner.run_eagerly:
+        if getattr(replay, "func", None) == runner.run_eagerly:
             continue  # nothing was captured: this is the eager step itself
         eager = outcome(key, lambda: runner.run_eagerly(key))  # noqa: B023 (called at once)
         if not all(map(torch.equal, eager, outcome(key, replay))):

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..exl3._format import TILE, padded
 from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
 from ..exl3._random import Format, random_matrix
-from ..exl3._reading import matrix_tensors
 from ._config import V41Config
 from ._layout import EMBEDDING, v41_layout
 
@@ -63,21 +62,32 @@ V41_TINY = replace(
     markov_rank=32,
 )
 
+_FAST_ROTARY_CHANNELS, _FAST_ROTARY_GAIN = 8, 64
+
 
 class SyntheticWeights:
-    """A weight's values depend on its name and the seed alone. With `meta`, it has a shape but no values."""
+    """A weight's values depend on its name and the seed alone. With `meta`, it has a shape but no values.
 
-    def __init__(self, config: V41Config, *, seed: int = 0, meta: bool = False) -> None:
+    A block's noise rows differ only by position, so plain random weights send them all to the same
+    experts, which would flatter a benchmark. `scatter_routing` makes attention depend on position sharply.
+    """
+
+    def __init__(
+        self, config: V41Config, *, seed: int = 0, meta: bool = False, scatter_routing: bool = False
+    ) -> None:
         self.config, self.layout = config, v41_layout(config)
         self.on_read: Callable[[int], None] = lambda nbytes: None
-        self._seed, self._meta = seed, meta
+        self._seed, self._meta, self._scatter_routing = seed, meta, scatter_routing
         self._seen: set[str] = set()
 
     @property
     def nbytes(self) -> int:
         outline = SyntheticWeights(self.config, meta=True)
         plain = sum(outline.tensor(name).nbytes for name in self.layout.tensors)
-        return plain + sum(_stored_bytes(outline.matrix(name)) for name in self.layout.linears)
+        return plain + sum(map(self.matrix_nbytes, self.layout.linears))
+
+    def matrix_nbytes(self, name: str) -> int:
+        return _outline(*self._form(name)).nbytes
 
     def tensor(self, name: str) -> Tensor:
         shape = self.layout.tensors[name]
@@ -92,18 +102,17 @@ class SyntheticWeights:
             centre = 1 if name.endswith(("norm.weight", "_scale")) else 0
             spread = 0.01 if name.endswith("gate.bias") else 0.2  # a large bias would pin the routing
             tensor = (centre + spread * torch.randn(shape, generator=self._generator(name))).to(dtype)
+        if self._scatter_routing and name.endswith("kv_norm.weight"):
+            tensor[-self.config.rotary_channels :][:_FAST_ROTARY_CHANNELS] *= _FAST_ROTARY_GAIN
         self._count(name, tensor.nbytes)
         return tensor
 
     def matrix(self, name: str) -> Matrix:
-        """In the formats of V4.1's EXL3 release."""
-        sizes = self.layout.linears[name]
-        format: Format = "fp8" if name.endswith("wo_a") else "dense" if name.endswith("gate") else "exl3"
-        bits = 6 if name == "head" else 2 if ".experts." in name else 5
+        format, k, n, bits = self._form(name)
         if self._meta:
-            return _outline(format, *sizes, bits)
-        matrix = random_matrix(format, *sizes, bits=bits, generator=self._generator(name))
-        self._count(name, _stored_bytes(matrix))
+            return _outline(format, k, n, bits)
+        matrix = random_matrix(format, k, n, bits=bits, generator=self._generator(name))
+        self._count(name, matrix.nbytes)
         return matrix
 
     def target_ids(self) -> Tensor | None:
@@ -114,6 +123,11 @@ class SyntheticWeights:
 
     def identity(self) -> str:
         return f"synthetic-{self._seed}"
+
+    def _form(self, name: str) -> tuple[Format, int, int, int]:
+        """The format, sizes and bits that V4.1's EXL3 release gives this linear."""
+        format: Format = "fp8" if name.endswith("wo_a") else "dense" if name.endswith("gate") else "exl3"
+        return format, *self.layout.linears[name], 6 if name == "head" else 2 if ".experts." in name else 5
 
     def _generator(self, name: str) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(name.encode(), self._seed))
@@ -136,7 +150,3 @@ def _outline(format: Format, in_features: int, out_features: int, bits: int) -> 
     k, n = padded(in_features), padded(out_features)
     trellis = empty(torch.int16, k // TILE, n // TILE, 16 * bits)
     return Exl3Matrix(trellis, empty(torch.half, k), empty(torch.half, n), "mul1", in_features, out_features)
-
-
-def _stored_bytes(matrix: Matrix) -> int:
-    return sum(tensor.nbytes for tensor in matrix_tensors(matrix, "").values())

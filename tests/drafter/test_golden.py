@@ -6,10 +6,7 @@ from dspark.drafter import Drafter
 from dspark.fused._reference.kv import round_record
 from support.golden import CASES, VARIANTS, assert_within, check_in_process, load_case
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "variant"), [*(("v41", variant) for variant in VARIANTS), ("v41-exl3", "")])
 def test_fp32_drafts_match(shared, name, variant, device):
     folder = shared / "golden" / name
@@ -23,7 +20,6 @@ def test_fp32_drafts_match(shared, name, variant, device):
         case.check(out.ids[0], out.confidences[0], out.margins[0], variant)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["v41", "v41-exl3"])
 def test_bf16_drafts_match(shared, name, device):
     folder = shared / "golden" / name

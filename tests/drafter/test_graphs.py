@@ -1,0 +1,107 @@
+import random
+
+import pytest
+import torch
+
+from dspark.drafter import Drafter
+from dspark.drafter._recorder import NotCapturableError, record
+from support.drafting import assert_same_bits, feed, fields, random_taps
+from support.replay import capture_with_recorder
+
+SIZES = {"batch_sizes": (1, 3), "depths": (4, 5), "n_outs": (3, 5), "insert_rows": (4, 16)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replay_equals_eager_in_random_key_order(tiny, device, dtype):
+    replayed, eager = (Drafter.load(tiny, device, dtype, slots=5) for _ in range(2))
+    capture_with_recorder(replayed, **SIZES) if device == "cpu" else replayed.capture(**SIZES)
+    eager.capture(**SIZES)
+    eager._runner.graphs.clear()  # the same keys and padding, never replayed
+    replayed._runner.model = None  # any eager step would now fail
+    rng, kept = random.Random(0), []
+    for round_ in range(40):
+        slots = rng.sample(range(5), rng.randint(1, 5))
+        stops = {slot: eager.held_range(slot).stop for slot in slots}
+        rows = [(slot, stops[slot] + i) for slot in slots for i in range(rng.choice((1, 1, 2, 6, 20)))]
+        depth, n_out = rng.choice([(4, 2), (4, 3), (5, 3), (5, 4), (5, 5)])
+        anchors, lasts = [rng.randrange(512) for _ in slots], [dict(rows)[slot] for slot in slots]
+        tap_slots, positions = zip(*rows, strict=True)
+        options = {"tap_slots": tap_slots, "tap_positions": positions, "depth": depth, "n_out": n_out}
+        for drafter in (replayed, eager):
+            drafter.set_query_clamp(max(lasts) + 3 if round_ % 3 else None)
+        taps = random_taps(len(rows), round_).to(device if round_ % 2 else "cpu")
+        kept.append([d.step(slots, anchors, lasts, taps=taps, **options) for d in (replayed, eager)])
+    for got, expected in kept:  # compared last: a later replay must not reach an earlier result
+        assert_same_bits(fields(got.cpu()), fields(expected))
+    replayed._runner.model = replayed._model
+    replayed.self_check()
+
+
+def test_padding_rows_never_reach_a_real_slot(tiny):
+    drafter = capture_with_recorder(Drafter.load(tiny, slots=2), batch_sizes=(), insert_rows=(8,))
+    feed(drafter, 0, random_taps(8))
+    before = drafter._ring[:, 0].clone()
+    feed(drafter, 1, random_taps(1, seed=1))
+    assert torch.equal(drafter._ring[:, 0], before)
+
+
+def test_a_decode_round_is_one_graph(tiny):
+    drafter = Drafter.load(tiny)
+    drafter.capture(batch_sizes=(2,), depths=(5,))
+    graphs, replayed = drafter._runner.graphs, []
+    graphs.update({key: lambda key=key: replayed.append(key) for key in graphs})
+    drafter.step(
+        [0, 1],
+        [1, 1],
+        [5, 5],
+        tap_slots=[0, 1] * 6,
+        tap_positions=sorted([*range(6)] * 2),
+        taps=random_taps(12),
+    )
+    assert replayed == [(2, 5, 5, 12)]
+
+
+def test_captures_add_up_and_keep_the_windows(tiny):
+    drafter = Drafter.load(tiny)
+    feed(drafter, 0, random_taps(5))
+    before = fields(drafter.draft([0], [1], [4]))
+    assert not drafter.has_graph(1, 5, 5)
+    drafter.capture(batch_sizes=(1,), depths=(4, 5), n_outs=(4, 5))
+    drafter.capture(batch_sizes=(2,), depths=(3,))
+    assert all(drafter.has_graph(*key) for key in [(1, 4, 4), (1, 5, 4), (1, 5, 5), (2, 3, 3)])
+    assert not any(drafter.has_graph(*key) for key in [(1, 4, 5), (2, 5, 5)])
+    assert drafter.depths == (3, 4, 5)
+    assert_same_bits(fields(drafter.draft([0], [1], [4])), before)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: bool(x[0] > 0),
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: torch.where(x > 0),
+        lambda x: x.unique(),
+        lambda x: x[: x.long()[0]],
+        lambda x: x[[0, 1]],
+        lambda x: x + torch.tensor([1.0]),
+        lambda x: x.repeat_interleave(x.long()),
+    ],
+)
+def test_the_recorder_refuses_what_a_graph_could_not_repeat(step):
+    x = torch.ones(3)
+    with pytest.raises(NotCapturableError), torch.inference_mode():
+        record(lambda: step(x))
+
+
+def test_the_recorder_freezes_python_values_and_rereads_tensors():
+    x, out, factor = torch.ones(2), torch.zeros(2), [2]
+    replay = record(lambda: out.copy_((x * factor[0]).view(1, 2)[0] + 1))
+    x.fill_(10)
+    factor[0] = 3
+    replay()
+    assert out.tolist() == [21, 21]
+    assert [item.name for item in replay.work] == ["mul", "add", "copy_"]

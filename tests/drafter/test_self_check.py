@@ -1,0 +1,81 @@
+"""The self-check passes a sound drafter, and names the kernel of a broken one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dspark.drafter import Drafter, SelfCheckError
+from dspark.drafter._loading import require_room
+from dspark.drafter._runner import GraphKey
+from support.drafting import assert_same_bits, feed, fields, random_taps
+from support.replay import capture_with_recorder
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sound_drafter_passes_and_keeps_its_windows(tiny, device, dtype):
+    drafter = Drafter.load(tiny, device, dtype)
+    drafter.capture(batch_sizes=(1, 2))
+    feed(drafter, 0, random_taps(9))
+    before = fields(drafter.draft([0], [1], [8]))
+    drafter.self_check()
+    assert_same_bits(fields(drafter.draft([0], [1], [8])), before)
+
+
+@pytest.mark.parametrize("name", ["head", "mtp.0.main_proj", "mtp.1.attn.wo_a", "mtp.1.ffn.experts"])
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_wrong_product_is_named(tiny, name, factor):
+    drafter = Drafter.load(tiny)
+    sound = drafter._parts.built[name]
+    drafter._parts.built[name] = lambda *args: sound(*args) * factor
+    with pytest.raises(SelfCheckError, match=f"cpu: {name} is off by"):
+        drafter.self_check()
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("attend", lambda op: lambda *args: op(*args[:-1], args[-1] + 1)),
+        ("route", lambda op: lambda logits, *rest: op(logits.flip(1), *rest)),
+        ("route", lambda op: lambda *args: (op(*args)[0] + 100, op(*args)[1])),
+        ("store_context", lambda op: lambda *args: op(*args[:-1], args[-1] + 1)),
+    ],
+)
+def test_a_wrong_op_is_named(tiny, name, spoil):
+    drafter = Drafter.load(tiny)
+    ops = drafter._parts.ops
+    drafter._parts.ops = replace(ops, **{name: spoil(getattr(ops, name))})
+    with pytest.raises(SelfCheckError, match=f"cpu: {name} is off by"):
+        drafter.self_check()
+
+
+@pytest.mark.parametrize("field", ["ids", "confidences", "margins"])
+def test_a_wrong_markov_head_is_named(tiny, field):
+    drafter = Drafter.load(tiny)
+    sound = drafter._parts.built["mtp.1.markov_head"]
+
+    def spoiled(base, hidden, anchors, out):
+        sound(base, hidden, anchors, out)
+        getattr(out, field)[:, -1] += 1
+
+    drafter._parts.built["mtp.1.markov_head"] = spoiled
+    with pytest.raises(SelfCheckError, match="markov_head is off by"):
+        drafter.self_check()
+
+
+@pytest.mark.parametrize("key", [GraphKey(1, 5, 5), GraphKey(insert_rows=8)])
+def test_a_graph_that_skips_work_is_named(tiny, key):
+    drafter = capture_with_recorder(Drafter.load(tiny), batch_sizes=(1,), depths=(5,), insert_rows=(8,))
+    drafter._runner.graphs[key].work.pop()
+    with pytest.raises(SelfCheckError, match=f"replaying GraphKey.batch={key.batch}"):
+        drafter.self_check()
+
+
+def test_weights_that_wont_fit_are_refused_before_loading(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (4000 << 20, 24576 << 20))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    card = torch.device("cuda:0")
+    require_room(card, {"weights": 3000 << 20})
+    with pytest.raises(ValueError, match=r"won't fit cuda:0.*weights 5,511.*4,000 of 24,576 MiB are free"):
+        require_room(card, {"weights": 5511 << 20})
