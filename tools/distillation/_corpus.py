@@ -34,10 +34,6 @@ class CorpusSettings:
         return {"format_version": _FORMAT_VERSION, "settings": json.dumps(asdict(self))}
 
 
-def shard_path(folder: Path, index: int) -> Path:
-    return folder / f"shard-{index:05}.safetensors"
-
-
 def _batches_by_length(rows: Sequence[list[int]]) -> Iterator[list[int]]:
     order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
     return (order[start : start + _BATCH] for start in range(0, len(order), _BATCH))

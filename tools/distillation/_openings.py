@@ -10,10 +10,10 @@ def _options(text: str) -> list[str]:
 
 
 _NAMES = _options(
-    "Aisha|Alex|Amy|Anna|Bob|Carlos|Chen|Daniel|David|Elena|Emily|Emma|Frank|Grace|Hannah|Henry|Ivan|Jack|Jane|"
-    "Jenny|John|Julia|Kevin|Laura|Leo|Lily|Lisa|Lucy|Maria|Mark|Mary|Max|Mike|Nina|Olivia|Omar|Paul|Peter|"
-    "Priya|Rachel|Sam|Sarah|Sophie|Tim|Tom|Tony|Victor|Wendy|Zoe|Mr. Lee|Mrs. Brown|A farmer|A baker|A teacher|"
-    "A store|A school|A company|A factory|A library|A restaurant"
+    "Aisha|Alex|Amy|Anna|Bob|Carlos|Chen|Daniel|David|Elena|Emily|Emma|Frank|Grace|Hannah|Henry|Ivan|Jack|"
+    "Jane|Jenny|John|Julia|Kevin|Laura|Leo|Lily|Lisa|Lucy|Maria|Mark|Mary|Max|Mike|Nina|Olivia|Omar|Paul|"
+    "Peter|Priya|Rachel|Sam|Sarah|Sophie|Tim|Tom|Tony|Victor|Wendy|Zoe|Mr. Lee|Mrs. Brown|A farmer|"
+    "A baker|A teacher|A store|A school|A company|A factory|A library|A restaurant"
 )
 _QUANTITIES = _options(
     "has {n}|has {n} {thing} and|bought {n}|buys {n} {thing} for $|sells {n}|sold {n} {thing} on Monday|"
@@ -23,8 +23,9 @@ _QUANTITIES = _options(
     "spends {n} minutes|had {n} {thing}. Half of|orders {n} packs of|is {n} years old|invests ${n}00"
 )
 _THINGS = _options(
-    "apples|books|cookies|pencils|tickets|chairs|stickers|bottles|cakes|cards|shirts|toys|coins|candies|pizzas|"
-    "trees|cows|stamps|balloons|bags|plants|shells|cups|peaches|bikes|sandwiches|notebooks|fish|roses|bricks"
+    "apples|books|cookies|pencils|tickets|chairs|stickers|bottles|cakes|cards|shirts|toys|coins|candies|"
+    "pizzas|trees|cows|stamps|balloons|bags|plants|shells|cups|peaches|bikes|sandwiches|notebooks|fish|"
+    "roses|bricks"
 )
 _MATHS_OPENINGS = _options(
     "There are {n}|In a class of {n} students,|A train|A rectangle|The price of|The sum of|A bag contains {n}|"

@@ -1,0 +1,28 @@
+"""Progress of long jobs, on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+_LOG_INTERVAL = 60  # seconds
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Gives `advance(amount, note="")`. A log file gets a line a minute instead of a bar."""
+    console = Console(stderr=True)
+    logged = time.monotonic()
+    with Progress(console=console) as bar:
+        task = bar.add_task(title, total=total)
+
+        def advance(amount: int, note: str = "") -> None:
+            nonlocal logged
+            bar.update(task, advance=amount, description=f"{title} {note}".strip())
+            if not console.is_terminal and time.monotonic() - logged > _LOG_INTERVAL:
+                logged = time.monotonic()
+                console.print(f"{bar.tasks[0].description}: {bar.tasks[0].percentage:.0f}%")
+
+        yield advance
