@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test test-slow soak lint install
+
+demo: $(READY)
+	$(BIN)/dspark demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+# Kernel compilation for sm_86 and sm_90, every golden case under the interpreter, and installs.
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 -m slow --ignore tests/server
+
+# The long fuzz and soak runs.
+soak: $(READY)
+	$(BIN)/pytest -m slow tests/server
+
+# mypy needs to see the folders under their installed names, so it runs beside a link called dspark.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/dspark" && cd "$$links" && \
+		"$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" \
+		$(foreach folder,client drafter engines exl3 fused server tools,-p dspark.$(folder))
+
+install: $(READY)
+
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard exl3/_native/csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,229 @@
+"""The measurements behind `dspark bench graphs`."""
+
+import random
+import resource
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...drafter import Drafter
+from ...drafter._arguments import activation_dtype
+from ...drafter._buffers import Request, Rows
+from ...drafter._capture import capturer_for, uncaptured
+from ...drafter._checkpoint import Checkpoint, Weights
+from ...drafter._layout import EXPERT_MATRICES, component_of, expert_names
+from ...drafter._parts import WrappedParts
+from ...drafter._recorder import record
+from ...drafter._runner import GraphKey, Runner
+from ...drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
+from ...drafter._v41 import V41Model
+from ...exl3._launch import Launch, intercept_launches
+from ...exl3._select import select_backend
+from .._machine import hardware_name, package_versions
+from .._progress import progress_bar
+from ._clock import milliseconds, read_bandwidth, take_turns
+
+_SYNTHETIC = {"v41": V41_FLASH, "tiny": V41_TINY}
+_NEAR, _FAR = 300, 300_000  # positions
+_OP_COMPONENTS = {"attend": "attention", "enter_sublayer": "hyper-connections"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_sizes: Sequence[int]
+    depths: Sequence[int] | None
+    n_outs: Sequence[int] | None
+    insert_rows: Sequence[int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def open_weights(checkpoint: str | None, synthetic: str | None) -> Weights:
+    if synthetic is None:
+        return Checkpoint(checkpoint or "demo")
+    if checkpoint is not None:
+        raise ValueError("give a checkpoint or --synthetic, not both")
+    if synthetic not in _SYNTHETIC:
+        raise ValueError(f"--synthetic must be {' or '.join(_SYNTHETIC)}, not {synthetic!r}")
+    return SyntheticWeights(_SYNTHETIC[synthetic], scatter_routing=True)
+
+
+def benchmark(
+    weights: Weights,
+    device: torch.device,
+    dtype_name: str | None,
+    choice: str,
+    cache_mib: int,
+    workload: Workload,
+) -> dict[str, Any]:
+    dtype = activation_dtype(dtype_name, device)
+    backend = select_backend(device, dtype, choice)
+    if backend.name == "reference":
+        raise ValueError("the reference back end has no graphs to time")
+    with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode():
+        bandwidth = read_bandwidth(device)  # before the weights arrive, so it adds nothing to peak memory
+        slots = max(16, *workload.batch_sizes)
+        drafter = Drafter(
+            weights, backend, device, dtype, slots=slots, markov_cache_mib=cache_mib, progress=True
+        )
+        depths = workload.depths or [weights.config.block_size]
+        n_outs = workload.n_outs or sorted({n for depth in depths for n in (max(depth - 1, 1), depth)})
+        drafter.capture(workload.batch_sizes, depths, n_outs, workload.insert_rows)
+        bench = _Bench(drafter, workload.seconds)
+        keys = []
+        with progress_bar("Timing", len(drafter._runner.keys)) as advance:
+            for key in drafter._runner.keys:
+                keys.append(bench.measure(key, bandwidth))
+                advance(1)
+        ratios = bench.ratios()
+    peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "hardware": hardware_name(device),
+        "versions": package_versions(),
+        "device": str(device),
+        "dtype": drafter.info.dtype,
+        "backend": backend.name,
+        "bandwidth_bytes_per_s": bandwidth,
+        "keys": keys,
+        "ratios": ratios,
+        "memory_bytes": drafter.memory_table(),
+        "weight_bytes": weights.nbytes,
+        "peak_rss_bytes": peak_rss,
+        "cuda_reserved_bytes": torch.cuda.memory_reserved(device) if device.type == "cuda" else None,
+    }
+
+
+class _Bench:
+    """Every timed step gets full windows and fresh anchors, so routing varies as it does in service."""
+
+    def __init__(self, drafter: Drafter, seconds: float) -> None:
+        self._drafter, self._runner, self._seconds = drafter, drafter._runner, seconds
+        self._config, self._device = drafter._config, drafter._device
+        self._rng, generator = random.Random(0), torch.Generator(self._device).manual_seed(0)
+        drafter._ring.normal_(generator=generator).mul_(drafter._model.context_norm.gain[:, None, None])
+        self._taps = torch.randn(
+            self._runner.inputs.rows, self._config.tap_width, generator=torch.Generator()
+        )
+
+        self._calls: list[_Call] = []
+        model = V41Model(self._config, WrappedParts(drafter._parts, self._noting), drafter._kv_format)
+        self._noting_runner = Runner(
+            model, self._config, drafter._ring, drafter._last_position, (), uncaptured
+        )
+        self._noting_runner.inputs, self._noting_runner._outputs = self._runner.inputs, self._runner._outputs
+
+    def measure(self, key: GraphKey, bandwidth: float) -> dict[str, Any]:
+        eager, replay = partial(self._runner.run_eagerly, key), self._runner.graphs[key]
+        times = take_turns([eager, replay], self._device, self._seconds, lambda _: self._fill(key))
+        p50, p99 = np.percentile(times, [50, 99], axis=1).tolist()
+        self._calls.clear()
+        self._noting_runner.run_eagerly(key)
+        used = [len(call.args[1].unique()) for call in self._calls if call.name.endswith(".experts")]
+        bytes_read = sum(self._bytes_read(call, key) for call in self._calls)
+        recording = record(eager, run_launches=self._device.type == "cpu")
+        return {
+            **key._asdict(),
+            "samples": times.shape[1],
+            "eager_ms": {"p50": p50[0], "p99": p99[0]},
+            "replay_ms": {"p50": p50[1], "p99": p99[1]},
+            "component_ms": self._component_times(),
+            "launches": len(recording.work),
+            "experts_per_stage": float(np.mean(used)) if used else 0.0,
+            "bytes_read": bytes_read,
+            "bandwidth_share": bytes_read / (p50[1] / 1e3) / bandwidth,
+        }
+
+    def ratios(self) -> dict[str, float]:
+        """Each from steps that take turns, at the longest depth and n_out."""
+        drafts = [key for key in self._runner.keys if key.batch and not key.insert_rows]
+        large = drafts[-1]
+        small = large._replace(batch=drafts[0].batch)
+        cases = [(small, _NEAR), (small, _FAR), (large, _NEAR)]
+        self._drafter.set_query_clamp(2 * _FAR)
+        replays = [self._runner.graphs[key] for key, _ in cases]
+        times = take_turns(replays, self._device, 8 * self._seconds, lambda index: self._fill(*cases[index]))
+        near, far, batched = np.median(times, axis=1).tolist()
+        ratios = {f"position {_FAR:,} / position {_NEAR}": far / near}
+        if large != small:
+            ratios[f"batch {large.batch} / batch {small.batch}"] = batched / near
+        if self._device.type == "cpu":
+            ratios[f"matmul kernels / batch-{small.batch} step"] = self._kernel_share(small)
+        return ratios
+
+    def _fill(self, key: GraphKey, last: int = _NEAR) -> None:
+        window, slots, count = self._config.window, self._drafter.info.slots, key.insert_rows
+        start = max(0, last + 1 - window)
+        requests = [
+            Request(slot, start, last, self._rng.randrange(self._config.vocab_size))
+            for slot in self._rng.sample(range(slots), key.batch)
+        ]
+        rows = Rows(
+            [i % slots for i in range(count)], [i // slots for i in range(count)], [self._taps[:count]]
+        )
+        self._runner.inputs.fill(requests, rows)
+
+    def _noting(self, name: str, function: Callable[..., Any], _: Any) -> Callable[..., Any]:
+        def noted(*args: Any) -> Any:
+            self._calls.append(_Call(name, function, args))
+            return function(*args)
+
+        return noted
+
+    def _component_times(self) -> dict[str, float]:
+        """Each component's calls from one step, captured and replayed by themselves."""
+        groups: dict[str, list[_Call]] = defaultdict(list)
+        for call in self._calls:
+            is_part = call.name in self._drafter._parts.built
+            groups[
+                component_of(call.name) if is_part else _OP_COMPONENTS.get(call.name, "norms, routing")
+            ].append(call)
+
+        def run(calls: list[_Call]) -> None:
+            for call in calls:
+                call.function(*call.args)
+
+        capture = capturer_for(self._device)
+        times = take_turns(
+            [capture(partial(run, calls)) for calls in groups.values()], self._device, self._seconds / 4
+        )
+        return dict(zip(groups, np.median(times, axis=1).tolist(), strict=True))
+
+    def _bytes_read(self, call: _Call, key: GraphKey) -> int:
+        """Weights and windows, each counted once a call. The Markov matrix is counted in full."""
+        config, weights, parts = self._config, self._drafter._weights, self._drafter._parts.built
+        if call.name.endswith(".experts"):
+            *routed, shared = expert_names(call.name.removesuffix(".experts"), config)
+            used = [shared, *(routed[index] for index in call.args[1].unique().tolist())]
+            return sum(weights.matrix_nbytes(f"{name}.{part}") for name in used for part in EXPERT_MATRICES)
+        if call.name.endswith(".markov_head"):
+            return key.n_out * config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
+        if call.name == "attend":
+            return key.batch * self._drafter._ring[0, 0].nbytes
+        if call.name == "enter_sublayer":
+            return call.args[2].fn.nbytes
+        return parts[call.name].nbytes if call.name in parts else 0
+
+    def _kernel_share(self, key: GraphKey) -> float:
+        """On a CPU every launch is a matrix product, and the rest is torch."""
+        in_kernels: list[float] = []
+
+        def timed(launch: Launch) -> None:
+            in_kernels.append(milliseconds(launch.run, self._device))
+
+        with intercept_launches(timed):
+            steps = take_turns(
+                [self._runner.graphs[key]], self._device, self._seconds, lambda _: self._fill(key)
+            )
+        return sum(in_kernels) / float(steps.sum())

@@ -1,0 +1,43 @@
+"""`dspark doctor`: checks this machine's kernels."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ._options import AsJson, Device, Dtype
+
+
+def command(
+    checkpoint: Annotated[
+        str | None, typer.Argument(help="Check with these weights.", show_default="random ones, no download")
+    ] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare each kernel with its reference, and graph replay with eager steps, on this machine."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from ._diagnosis import diagnose
+    from ._machine import chosen_device, hardware_name, package_versions
+
+    chosen = chosen_device(device)
+    findings = diagnose(checkpoint, chosen, dtype)
+    failed = [finding for finding in findings if not finding.passed]
+    machine = {"device": str(chosen), "hardware": hardware_name(chosen), "versions": package_versions()}
+    if as_json:
+        print(json.dumps(machine | {"passed": not failed, "checks": [vars(finding) for finding in findings]}))
+    else:
+        table = Table("back end", "check", "result", "detail", title=hardware_name(chosen))
+        for finding in findings:
+            result = "[green]ok" if finding.passed else "[red]FAILED"
+            table.add_row(finding.backend, finding.name, result, Text(finding.detail))
+        Console().print(table)
+        print(
+            ", ".join(f"{name} {version or 'not installed'}" for name, version in package_versions().items())
+        )
+        print(f"{len(findings) - len(failed)} of {len(findings)} checks passed.")
+    raise typer.Exit(1 if failed else 0)
