@@ -28,6 +28,7 @@ class CompiledLaunch:
     registers: int  # per thread
     local_bytes: int  # per thread: spilled registers, and whatever else went on the stack
     sass: str
+    ptx: str
     ttgir: str  # shows the layouts that Triton chose
 
 
@@ -53,6 +54,7 @@ def compile_launch(launch: Launch, architecture: int) -> CompiledLaunch:
         registers=usage["REG"],
         local_bytes=usage["STACK"] + usage["LOCAL"],
         sass=sass,
+        ptx=compiled.asm["ptx"],
         ttgir=compiled.asm["ttgir"],
     )
 

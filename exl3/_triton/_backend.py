@@ -10,7 +10,7 @@ from .._interface import Expert, ExpertBank, Linear
 from .._matrices import Exl3Matrix, Matrix
 from ._exl3_linear import Exl3Products
 from ._experts import Bank
-from ._inputs import check_input
+from ._inputs import check_input, common_width
 from ._plain_linear import PlainProducts
 from ._table import Placed, format_of, supported
 
@@ -41,10 +41,7 @@ class _Linear:
     def __init__(
         self, matrices: Sequence[Matrix], device: torch.device, dtype: torch.dtype, *, grouped: bool
     ) -> None:
-        widths = {matrix.in_features for matrix in matrices}
-        if len(widths) != 1:
-            raise ValueError(f"a product needs matrices of one input width, not {sorted(widths)}")
-        [width] = widths
+        width = common_width(matrices)
         self._in_features = width * len(matrices) if grouped else width
         self._out_features, self._device = 0, device
         by_kernel: dict[int | None, list[Placed]] = defaultdict(list)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._interface import Expert
 from .._launch import launch_triton
-from ._inputs import check_choices, check_input
+from ._inputs import check_choices, check_expert, check_input
 from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, row_tiles
 from ._table import ENTRY_SIZE, OUT_FEATURES, Placed, Table, blocks
 from ._transforms import load_output, store_input
@@ -89,10 +89,7 @@ class Bank:
 
 def _matrices(experts: Iterable[Expert], hidden: int) -> Iterator[Placed]:
     for expert in experts:
-        sizes = [(matrix.in_features, matrix.out_features) for matrix in expert]
-        inner = expert.gate.out_features
-        if sizes != [(hidden, inner), (hidden, inner), (inner, hidden)]:
-            raise ValueError(f"an expert's gate, up and down of sizes {sizes} don't fit a width of {hidden}")
+        check_expert(expert, hidden)
         yield from map(Placed, expert)
 
 

@@ -1,7 +1,25 @@
 """Kernels trust their arguments, so a wrong one is refused here rather than read out of bounds."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from .._interface import Expert
+from .._matrices import Matrix
+
+
+def common_width(matrices: Sequence[Matrix]) -> int:
+    widths = {matrix.in_features for matrix in matrices}
+    if len(widths) != 1:
+        raise ValueError(f"a product needs matrices of one input width, not {sorted(widths)}")
+    return widths.pop()
+
+
+def check_expert(expert: Expert, hidden: int) -> None:
+    sizes, inner = [(matrix.in_features, matrix.out_features) for matrix in expert], expert.gate.out_features
+    if sizes != [(hidden, inner), (hidden, inner), (inner, hidden)]:
+        raise ValueError(f"an expert's gate, up and down of sizes {sizes} don't fit a width of {hidden}")
 
 
 def check_input(x: Tensor, in_features: int, device: torch.device) -> None:

@@ -214,8 +214,8 @@ def _load_plain(
     output = block.to(tl.int64) * 128 + tl.arange(0, 128)[:, None]
     if KIND == FP8:
         word = tl.arange(0, 32)[None, :]
-        tile = (output // 32 * steps + step) * 2 + word // 16
-        codes = decode_e4m3(tl.load(weights_of(entry, KIND) + tile * 512 + output % 32 * 16 + word % 16))
+        piece = (output // 32 * steps + step) * 2 + word // 16
+        codes = decode_e4m3(tl.load(weights_of(entry, KIND) + piece * 512 + output % 32 * 16 + word % 16))
         scales = tl.load(entry + IN_SCALES).to(tl.pointer_type(tl.uint8))
         exponents = tl.load(scales + (output // 32 * steps + step) * 4 + tl.arange(0, 4)[None, :])
         weights = tl.reshape(tl.reshape(codes, (128, 4, 32)) * decode_e8m0(exponents)[:, :, None], (128, 128))

@@ -129,7 +129,7 @@ def _move(matrix: Matrix, device: torch.device) -> list[Tensor | None]:
     weights = _padded_copy(matrix.weight, (n, k), device)
     if isinstance(matrix, DenseMatrix):
         return [weights, None, None, None]
-    # Tiles of 32 outputs by 64 inputs, each of which a warp reads in one piece.
+    # Pieces of 32 outputs by 64 inputs, each of which a warp reads at once.
     weights = weights.view(n // 32, 32, k // 64, 64).transpose(1, 2).contiguous()
     repeats = matrix.block // FP8_BLOCK.value
     scale = matrix.scale.repeat_interleave(repeats, 0).repeat_interleave(repeats, 1)

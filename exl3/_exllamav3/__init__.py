@@ -1,0 +1,6 @@
+"""Matrix products on exllamav3's CUDA kernels, where they apply, and on our Triton kernels elsewhere."""
+
+from ._backend import Exllamav3Backend
+from ._extension import extension_is_built
+
+__all__ = ["Exllamav3Backend", "extension_is_built"]

@@ -1,0 +1,151 @@
+"""The Triton back end: its kernels' results, and what it launches and refuses."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from dspark.exl3._launch import intercept_launches
+from dspark.exl3._random import random_matrix
+from support.interpreter import on_each_device, run_kernel_tests
+from support.products import random_choices, random_expert
+
+pytest.importorskip("triton")
+
+from dspark.exl3._triton import TritonBackend, _trellis
+from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from dspark.tools.bench._sass_loops import decoding_loops
+
+META = TritonBackend("meta", torch.bfloat16)
+
+
+def rows_of(rows, width, dtype=torch.bfloat16):
+    return torch.empty(rows, width, dtype=dtype, device="meta")
+
+
+def launches_of(product, *inputs):
+    launches = []
+    with intercept_launches(launches.append):
+        product(*(tensor.to("meta") for tensor in inputs))
+    return launches
+
+
+def bank_launches(rows, backend=META, format="exl3"):
+    bank = backend.expert_bank([random_expert(format, bits=2)] * 4, random_expert(bits=5), 10.0)
+    return launches_of(bank, rows_of(rows, 128), *random_choices(rows, 4, 3))
+
+
+@on_each_device
+def test_kernels(kernel_device):
+    run_kernel_tests(Path(__file__).with_name("interpreted_triton.py"), device=kernel_device)
+
+
+def test_launch_counts():
+    pair = [random_matrix("exl3", 256, 128, bits=5), random_matrix("exl3", 256, 256, bits=2)]
+    assert len(launches_of(META.linear(pair), rows_of(5, 256))) == 2
+    assert len(launches_of(META.grouped_linear([random_matrix("fp8", 128, 32)] * 8), rows_of(5, 1024))) == 1
+    assert len(launches_of(META.linear([random_matrix("dense", 128, 128)]), rows_of(5, 128))) == 1
+    assert len(bank_launches(5)) == 5
+
+
+def test_up_to_32_rows_take_one_pass_over_the_weights():
+    linear = META.linear([random_matrix("exl3", 128, 1280, bits=6)])
+    programs = [launches_of(linear, rows_of(rows, 128))[1].grid[0] for rows in (1, 32, 33)]
+    assert programs == [10, 10, 20]
+
+
+def test_sizes_and_row_counts_share_specialisations():
+    launches = [
+        launch
+        for inputs, outputs in ((128, 128), (2048, 384), (1280, 2048))
+        for rows in (1, 5, 16, 20, 128)
+        for launch in launches_of(
+            META.linear([random_matrix("exl3", inputs, outputs)]), rows_of(rows, inputs)
+        )
+    ]
+    assert [launch.name for launch in distinct_launches(launches)] == ["exl3_input", *["exl3_product"] * 2]
+
+
+def test_repacking_adds_only_a_table_row():
+    matrix = random_matrix("exl3", 256, 384, bits=2.5)
+    assert 0 < META.linear([matrix]).nbytes - matrix.nbytes <= 128
+
+
+def test_repacking_in_chunks_changes_nothing(monkeypatch):
+    trellis = random_matrix("exl3", 640, 256, bits=3.5).trellis
+    original, whole = trellis.clone(), _trellis.repack_trellis(trellis, "cpu")
+    monkeypatch.setattr(_trellis, "_REPACK_BYTES", 2 * whole[:, 0].nbytes)
+    assert torch.equal(_trellis.repack_trellis(trellis, "cpu"), whole)
+    assert torch.equal(trellis, original)
+
+
+def test_the_expert_loop_stays_in_registers():
+    compiled = compile_launch(bank_launches(5)[1], 86)
+    two_bits, five_bits = decoding_loops(compiled.sass)
+    assert two_bits.per_weight < 5.25
+    assert five_bits.per_weight < 6
+    assert "LDG.E.128" in two_bits.opcodes
+    assert not [
+        name for name in two_bits.opcodes | five_bits.opcodes if name.startswith(("STS", "LDS", "SHFL"))
+    ]
+    assert compiled.local_bytes == 0
+    assert compiled.registers <= 128  # four programs on a multiprocessor
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_other_formats_and_odd_sizes_compile(architecture, dtype):
+    """What a V4.1 round launches is compiled by the drafter's own tests."""
+    backend = TritonBackend("meta", dtype)
+    matrices = [
+        random_matrix("exl3", 256, 128, bits=8, codebook="3inst"),
+        random_matrix("exl3", 1, 1, bits=3.5),
+        random_matrix("fp8", 1, 1),
+        random_matrix("fp8", 256, 128),
+        random_matrix("dense", 256, 4096),
+        random_matrix("dense", 256, 128),
+        random_matrix("dense", 256, 4096, dtype=torch.float32),
+        random_matrix("dense", 1, 1, dtype=torch.float16),
+    ]
+    launches = [*bank_launches(20, backend, "fp8"), *bank_launches(20, backend, "dense")]
+    for matrix in matrices:
+        for input_dtype in {dtype, torch.float32}:
+            launches += launches_of(backend.linear([matrix]), rows_of(20, matrix.in_features, input_dtype))
+    for launch in distinct_launches(launches):
+        assert compile_launch(launch, architecture).shared_bytes <= SHARED_MEMORY_LIMITS[86], launch.kwargs
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (rows_of(2, 127), r"expected floats \[rows, 128\]"),
+        (rows_of(2, 128, torch.int32), "expected floats"),
+        (rows_of(2, 256)[:, ::2], "unit stride"),
+        (torch.empty(2, 128), "the input is on cpu"),
+    ],
+)
+def test_wrong_inputs_are_refused(x, message):
+    with pytest.raises(ValueError, match=message):
+        META.linear([random_matrix("exl3", 128, 128)])(x)
+
+
+def test_wrong_choices_are_refused():
+    bank = META.expert_bank([random_expert()] * 2, random_expert(), 10.0)
+    expert_ids, weights = random_choices(3, 2, 2)
+    for choices in (
+        (expert_ids.int(), weights),
+        (expert_ids, weights[:2]),
+        (expert_ids.T.contiguous().T, weights),
+    ):
+        with pytest.raises(ValueError, match="must be contiguous"):
+            launches_of(bank, rows_of(3, 128), *choices)
+
+
+def test_wrong_matrices_are_refused():
+    with pytest.raises(ValueError, match="one input width"):
+        META.linear([random_matrix("dense", 8, 8), random_matrix("dense", 9, 8)])
+    with pytest.raises(ValueError, match="don't fit a width of 128"):
+        META.expert_bank([random_expert(hidden=256)], random_expert(), 10.0)
+    with pytest.raises(ValueError, match="float32 or bfloat16"):
+        TritonBackend("meta", torch.float16)
