@@ -28,9 +28,10 @@ _THINGS = _options(
     "roses|bricks"
 )
 _MATHS_OPENINGS = _options(
-    "There are {n}|In a class of {n} students,|A train|A rectangle|The price of|The sum of|A bag contains {n}|"
-    "Solve for x:|Find the|What is the probability|If {n}|A tank holds {n}|The average of|Calculate the|"
-    "A recipe calls for|The population of|A triangle has|Let f(x) =|The ratio of|Each box holds {n}"
+    "There are {n}|In a class of {n} students,|A train|A rectangle|The price of|The sum of|"
+    "A bag contains {n}|Solve for x:|Find the|What is the probability|If {n}|A tank holds {n}|"
+    "The average of|Calculate the|A recipe calls for|The population of|A triangle has|Let f(x) =|"
+    "The ratio of|Each box holds {n}"
 )
 _MATHS_CLOSINGS = _options(
     "||\nThink step by step.|\nShow your working.| Explain your reasoning step by step.|"
