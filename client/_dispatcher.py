@@ -82,7 +82,7 @@ class Dispatcher:
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
         for link in self.links:
-            until = min(until, link.due_at())
+            until = min(until, link.next_due()[0])
         for request in self._active:
             call = request.jobs[0].call
             until = min(until, call.started + call.timeout)

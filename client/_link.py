@@ -23,6 +23,7 @@ _REDIAL_AFTER = 1.5
 _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
 _FIRST_PIECE_BYTES = 1 << 20
 _MAX_PIECE_BYTES = 8 << 20
+_QUIET_SECONDS = 10.0
 
 
 def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> zmq.Socket:
@@ -93,6 +94,7 @@ class Link:
         self._packer = msgpack.Packer()
         self._last_id = 0
         self._redial_at = inf
+        self._quiet_until = -inf
 
     def is_usable(self, now: float) -> bool:
         """Worth waiting for, though its handshake may still be under way."""
@@ -118,21 +120,29 @@ class Link:
         else:
             self.send_step(Message(now, timeout), {"entries": []})
 
-    def due_at(self) -> float:
-        """When silence will open the breaker."""
-        message = self._oldest_awaited()
-        if message is None or self.breaker.is_open:
-            return inf
-        patience = message.piece_bytes / _SLOWEST_LINK if message.is_heavy else 0.0
-        return max(message.since, self.heard_at) + message.timeout + patience
+    def next_due(self) -> tuple[float, Message | None]:
+        """When silence will open the breaker, and over which message."""
+        earliest: tuple[float, Message | None] = inf, None
+        patience = 0.0
+        if self.breaker.is_open:
+            return earliest
+        for message in self.in_flight.values():
+            if message.is_heavy:  # whatever was sent after it waits behind it
+                patience += message.piece_bytes / _SLOWEST_LINK
+            due = max(message.since, self.heard_at) + message.timeout + patience
+            if due < earliest[0]:
+                earliest = due, message
+        return earliest
 
     def watch(self, now: float, since: float, timeout: float) -> None:
         """Shakes hands, notices silence and probes. Replies that have arrived must have been read first."""
         breaker = self.breaker
-        if self.in_flight and not breaker.is_open and (message := self._oldest_awaited()):
-            message.is_late = now >= message.since + message.timeout
-            if now >= self.due_at():
-                self._trip(message, now)
+        if self.in_flight and not breaker.is_open:
+            for message in self.in_flight.values():
+                message.is_late = now >= message.since + message.timeout
+            due, overdue = self.next_due()
+            if overdue and now >= due:
+                self._trip(overdue, now)
         if breaker.is_open:
             if now >= self._redial_at:
                 self._redial(now, timeout)
@@ -182,21 +192,13 @@ class Link:
         for count, frame in enumerate(frames, 1):
             send(frame, MORE_NO_WAIT if count < len(frames) else NO_WAIT)
 
-    def _oldest_awaited(self) -> Message | None:
-        for message in self.in_flight.values():
-            if message.timeout < inf:
-                return message
-        return None
-
     def _trip(self, message: Message, now: float) -> None:
-        # A server that is slow in every round would otherwise fill the engine's log.
-        level = logging.WARNING if self.breaker.trips.bit_count() <= 1 else logging.DEBUG
-        log.log(
-            level,
-            "no answer from %s in %g s; not waiting for it again until it answers",
-            self.endpoint,
-            message.timeout,
-        )
+        # Waiting for a server to start is no outage, and one that is always late must not fill the log.
+        is_news = bool(message.entries) and now >= self._quiet_until
+        if is_news:
+            self._quiet_until = now + _QUIET_SECONDS
+        text = "no answer from %s in %g s; not waiting for it again until it answers"
+        log.log(logging.WARNING if is_news else logging.DEBUG, text, self.endpoint, message.timeout)
         self.breaker.trip(now, too_slow=bool(message.entries) and not message.is_heavy)
         self._redial_at = now + max(_REDIAL_AFTER, message.timeout)
 

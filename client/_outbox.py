@@ -28,7 +28,9 @@ def send_missing_rows(link: Link, requests: list[Request], info: ServerInfo) -> 
         parcel.add(request, start, link.limits.max_message_bytes)
     if parcel:
         parcel.send()
-    if behind and not any(message.piece_bytes for message in link.in_flight.values()):
+    if not behind or len(link.in_flight) >= link.limits.max_queue:
+        return
+    if not any(message.piece_bytes for message in link.in_flight.values()):
         _send_piece(link, behind, step_rows, info.tap_width)
 
 

@@ -7,7 +7,15 @@ from typing import Any
 from ._protocol import Limits, ServerInfo, Status
 from ._steps import Draft
 
-_STATUSES = {status.value: status for status in Status}
+_CLIENTS_OWN = (
+    Status.TIMEOUT,
+    Status.UNAVAILABLE,
+    Status.CATCHING_UP,
+    Status.WRONG_DRAFTER,
+    Status.BAD_REPLY,
+)
+_STATUSES = {status.value: status for status in Status if status not in _CLIENTS_OWN}
+_FAILED = Status.FAILED
 _TEXTS = ("family", "identity", "device", "dtype", "kv_format", "backend")
 _SIZES = ("hidden_size", "vocab_size", "target_layers", "block_size", "window", "max_model_len", "slots")
 
@@ -16,7 +24,7 @@ def read_status(reply: Any) -> Status:
     """A status from a later release counts as a failure, as the contract asks."""
     if type(reply) is not dict or type(reply.get("status")) is not str:
         raise ValueError("a status is missing")
-    return _STATUSES.get(reply["status"], Status.FAILED)
+    return _STATUSES.get(reply["status"], _FAILED)
 
 
 def read_detail(reply: dict[str, Any]) -> str:

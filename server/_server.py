@@ -25,7 +25,7 @@ from ..client._protocol import (
 from ._listener import Listener
 from ._messages import Refusal, StepMessage, check_header, read_step
 from ._metrics import Metrics
-from ._sessions import Session, Sessions
+from ._sessions import Session, Sessions, check_idle_timeout
 
 if TYPE_CHECKING:
     from ..drafter import Drafter
@@ -36,6 +36,7 @@ _TICK = 0.1  # seconds between looks at the stop flag and at idle slots
 _MAX_READS = 256  # between two batches, so that a flood cannot keep queued steps waiting
 _QUEUED_MESSAGES_OF_FULL_SIZE = 8
 _QUIET_SECONDS = 10.0
+_ROUTINE = (Status.UNKNOWN_SESSION, Status.UNKNOWN_REQUEST, Status.STALE)  # clients mend these by themselves
 _READABLE = int(zmq.POLLIN)
 
 
@@ -67,6 +68,7 @@ class Server:
         self._metrics = Metrics(self.info, self._sessions)
         self._waiting: dict[Session, None] = {}  # those with queued steps, in turn
         self._queued_bytes = 0
+        self._queue_room = _QUEUED_MESSAGES_OF_FULL_SIZE * self._limits.max_message_bytes
         self._packer = msgpack.Packer()
         self._quiet_until: dict[Status, float] = {}
         self._ticked_at = inf
@@ -103,7 +105,8 @@ class Server:
     def _turn(self) -> None:
         if self._receive(NO_WAIT if self._waiting else 0):
             for _ in range(_MAX_READS):
-                if not zmq.zmq_poll([(self._socket, _READABLE)], 0) or not self._receive(NO_WAIT):
+                is_waiting = zmq.zmq_poll([(self._socket, _READABLE)], 0)
+                if not is_waiting or self._queued_bytes > 2 * self._queue_room or not self._receive(NO_WAIT):
                     break
         now = monotonic()
         if self._waiting:
@@ -192,7 +195,7 @@ class Server:
         if len(session.queue) >= limits.max_queue:
             raise Refusal(Status.BUSY, f"{limits.max_queue} steps of this session are waiting already")
         # A session's first step always gets in, so that those who fill the queue are the ones refused.
-        if session.queue and self._queued_bytes > _QUEUED_MESSAGES_OF_FULL_SIZE * limits.max_message_bytes:
+        if session.queue and self._queued_bytes > self._queue_room:
             raise Refusal(Status.BUSY, "the server's queue is full")
         if session.last_id < 0:
             log.info("session %d starts", session.number)
@@ -255,7 +258,10 @@ class Server:
         now = monotonic()
         if now >= self._quiet_until.get(status, 0.0):
             self._quiet_until[status] = now + _QUIET_SECONDS
-            log.warning("%s: %s (more of these within %g s are only counted)", status, detail, _QUIET_SECONDS)
+            level = logging.INFO if status in _ROUTINE else logging.WARNING
+            log.log(
+                level, "%s: %s (more of these within %g s are only counted)", status, detail, _QUIET_SECONDS
+            )
 
     def _reply(self, peer: bytes, number: int | None, body: dict[str, Any]) -> None:
         packed = self._packer.pack({"v": VERSION, "id": number, "status": "ok", **body})
@@ -285,8 +291,7 @@ def _take_turn(session: Session, max_entries: int) -> list[StepMessage]:
 
 
 def _describe(drafter: "Drafter", limits: Limits, idle_timeout: float) -> ServerInfo:
-    if not 0 < idle_timeout < inf:
-        raise ValueError(f"the idle timeout must be a positive number of seconds, not {idle_timeout}")
+    check_idle_timeout(idle_timeout)
     own = {"depths", "limits", "idle_timeout", "features"}
     copied = {
         field.name: getattr(drafter.info, field.name) for field in fields(ServerInfo) if field.name not in own

@@ -4,11 +4,17 @@ import logging
 import secrets
 from collections import deque
 from dataclasses import dataclass, field
+from math import inf
 
 from ..client._protocol import Status
 from ._messages import Refusal, StepMessage
 
 log = logging.getLogger("dspark.server")
+
+
+def check_idle_timeout(seconds: float) -> None:
+    if not 0 < seconds < inf:
+        raise ValueError(f"the idle timeout must be a positive number of seconds, not {seconds}")
 
 
 @dataclass(slots=True)

@@ -19,6 +19,7 @@ from ..client._protocol import DEFAULT_ENDPOINT
 from ..server import DeviceFault, Server
 from ..server._listener import Listener
 from ..server._monitor import Monitor, parse_address
+from ..server._sessions import check_idle_timeout
 
 if TYPE_CHECKING:
     from ..drafter import Drafter
@@ -70,6 +71,7 @@ def parse_counts(text: str, option: str) -> list[int]:
 
 def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
     """Runs until told to stop, and returns the exit code."""
+    check_idle_timeout(settings.idle_timeout)
     replicas = plan_replicas(settings, devices, binds, metrics)
     for replica in replicas:
         # Fail now rather than after loading. The real bind comes last, so that an open port means ready.
@@ -159,10 +161,16 @@ def _prepare_process(settings: Settings) -> None:
     root = logging.getLogger("dspark")
     root.handlers, root.propagate = [handler], False
     root.setLevel(settings.log_level.upper())
-    # Until it serves there is nothing to save, and an exception could be swallowed inside an import.
-    on_stop_signal(lambda: os._exit(0))
+    on_stop_signal(_abandon_start)
     if settings.exit_with_stdin:
         Thread(target=_exit_with_stdin, name="dspark-stdin", daemon=True).start()
+
+
+def _abandon_start() -> None:
+    """Until it serves there is nothing to save, and an exception could be swallowed inside an import."""
+    if os.isatty(2):
+        os.write(2, b"\x1b[?25h\n")  # a progress bar may have hidden the cursor
+    os._exit(0)
 
 
 def _exit_with_stdin() -> None:

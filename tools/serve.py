@@ -100,9 +100,7 @@ def command(
     ] = False,
     idle_timeout: Annotated[
         float,
-        _option(
-            "idle-timeout", _NETWORK, "Seconds after which an idle request loses its slot.", min=0.01, max=1e9
-        ),
+        _option("idle-timeout", _NETWORK, "Seconds after which an idle request loses its slot."),
     ] = 30.0,
     metrics: Annotated[
         str | None, _option("metrics", _NETWORK, "PORT or HOST:PORT for /metrics, /healthz and /readyz.")

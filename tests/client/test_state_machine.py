@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import zmq
@@ -18,9 +18,10 @@ TIMEOUT = 0.05
 class Wire:
     """Stands in for a link's socket. Messages move only when the test moves them."""
 
-    def __init__(self):
+    def __init__(self, sizes):
         self.outbound, self.inbound, self.arrived, self._frames = [], [], [], []
         self._cleanup = ExitStack()
+        self.drafter_sizes = sizes
         self.restart()
 
     def send(self, frame, flags):
@@ -40,7 +41,9 @@ class Wire:
     def restart(self):
         """Messages on their way reach the new run."""
         self.stop()
-        self.server = self._cleanup.enter_context(Server(FakeDrafter(slots=3), ANY_PORT))
+        self.server = self._cleanup.enter_context(
+            Server(FakeDrafter(slots=3, **self.drafter_sizes), ANY_PORT)
+        )
         self.server._socket.bind("inproc://wire")
         self._dealer = self._cleanup.enter_context(self.server._socket.context.socket(zmq.DEALER))
         self._dealer.connect("inproc://wire")
@@ -61,9 +64,9 @@ class Wire:
 
 
 class World:
-    def __init__(self, seed, replicas, monkeypatch):
-        self.random, self.now = random.Random(seed), 0.0
-        self.wires = {port: Wire() for port in range(1, replicas + 1)}
+    def __init__(self, seed, replicas, monkeypatch, **sizes):
+        self.random, self.now, self.sizes = random.Random(seed), 0.0, sizes
+        self.wires = {port: Wire(sizes) for port in range(1, replicas + 1)}
         monkeypatch.setattr(_link, "dial", lambda context, endpoint, keys: self.wires[endpoint.port])
         for module in (_client, _dispatcher):
             monkeypatch.setattr(module, "monotonic", lambda: self.now)
@@ -75,7 +78,7 @@ class World:
         steps, expected = [], []
         for name, rows, shift in moves:
             if name not in self.sequences:
-                self.sequences[name] = Sequence(name, seed=self.random.getrandbits(32))
+                self.sequences[name] = Sequence(name, seed=self.random.getrandbits(32), **self.sizes)
             sequence = self.sequences[name]
             anchor = self.random.choice([None, 1, 2, 3])
             steps.append(sequence.next(rows, position=max(0, sequence.position + shift), anchor=anchor))
@@ -143,6 +146,11 @@ class World:
             self.flow(8)
         assert not self.pending
 
+    def close(self):
+        self.client.close()
+        for wire in self.wires.values():
+            wire.stop()
+
 
 @pytest.mark.parametrize(
     "seeds", [range(12), pytest.param(range(12, 400), marks=pytest.mark.slow)], ids=["few", "many"]
@@ -151,7 +159,7 @@ def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
     seen = Counter()
     for seed in seeds:
         world = World(seed, 1 + seed % 2, monkeypatch)
-        try:
+        with closing(world):
             for _ in range(400):
                 world.act()
             seen += world.seen
@@ -167,8 +175,29 @@ def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
                 world.release(name)
             world.flow(3)
             assert not any(wire.server._sessions.slots_used for wire in world.wires.values()), f"seed {seed}"
-        finally:
-            world.client.close()
-            for wire in world.wires.values():
-                wire.stop()
     assert all(seen[status] > 10 for status in ("ok", "partial", "timeout", "unavailable", "full")), seen
+
+
+@pytest.mark.parametrize("rate", [5e6, 12.5e6, 125e6], ids=["40 Mbit", "100 Mbit", "1 Gbit"])
+def test_a_full_size_window_is_resent_in_pieces_without_tripping_the_breaker(rate, monkeypatch):
+    with closing(World(0, 1, monkeypatch, width=7680, window=128)) as world:  # V4.1's 3.9 MB
+        [wire], [link] = world.wires.values(), world.client._dispatcher.links
+        world.submit(("a", 130, 0))
+        world.flow(8)
+        link.piece_bytes = 1 << 20  # undo what an infinitely fast link has taught it
+        wire.restart()
+        world.seen.clear()
+        carried = 0.0
+        while not world.seen["ok"]:
+            assert world.now < 2 * 3.9e6 / rate + 2 * TIMEOUT, world.seen
+            if not world.pending:
+                world.submit(("a", 1, 0))
+            world.now += 0.001
+            carried = carried + 0.001 * rate if wire.outbound else 0.0
+            if wire.outbound and carried >= (size := sum(map(len, wire.outbound[0]))):
+                carried -= size
+                wire.deliver(wire.outbound.pop(0))
+                wire.arrived.append(wire.inbound.pop())
+            world.collect()
+        assert link.breaker.trips == 0
+        assert world.seen["catching_up"] >= 3.9e6 / rate // TIMEOUT - 1

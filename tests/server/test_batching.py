@@ -104,3 +104,13 @@ def test_a_client_that_stops_reading_delays_nobody(bench):
     other.send("stats")
     bench.turn()
     assert other.receive()["stats"]["dropped_replies"] > 0
+
+
+def test_a_queue_full_of_bytes_refuses_those_who_filled_it(bench):
+    greedy, modest = bench.connect(), bench.connect()
+    bench.server._queue_room = 1000
+    for _ in range(2):
+        greedy.send_step(entry("a", random_taps(40), 0, open=True))
+    modest.send_step(entry("a", TAPS, 0, open=True))
+    bench.turn()
+    assert [client.receive()["status"] for client in (greedy, greedy, modest)] == ["busy", "ok", "ok"]

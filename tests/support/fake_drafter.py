@@ -1,6 +1,7 @@
 """A drafter whose drafts are a hash of its window, so that any wrong, missing or stale row shows."""
 
 import hashlib
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ WINDOW = 16
 VOCAB = 1000
 BLOCK = 5
 DRAFTED = ("ok", "partial")
+PROGRAM = (sys.executable, "-P", __file__)  # `dspark`, but its `serve` runs this drafter
 
 
 def random_taps(rows, seed=0, width=WIDTH):
@@ -143,3 +145,19 @@ class FakeDrafter:
     def step(self, slots, anchors, last_positions, *, tap_slots, tap_positions, taps, depth=None, n_out=None):
         self.insert(tap_slots, tap_positions, taps)
         return self.draft(slots, anchors, last_positions, depth, n_out)
+
+
+def _load_for_serving(settings):
+    """The checkpoint's name is the row width, or `faulty` for a drafter whose device fails."""
+    if settings.checkpoint != "faulty":
+        return FakeDrafter(slots=settings.slots, width=int(settings.checkpoint))
+    drafter = FakeDrafter()
+    drafter.before_draft = lambda slots: 1 / 0
+    return drafter
+
+
+if __name__ == "__main__":
+    from dspark.tools import _serving, cli
+
+    _serving._load = _load_for_serving
+    cli.main()

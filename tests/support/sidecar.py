@@ -1,6 +1,8 @@
 """Sidecars for tests: in a thread (quick), or as a real `dspark serve` process (imports torch, so slow)."""
 
 import json
+import os
+import re
 import select
 import signal
 import subprocess
@@ -9,6 +11,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from dspark.server import Server
 
@@ -32,11 +35,16 @@ def wait_until(condition, timeout=PATIENCE, pause=0.005):
     return value
 
 
+def memory_of(pid, field="VmRSS"):
+    """In bytes. `pid` may be "self"."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 class ThreadSidecar:
     """`with ThreadSidecar(drafter) as sidecar:` serves on `sidecar.endpoint`. Options go to `Server`."""
 
     def __init__(self, drafter, endpoint=ANY_PORT, **options):
-        self.drafter, self.endpoint, self._options = drafter, endpoint, options
+        self.drafter, self.endpoint, self.options = drafter, endpoint, options
         self.start()
 
     def __enter__(self):
@@ -48,7 +56,7 @@ class ThreadSidecar:
     def start(self, drafter=None):
         """After `stop`, a new run on the same endpoint."""
         self.drafter = drafter or self.drafter
-        self.server = Server(self.drafter, self.endpoint, **self._options)
+        self.server = Server(self.drafter, self.endpoint, **self.options)
         self.endpoint = self.server.endpoint
         self._error = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -116,8 +124,7 @@ class ProcessSidecar:
         return json.loads(line)
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read().decode()
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()  # the process shares the file's offset
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

@@ -106,7 +106,9 @@ class Relay(_Background):
                 self.seen.append(msgpack.unpackb(frames[0]))
                 self._back.send_multipart(frames)
             if self._back in readable:
-                for reply in self.on_reply(msgpack.unpackb(self._back.recv())):
+                honest = msgpack.unpackb(self._back.recv())
+                is_farewell = honest.keys() == {"v", "id", "status"}
+                for reply in [] if is_farewell else self.on_reply(honest):
                     self._front.send_multipart(
                         [peer, reply if type(reply) is bytes else msgpack.packb(reply)]
                     )

@@ -1,0 +1,204 @@
+"""`dspark serve`, `stats` and `keygen` as an operator meets them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from dspark.client import Client
+from dspark.server import Server
+from dspark.server._monitor import Monitor
+from dspark.tools import _serving
+from support.checkpoints import write_tiny_checkpoint
+from support.commands import run, run_json
+from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence
+from support.sidecar import ANY_PORT, PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint, wait_until
+
+
+def fetch(url):
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Runs `dspark serve` until it would bind and load, and returns each replica's settings."""
+
+    def plan(*arguments):
+        plans = []
+        monkeypatch.setattr(
+            _serving, "serve", lambda *given: plans.extend(_serving.plan_replicas(*given)) or 0
+        )
+        assert run("serve", *arguments).exit_code == 0
+        return plans
+
+    return plan
+
+
+def test_options_come_from_flags_or_the_environment(planned, monkeypatch):
+    env = {
+        "DSPARK_CHECKPOINT": "demo",
+        "DSPARK_SLOTS": "3",
+        "DSPARK_DEPTHS": "5, 4",
+        "DSPARK_SELF_CHECK": "0",
+    }
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    [plan] = planned("--slots", 9)
+    assert (plan.checkpoint, plan.slots, plan.depths, plan.self_check) == ("demo", 9, [4, 5], False)
+    assert (plan.bind, plan.insecure, plan.metrics) == ("tcp://127.0.0.1:5599", False, None)
+
+
+@pytest.mark.parametrize(
+    ("binds", "expected"),
+    [
+        ([], ["tcp://127.0.0.1:5599", "tcp://127.0.0.1:5600"]),
+        (["--bind", "ipc:///run/a b"], ["ipc:///run/a b.0", "ipc:///run/a b.1"]),
+        (["--bind", "tcp://localhost:7", "--bind", "ipc://a"], ["tcp://127.0.0.1:7", "ipc://a"]),
+    ],
+)
+def test_each_device_gets_its_own_addresses(planned, binds, expected):
+    plans = planned("demo", "--device", "cuda:0, cuda:1", "--metrics", 9000, *binds)
+    assert [plan.bind for plan in plans] == expected
+    assert [(plan.device, plan.metrics) for plan in plans] == [
+        ("cuda:0", "127.0.0.1:9000"),
+        ("cuda:1", "127.0.0.1:9001"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--bind", "5599"], "expected tcp://HOST:PORT or ipc://PATH"),
+        (["--bind", "tcp://127.0.0.1:99999"], "ports end at 65535"),
+        (["--bind", "ipc:///no/such/folder/socket"], "cannot bind .*No such file"),
+        (["--bind", "ipc:///" + "x" * 200], "bytes long"),
+        (["--bind", "ipc://a,ipc://b"], "2 addresses for 1 device"),
+        (["--bind", "ipc://a,ipc://a", "--device", "cpu,cpu"], "twice"),
+        (["--depths", "4;5"], "--depths takes positive integers"),
+        (["--batch-sizes", "0"], "--batch-sizes takes positive integers"),
+        (["--metrics", "high"], "bad metrics address"),
+        (["--idle-timeout", "nan"], "idle timeout"),
+        (["--bind", ANY_PORT, "--key", "absent", "--allow", "absent"], "absent"),
+    ],
+)
+def test_a_bad_option_is_one_line_before_anything_loads(arguments, cause, monkeypatch):
+    monkeypatch.setattr(_serving, "run_replica", lambda _: pytest.fail("it went on to load"))
+    with pytest.raises((ValueError, OSError), match=cause) as raised:
+        run("serve", "demo", *arguments)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(OSError, match=f"^cannot bind tcp://127.0.0.1:{port}: it is in use$"):
+            run("serve", "demo", "--bind", f"tcp://127.0.0.1:{port}")
+        with pytest.raises(OSError, match=f"^cannot serve metrics on {port}: .*in use$"):
+            Monitor(str(port))
+
+
+def test_health_and_readiness_follow_the_server():
+    def codes():
+        return [fetch(monitor.url + path)[0] for path in ("/healthz", "/readyz")]
+
+    with closing(Monitor("0")) as monitor, Server(FakeDrafter(), ANY_PORT) as server:
+        assert codes() == [200, 503]
+        monitor.watch(server)
+        assert codes() == [200, 200]
+        server._ticked_at = float("-inf")
+        assert codes() == [503, 503]
+        server.stop()
+        assert codes() == [200, 503]
+
+
+def test_stats_shows_the_counters():
+    with ThreadSidecar(FakeDrafter(slots=1)) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        assert "none yet" in run("stats", sidecar.endpoint).stdout
+        assert [Sequence(name).step(client) for name in "ab"] == ["ok", "full"]
+        table = run("stats", sidecar.endpoint).stdout
+    assert re.search(r"rounds\W+1 ok, 1 full", table)
+    assert re.search(r"slots in use\W+1 of 1", table)
+    with pytest.raises(OSError, match="no answer from"):
+        run("stats", sidecar.endpoint, "--timeout", 0.01)
+
+
+def test_a_keyed_sidecar_from_start_to_sigterm(tmp_path):
+    server, engine = (run_json("keygen", tmp_path / name) for name in ("s", "e.key"))
+    env = os.environ | {
+        "DSPARK_KEY": server["secret"],
+        "DSPARK_ALLOW": engine["public"],
+        "DSPARK_METRICS": "0",
+    }
+    with (
+        ipc_endpoint() as endpoint,
+        ProcessSidecar(WIDTH, endpoint=endpoint, env=env, program=PROGRAM) as sidecar,
+    ):
+        with Client(endpoint, PATIENCE, server_key=server["public"], client_key=engine["secret"]) as client:
+            sequence = Sequence("private-id")
+            sequence.step(client, 20)
+            client.step([sequence.next(anchor=None), sequence.next(position=50)])
+            keys = ("--server-key", server["public"], "--client-key", engine["secret"])
+            stats = run_json("stats", endpoint, "--timeout", PATIENCE, *keys)
+            _, text = fetch(sidecar.ready[0]["metrics"] + "/metrics")
+        assert sidecar.stop() == 0
+        assert not Path(endpoint.removeprefix("ipc://")).exists()
+    assert re.search(rf"ready on {endpoint}.*stopped\n$", sidecar.log(), re.S)
+    assert (stats["rounds"]["ok"], stats["rounds"]["partial"], stats["inserts"]) == (1, 1, 1)
+
+    families = text_string_to_metric_families(text)
+    samples = {
+        (each.name, *each.labels.values()): each.value for family in families for each in family.samples
+    }
+    assert samples["dspark_rounds_total", "partial"] == samples["dspark_slots_used",] == 1
+    assert samples["dspark_batch_size_bucket", "1.0"] == samples["dspark_replay_seconds_count",] == 2
+    assert samples["dspark_step_seconds_bucket", "+Inf"] == 3
+    assert "private-id" not in text
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    assert {name for name in re.findall(r"# TYPE (dspark_\w+)", text) if f"`{name}" not in manual} == set()
+
+
+def test_a_device_fault_exits_with_its_own_code():
+    with ProcessSidecar("faulty", program=PROGRAM) as sidecar, Client(sidecar.endpoint, 0.1) as client:
+        sequence = Sequence("a")
+        wait_until(lambda: sequence.step(client) == "ok" or sidecar.process.poll() is not None)
+        assert sidecar.process.poll() == 70
+    assert "ZeroDivisionError" in sidecar.log()
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_start_stops_the_rest(tmp_path):
+    checkpoint = write_tiny_checkpoint(tmp_path)
+    command = [
+        sys.executable,
+        "-m",
+        "dspark.tools",
+        "serve",
+        checkpoint,
+        "--device",
+        "cpu,gpu",
+        "--bind",
+        ANY_PORT,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=5 * PATIENCE)
+    assert result.returncode == 1
+    assert re.search("error: replica 1: .*'gpu'", result.stderr)
+
+
+@pytest.mark.slow
+def test_bench_rpc_reports_both_transports():
+    report = run_json("bench", "rpc", "--rounds", 20)
+    assert report["step_bytes"] == 184_320
+    assert [row["ratio"] > 0 for row in report["transports"].values()] == [True, True]
