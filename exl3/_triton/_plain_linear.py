@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._launch import launch_triton
 from ._codebooks import INTERPRETED, decode_e4m3, decode_e8m0
+from ._product import row_tiles
 from ._table import (
     BF16,
     ENTRY_SIZE,
@@ -43,7 +44,7 @@ class PlainProducts:
         self.nbytes = self._table.nbytes
 
     def write(self, x: Tensor, out: Tensor) -> None:
-        tiles = min(triton.next_power_of_2(triton.cdiv(len(x), 8)), 4) if self._in_bf16 else 1
+        tiles = row_tiles(len(x)) if self._in_bf16 else 1
         launch_triton(
             plain_product,
             (triton.cdiv(len(x), 8 * tiles) * triton.cdiv(self._widest, self._width), len(self._table.rows)),
@@ -55,7 +56,6 @@ class PlainProducts:
             WIDTH=self._width,
             num_warps=4,
             num_stages=1 if self._format == FP8.value or x.element_size() > 2 else self._stages,
-            maxnreg=128 if self._in_bf16 else None,  # so that the 256 programs of wo_a are all resident
             enable_fp_fusion=False,
         )
 
@@ -140,10 +140,13 @@ def _add_fp8(
             weights = _decode_fp8(words, exponents)
             updated = ()
             for tile in tl.static_range(len(sums)):
-                rows = x + tl.minimum(8 * tile + index // 32 % 8, count - 1) * x_stride
-                inputs = tl.load(rows + channel + piece * 64, channel + piece * 64 < in_features, 0.0)
-                inputs = tl.permute(tl.reshape(inputs, (2, 4, 8, 4, 2, 2, 2)), (1, 0, 5, 3, 4, 6, 2))
-                updated += (_add_product(sums[tile], weights, tl.reshape(inputs, (4, 64, 8)), IN_BF16),)
+                total = sums[tile]
+                if tile == 0 or count > 8 * tile:
+                    rows = x + tl.minimum(8 * tile + index // 32 % 8, count - 1) * x_stride
+                    inputs = tl.load(rows + channel + piece * 64, channel + piece * 64 < in_features, 0.0)
+                    inputs = tl.permute(tl.reshape(inputs, (2, 4, 8, 4, 2, 2, 2)), (1, 0, 5, 3, 4, 6, 2))
+                    total = _add_product(total, weights, tl.reshape(inputs, (4, 64, 8)), IN_BF16)
+                updated += (total,)
             sums = updated
         words, exponents = upcoming
     return sums
