@@ -1,12 +1,13 @@
-"""The step's static inputs and outputs. Graphs hold their addresses, so they are never resized."""
+"""The step's static inputs. Graphs hold their addresses, so they are never resized."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..fused._types import Context, Drafts
+from ..fused._types import Context, SamplingControls
 
 
 class Request(NamedTuple):
@@ -14,6 +15,9 @@ class Request(NamedTuple):
     start: int  # of its context
     last: int
     anchor: int
+    seed: int = 0
+    top_k: int = 1  # one candidate makes a sampled graph draft greedily
+    temperature: float = 1.0
 
 
 class Rows(NamedTuple):
@@ -39,7 +43,7 @@ class Inputs:
         self.batch, self.rows = batch, rows
         self._scratch_slot = scratch_slot
         # Even lengths keep every field on a 16-byte boundary. Triton compiles per alignment.
-        lengths = [batch + batch % 2] * 4 + [rows + rows % 2] * 2
+        lengths = [batch + batch % 2] * len(Request._fields) + [rows + rows % 2] * 2
         self._index_bytes, self._row_bytes = 8 * sum(lengths), tap_width * dtype.itemsize
         self._block = torch.zeros(
             self._index_bytes + rows * self._row_bytes, dtype=torch.uint8, device=device
@@ -55,10 +59,12 @@ class Inputs:
             return indices.view(torch.int64), taps.view(dtype).view(rows, tap_width)
 
         indices, self.taps = views(self._block)
-        *self._context, self.anchors, self.tap_slots, self.tap_positions = indices.split(lengths)
+        *request_fields, self.tap_slots, self.tap_positions = indices.split(lengths)
+        *self._context, self.anchors, seeds, top_ks, temperatures = request_fields
+        self._controls = seeds, top_ks, temperatures.view(torch.float64)
         host_indices, self._host_taps = views(self._host)
-        self._host_requests = host_indices[: sum(lengths[:4])].view(4, -1).numpy()
-        self._host_rows = host_indices[sum(lengths[:4]) :].view(2, -1).numpy()
+        self._host_requests = host_indices[: sum(lengths[:-2])].view(-1, lengths[0]).numpy().T
+        self._host_rows = host_indices[sum(lengths[:-2]) :].view(2, -1).numpy()
 
     @property
     def nbytes(self) -> int:
@@ -67,14 +73,17 @@ class Inputs:
     def context(self, batch: int) -> Context:
         return Context(*(field[:batch] for field in self._context))
 
+    def controls(self, batch: int) -> SamplingControls:
+        return SamplingControls(*(field[:batch] for field in self._controls))
+
     def fill(self, requests: Sequence[Request], rows: Rows) -> None:
         """Points all padding at the scratch slot. Padding taps stay stale: they reach no real slot."""
         if self._uploaded:
             self._uploaded.synchronize()  # the last copy may still be reading the pinned block
-        self._host_requests.T[:] = Request(self._scratch_slot, start=0, last=-1, anchor=0)
+        self._host_requests[:] = _as_integers(Request(self._scratch_slot, start=0, last=-1, anchor=0))
         self._host_rows.T[:] = self._scratch_slot, 0
         if requests:
-            self._host_requests.T[: len(requests)] = requests
+            self._host_requests[: len(requests)] = [_as_integers(request) for request in requests]
         count = len(rows.slots)
         self._host_rows[:, :count] = rows.slots, rows.positions
 
@@ -89,30 +98,6 @@ class Inputs:
             self._uploaded.record()
 
 
-def unpack_drafts(packed: Tensor) -> Drafts:
-    """Views of int32 [4, batch, n_out]: two planes hold the int64 ids, then confidences and margins."""
-    ids = packed[:2].view(-1).view(torch.int64).view(packed.shape[1:])
-    return Drafts(ids, packed[2].view(torch.float32), packed[3].view(torch.float32))
-
-
-class DraftOutput:
-    """A batch's drafts. It is a copy, which later calls leave alone."""
-
-    def __init__(self, packed: Tensor, batch: int, n_out: int) -> None:
-        self._packed = packed
-        ids, confidences, margins = (field[:batch, :n_out] for field in unpack_drafts(packed))
-        self.ids: Tensor = ids
-        """int64 [batch, n_out], in the target's vocabulary."""
-        self.confidences: Tensor = confidences
-        """fp32 [batch, n_out]: the chance that a draft is accepted if the earlier ones are."""
-        self.margins: Tensor = margins
-        """fp32 [batch, n_out]: the best logit less the second best."""
-
-    @property
-    def finite(self) -> Tensor:
-        """bool [batch]. False marks a request whose logits were NaN or infinite: don't use its drafts."""
-        return (self.margins + self.confidences).isfinite().all(1)
-
-    def cpu(self) -> "DraftOutput":
-        """Everything on the host, in one transfer."""
-        return self if self._packed.is_cpu else DraftOutput(self._packed.cpu(), *self.ids.shape)
+def _as_integers(request: Request) -> tuple[int, ...]:
+    """The temperature travels as its float64 bits."""
+    return *request[:-1], *struct.unpack("q", struct.pack("d", request.temperature))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..fused._types import CANDIDATES
 from ._errors import CheckpointError
 
 COMPACT_KEY = "dspark_compact"
@@ -74,7 +75,7 @@ class V41Config:
 
 # field: (config key, least value, greatest value)
 _INTEGERS = {
-    "vocab_size": ("vocab_size", 2, _MAX_SIZE),
+    "vocab_size": ("vocab_size", CANDIDATES, _MAX_SIZE),
     "hidden_size": ("hidden_size", 1, _MAX_SIZE),
     "target_layers": ("num_hidden_layers", 1, 4096),
     "max_positions": ("max_position_embeddings", 1, 1 << 31),
@@ -148,7 +149,7 @@ def _parse_compact(document: dict[str, Any], vocab_size: int) -> Compact:
     return Compact(
         _field(keys, "target", str),
         _field(keys, "embedding_tensor", str),
-        _integer(keys, "draft_vocab_size", 2, vocab_size),
+        _integer(keys, "draft_vocab_size", CANDIDATES, vocab_size),
     )
 
 

@@ -15,14 +15,16 @@ from ..fused._ops import select_ops
 from ..fused._types import KvFormat
 from . import _arguments as arguments
 from ._arguments import Indices, Taps, whole_number, whole_numbers
-from ._buffers import DraftOutput, Request, Rows
+from ._buffers import Request, Rows
 from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint, Weights
 from ._config import MAX_DEPTH
 from ._info import DrafterInfo
 from ._loading import require_room, showing_progress
+from ._output import DraftOutput
 from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, graph_keys
+from ._sampling import DraftSampling, with_sampling
 from ._self_check import check_kernels, check_replay
 from ._v41 import V41Model
 from ._windows import Windows
@@ -138,10 +140,13 @@ class Drafter:
         depths: Sequence[int] | None = None,
         n_outs: Sequence[int] | None = None,
         insert_rows: Sequence[int] = (8, 16, 32, 64, 128),
+        *,
+        sampled: bool = False,
     ) -> None:
         """Captures a graph per (batch, depth, n_out) and per insert size, adding to any earlier ones.
 
-        `depths` defaults to the trained block and one less, and `n_outs` to the depths. Windows are kept.
+        `depths` defaults to the trained block and one less, and `n_outs` to the depths. `sampled` captures
+        each key for sampled drafts as well. Windows are kept.
         """
         block = self._config.block_size
         depths = whole_numbers(
@@ -152,6 +157,7 @@ class Drafter:
             depths,
             whole_numbers("n_outs", depths if n_outs is None else n_outs, 1, MAX_DEPTH),
             whole_numbers("insert_rows", insert_rows, 1, _MAX_GRAPH_ROWS),
+            sampled,
         )
         with self._on_device():
             self._runner = self._new_runner({*keys, *self._runner.keys})
@@ -177,12 +183,17 @@ class Drafter:
         depth: int | None = None,
         n_out: int | None = None,
         context_start: Indices | None = None,
+        *,
+        sampling: Sequence[DraftSampling | None] | None = None,
     ) -> DraftOutput:
-        """Drafts for anchors that sit at `last_positions` + 1. `context_start` hides older rows."""
+        """Drafts for anchors that sit at `last_positions` + 1. `context_start` hides older rows.
+
+        `sampling` has an entry for each request; None, there or for the whole, drafts greedily.
+        """
         depth, n_out = self._checked_lengths(depth, n_out)
-        requests = self._clip(self._checked_requests(slots, anchors, last_positions, context_start))
+        requests = self._checked_requests(slots, anchors, last_positions, context_start, sampling)
         with self._on_device():
-            return self._runner.draft(requests, depth, n_out, Rows())
+            return self._runner.draft(self._clip(requests), depth, n_out, Rows(), sampling is not None)
 
     def step(
         self,
@@ -195,13 +206,14 @@ class Drafter:
         taps: Taps,
         depth: int | None = None,
         n_out: int | None = None,
+        sampling: Sequence[DraftSampling | None] | None = None,
     ) -> DraftOutput:
         """`insert`, then `draft`. A usual decode round takes one upload and one graph."""
         depth, n_out = self._checked_lengths(depth, n_out)
-        requests = self._checked_requests(slots, anchors, last_positions, None)
+        requests = self._checked_requests(slots, anchors, last_positions, None, sampling)
         rows = self._admit(tap_slots, tap_positions, taps)
         with self._on_device():
-            return self._runner.draft(self._clip(requests), depth, n_out, rows)
+            return self._runner.draft(self._clip(requests), depth, n_out, rows, sampling is not None)
 
     def trace(
         self,
@@ -293,10 +305,7 @@ class Drafter:
 
     def _clip(self, requests: list[Request]) -> list[Request]:
         start_of = self._windows.context_start
-        return [
-            Request(slot, max(start, start_of(slot, last)), last, anchor)
-            for slot, start, last, anchor in requests
-        ]
+        return [each._replace(start=max(each.start, start_of(each.slot, each.last))) for each in requests]
 
     def _context_rows(self, request: Request) -> Tensor:
         positions = request.last + torch.arange(1 - self._config.window, 1, device=self._device)
@@ -304,12 +313,17 @@ class Drafter:
         return torch.where(positions[:, None] >= request.start, rows, 0)
 
     def _checked_requests(
-        self, slots: Indices, anchors: Indices, last_positions: Indices, context_start: Indices | None
+        self,
+        slots: Indices,
+        anchors: Indices,
+        last_positions: Indices,
+        context_start: Indices | None,
+        sampling: Sequence[DraftSampling | None] | None = None,
     ) -> list[Request]:
         slots = self._checked_slots(slots)
         count, length = len(slots), self._info.max_model_len
         starts = [0] * count if context_start is None else context_start
-        return [
+        requests = [
             Request(*fields)
             for fields in zip(
                 slots,
@@ -319,6 +333,7 @@ class Drafter:
                 strict=True,
             )
         ]
+        return requests if sampling is None else with_sampling(requests, sampling)
 
     def _checked_slots(self, slots: Indices, count: int | None = None) -> list[int]:
         return whole_numbers("slots", slots, 0, self._info.slots - 1, count)

@@ -33,7 +33,9 @@ def component_of(name: str) -> str:
     ):
         if marker in name:
             return component
-    return {"embed": "embedding", "head": "head"}.get(name.partition(".")[0], "norms and mixes")
+    return {"embed": "embedding", "head": "head", DRAFT_TO_TARGET: "head"}.get(
+        name.partition(".")[0], "norms and mixes"
+    )
 
 
 def v41_layout(config: V41Config) -> Layout:

@@ -13,7 +13,7 @@ from ..exl3._reading import split_outputs
 from ..fused._ops import Ops
 from ..fused._types import MarkovHead, MarkovWeights
 from ._checkpoint import Weights
-from ._layout import EMBEDDING, EXPERT_MATRICES, component_of, expert_names
+from ._layout import DRAFT_TO_TARGET, EMBEDDING, EXPERT_MATRICES, component_of, expert_names
 
 _Part = TypeVar("_Part", bound=Tensor | Linear | ExpertBank | MarkovHead)
 Product = Callable[..., Tensor]
@@ -38,6 +38,10 @@ class Parts(Protocol):
     def expert_bank(self, prefix: str) -> Product: ...
 
     def markov_head(self, prefix: str) -> Callable[..., None]: ...
+
+    def markov_bias(self, prefix: str) -> Product: ...
+
+    def target_ids(self) -> Tensor | None: ...
 
 
 class LoadedParts:
@@ -94,6 +98,13 @@ class LoadedParts:
 
         return self._once(f"{prefix}.markov_head", build)
 
+    def markov_bias(self, prefix: str) -> Product:
+        return self.markov_head(prefix).bias
+
+    def target_ids(self) -> Tensor | None:
+        ids = self._weights.target_ids()
+        return None if ids is None else self._once(DRAFT_TO_TARGET, lambda: ids.to(self.device))
+
     def memory_table(self) -> dict[str, int]:
         table: Counter[str] = Counter()
         for name, part in self.built.items():
@@ -131,7 +142,7 @@ class WrappedParts:
     def __init__(self, inner: Parts, wrap: Wrapper) -> None:
         self._inner, self._wrap = inner, wrap
         self.device, self.dtype = inner.device, inner.dtype
-        self.tensor, self.embedding = inner.tensor, inner.embedding
+        self.tensor, self.embedding, self.target_ids = inner.tensor, inner.embedding, inner.target_ids
         names = (field.name for field in fields(Ops) if field.name not in ("name", "markov_head"))
         wrapped: dict[str, Any] = {name: self._op(name) for name in names}
         self.ops = replace(inner.ops, **wrapped)
@@ -147,6 +158,9 @@ class WrappedParts:
 
     def markov_head(self, prefix: str) -> Callable[..., None]:
         return self._part(f"{prefix}.markov_head", lambda parts: parts.markov_head(prefix))
+
+    def markov_bias(self, prefix: str) -> Product:
+        return self._part(f"{prefix}.markov_head.bias", lambda parts: parts.markov_bias(prefix))
 
     def _op(self, name: str) -> Callable[..., Any]:
         return self._part(name, lambda parts: getattr(parts.ops, name))

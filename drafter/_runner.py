@@ -1,15 +1,18 @@
 """Runs every step through static buffers, replaying a captured graph where one fits."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._buffers import DraftOutput, Inputs, Request, Rows, unpack_drafts
+from ._buffers import Inputs, Request, Rows
 from ._capture import Capturer, Step
 from ._config import MAX_DEPTH, V41Config
+from ._output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts
 from ._v41 import Observer, V41Model
 
 _EAGER_BATCH = 16
@@ -23,6 +26,7 @@ class GraphKey(NamedTuple):
     depth: int = 0
     n_out: int = 0
     insert_rows: int = 0
+    sampled: bool = False
 
 
 class Runner:
@@ -42,7 +46,9 @@ class Runner:
         batch = max([_EAGER_BATCH, *(key.batch for key in self.keys)])
         rows = max([_EAGER_ROWS, *(key.insert_rows for key in self.keys)])
         self.inputs = Inputs(batch, rows, config.tap_width, ring.shape[1] - 1, ring.device, ring.dtype)
-        self._outputs = torch.zeros(4 * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device)
+        self._outputs = torch.zeros(
+            planes(sampled=True) * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device
+        )
         self._insert_keys = [key for key in self.keys if not key.batch]
         self.graphs: dict[GraphKey, Step] = {}
         if self.keys:
@@ -62,11 +68,16 @@ class Runner:
             self.model.insert(
                 self._ring, inputs.tap_slots[:rows], inputs.tap_positions[:rows], inputs.taps[:rows]
             )
-        if batch:
-            context, out = inputs.context(batch), unpack_drafts(self._packed(key))
-            self.model.draft(
-                self._ring, context, inputs.anchors[:batch], self._last_position, key.depth, out, observe
+        if not batch:
+            return
+        packed = self._packed(key)
+        block = self._ring, inputs.context(batch), inputs.anchors[:batch], self._last_position, key.depth
+        if key.sampled:
+            self.model.sample(
+                *block, unpack_drafts(packed), inputs.controls(batch), unpack_candidates(packed)
             )
+        else:
+            self.model.draft(*block, unpack_drafts(packed), observe)
 
     def insert(self, rows: Rows) -> None:
         count = len(rows.slots)
@@ -80,20 +91,24 @@ class Runner:
             fitting = (key for key in self._insert_keys if key.insert_rows >= count)
             self._run(next(fitting, GraphKey(insert_rows=count)), (), rows)
 
-    def draft(self, requests: Sequence[Request], depth: int, n_out: int, rows: Rows) -> DraftOutput:
+    def draft(
+        self, requests: Sequence[Request], depth: int, n_out: int, rows: Rows, sampled: bool
+    ) -> DraftOutput:
         """Inserts `rows` first: in the same graph, if they fit."""
         if not requests:
             self.insert(rows)
-            return self.output(GraphKey(0, depth, n_out), 0, n_out)
-        usable = [key for key in self.keys if key.depth == depth and key.n_out >= n_out]
+            return self.output(GraphKey(0, depth, n_out, 0, sampled), 0, n_out)
+        usable = [
+            key for key in self.keys if (key.depth, key.sampled) == (depth, sampled) and key.n_out >= n_out
+        ]
         limit = usable[-1].batch if usable else self.inputs.batch
         if len(requests) > limit:
             self.insert(rows)
             chunks = (requests[start : start + limit] for start in range(0, len(requests), limit))
-            return _join([self.draft(chunk, depth, n_out, Rows()) for chunk in chunks])
+            return join_outputs([self.draft(chunk, depth, n_out, Rows(), sampled) for chunk in chunks])
 
         count = len(rows.slots)
-        exact = GraphKey(len(requests), depth, n_out)
+        exact = GraphKey(len(requests), depth, n_out, 0, sampled)
         key = next((key for key in usable if key.batch >= len(requests)), exact)
         joint = next((k for k in usable if k[:3] == key[:3] and k.insert_rows >= count), None)
         if joint is None:
@@ -115,26 +130,21 @@ class Runner:
             self.run_eagerly(key)
 
     def _packed(self, key: GraphKey) -> Tensor:
-        return self._outputs[: 4 * key.batch * key.n_out].view(4, key.batch, key.n_out)
-
-
-def _join(outputs: Sequence[DraftOutput]) -> DraftOutput:
-    ids = torch.cat([output.ids for output in outputs])
-    joined = DraftOutput(ids.new_empty((4, *ids.shape), dtype=torch.int32), *ids.shape)
-    joined.ids.copy_(ids)
-    joined.confidences.copy_(torch.cat([output.confidences for output in outputs]))
-    joined.margins.copy_(torch.cat([output.margins for output in outputs]))
-    return joined
+        shape = planes(key.sampled), key.batch, key.n_out
+        return self._outputs[: math.prod(shape)].view(shape)
 
 
 def graph_keys(
-    batch_sizes: Sequence[int], depths: Sequence[int], n_outs: Sequence[int], insert_rows: Sequence[int]
+    batch_sizes: Sequence[int],
+    depths: Sequence[int],
+    n_outs: Sequence[int],
+    insert_rows: Sequence[int],
+    sampled: bool = False,
 ) -> set[GraphKey]:
     """A graph per row bucket, and two per (batch, depth, n_out): the draft, and a whole decode round."""
     keys = {GraphKey(insert_rows=rows) for rows in insert_rows}
-    for batch in batch_sizes:
-        round_rows = batch * (max(depths, default=0) + 1)  # every draft accepted, and the anchor
-        for depth in depths:
-            for n_out in [n_out for n_out in n_outs if n_out <= depth] or [depth]:
-                keys |= {GraphKey(batch, depth, n_out), GraphKey(batch, depth, n_out, round_rows)}
+    for batch, depth, drawn in product(batch_sizes, depths, {False, sampled}):
+        round_rows = batch * (max(depths) + 1)  # every draft accepted, and the anchor
+        for n_out in [n_out for n_out in n_outs if n_out <= depth] or [depth]:
+            keys |= {GraphKey(batch, depth, n_out, rows, drawn) for rows in (0, round_rows)}
     return keys

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..exl3._reference import ReferenceBackend
 from ..fused._ops import REFERENCE_OPS
-from ..fused._types import Context, Drafts, KvFormat
-from ._buffers import Request, Rows, unpack_drafts
+from ..fused._types import Context, Drafts, KvFormat, SamplingControls
+from ._buffers import Request, Rows
 from ._checkpoint import Weights
 from ._config import V41Config
 from ._errors import SelfCheckError
 from ._layout import expert_names
+from ._output import planes, unpack_candidates, unpack_drafts
 from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ._runner import GraphKey, Runner
 from ._v41 import V41Model
@@ -72,9 +73,12 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
     """Runs one insert and draft, with each op and product beside its reference. Gives each one's worst."""
     config, device, dtype = weights.config, parts.device, parts.dtype
     errors: dict[str, float] = {}
+    settled: set[str] = set()
 
     def paired(name: str, fast: Product, pick: Callable[[Parts], Product]) -> Product:
         def run(*args: Any) -> Any:
+            if name in settled:
+                return fast(*args)
             # Built for this call and then dropped, so only one reference part is resident at a time.
             reference = pick(
                 _ReferenceParts(weights, ReferenceBackend(device, dtype), REFERENCE_OPS, device, dtype)
@@ -92,8 +96,13 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
     positions = _PROBE_POSITION + torch.arange(rows, device=device)
     model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
     context = Context(torch.ones_like(positions[:1]), positions[:1].clone(), positions[-1:].clone())
-    out = unpack_drafts(torch.zeros(4, 1, depth, dtype=torch.int32, device=device))
-    model.draft(ring, context, context.slots * (config.vocab_size // 2), context.lasts + depth, depth, out)
+    block = ring, context, context.slots * (config.vocab_size // 2), context.lasts + depth, depth
+    packed = torch.zeros(planes(sampled=True), 1, depth, dtype=torch.int32, device=device)
+    model.draft(*block, unpack_drafts(packed))
+    # Sampling repeats the block, and the products' references are slow.
+    settled.update(errors.keys() - vars(REFERENCE_OPS).keys())
+    controls = SamplingControls(context.lasts, 20 * context.slots, context.slots.double())
+    model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed))
 
     def limit(name: str) -> float:
         return _RECORD_LIMIT if name in _RECORD_OPS and kv_format != "none" else _LIMITS[dtype]
@@ -109,13 +118,16 @@ def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
         count = min(key.insert_rows, config.window)
         rows = Rows([scratch] * count, range(count), [_probe_taps(count, config)])
         # The padding rows all write cell 0, in no fixed order, so it is left out.
-        requests = [Request(scratch, 1, count - 1, index % config.vocab_size) for index in range(key.batch)]
+        requests = [
+            Request(scratch, 1, count - 1, index % config.vocab_size, index, 20, 1.0)
+            for index in range(key.batch)
+        ]
         ring[:, scratch] = 0
         runner.inputs.fill(requests, rows)
         runner.clear_outputs()
         run()
         out = runner.output(key, key.batch, key.n_out)
-        return ring[:, scratch, 1:].clone(), out.ids, out.confidences, out.margins
+        return ring[:, scratch, 1:].clone(), *out._fields
 
     for key, replay in runner.graphs.items():
         if getattr(replay, "func", None) == runner.run_eagerly:

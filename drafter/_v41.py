@@ -1,12 +1,11 @@
 """The maths of DeepSeek-V4.1's drafter. It knows nothing of graphs, sockets or back ends."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..fused._types import Context, Drafts, KvFormat, KvRecord, MixSite, Norm
+from ..fused._types import Context, Drafts, Draw, KvFormat, KvRecord, MixSite, Norm, SamplingControls
 from ._config import V41Config
 from ._parts import Parts
 
@@ -90,7 +89,9 @@ class V41Model:
         self._stages = [_Stage(index, config, parts, self.record) for index in range(config.stages)]
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)
         self.head = parts.linear("head")
-        self._markov_head: Any = parts.markov_head(prefixes[-1])
+        self._markov_head = parts.markov_head(prefixes[-1])
+        self._markov_bias = parts.markov_bias(prefixes[-1])
+        self._target_ids = parts.target_ids()
 
     def main_x(self, taps: Tensor) -> Tensor:
         projected = self._main_projection(self._ops.prescale_taps(taps))
@@ -146,6 +147,36 @@ class V41Model:
         observe("base_logits", base)
         self._markov_head(base, hidden, anchors, out)
 
+    def sample(
+        self,
+        ring: Tensor,
+        context: Context,
+        anchors: Tensor,
+        last_position: Tensor,
+        depth: int,
+        out: Drafts,
+        controls: SamplingControls,
+        candidates: tuple[Tensor, Tensor],
+    ) -> None:
+        """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
+        hidden, normed = self.run_block(ring, context, anchors, last_position, depth, out.ids.shape[1])
+        base = self.head(normed)
+        blocks = base.unflatten(0, out.ids.shape)
+        tokens, draws = [anchors], list[Draw]()
+        for row in range(blocks.shape[1]):
+            bias = self._markov_bias(tokens[-1])
+            draws.append(
+                self._ops.sample_draft(
+                    blocks, bias, row, controls, context.lasts, self._target_ids, self._dtype
+                )
+            )
+            tokens.append(draws[-1].picks)
+        # With every row's predecessor known, one greedy position over all rows gives confidences and margins.
+        rows = Drafts(*(field.view(-1, 1) for field in out))
+        self._markov_head(base, hidden, torch.stack(tokens[:-1], 1).flatten(), rows)
+        for field, per_row in zip((out.ids, *candidates), zip(*draws, strict=True), strict=True):
+            torch.stack(per_row, 1, out=field)
+
     def biased_logits(self, base: Tensor, tokens_before: Tensor) -> Tensor:
-        """The logits that the Markov head picked from. The step itself never writes them out."""
-        return (base.to(self._dtype) + self._markov_head.bias(tokens_before).to(self._dtype)).float()
+        """The logits that the Markov head picked from. A step never writes them out."""
+        return (base.to(self._dtype) + self._markov_bias(tokens_before).to(self._dtype)).float()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._reference import attention, kv, markov, norms, routing, streams
-from ._types import MarkovHead, Streams
+from ._reference import attention, kv, markov, norms, routing, sampling, streams
+from ._types import Draw, MarkovHead, Streams
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Ops:
     attend: Callable[..., Tensor]
     route: Callable[..., tuple[Tensor, Tensor]]
     close_block: Callable[..., tuple[Tensor, Tensor]]
+    sample_draft: Callable[..., Draw]
     markov_head: Callable[..., MarkovHead]
 
 
@@ -37,6 +38,7 @@ REFERENCE_OPS = Ops(
     attend=attention.attend,
     route=routing.route,
     close_block=streams.close_block,
+    sample_draft=sampling.sample_draft,
     markov_head=markov.MarkovHead,
 )
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 KvFormat = Literal["v4", "v41", "none"]
+CANDIDATES = 32  # the most tokens that a sampled draft is drawn from
 
 
 class Streams(NamedTuple):
@@ -62,6 +63,20 @@ class Drafts(NamedTuple):
     margins: Tensor  # fp32 [B, n_out]
 
 
+class SamplingControls(NamedTuple):
+    seeds: Tensor  # [B]
+    top_ks: Tensor  # [B], from 1 to CANDIDATES
+    temperatures: Tensor  # float64 [B], positive
+
+
+class Draw(NamedTuple):
+    """One block row's sampled drafts and what they were drawn from, in target ids."""
+
+    picks: Tensor  # [B]
+    candidate_ids: Tensor  # [B, CANDIDATES]
+    probabilities: Tensor  # fp32 [B, CANDIDATES], zero past top_k
+
+
 @dataclass(frozen=True)
 class MarkovWeights:
     """On the CPU, in the checkpoint's float dtypes."""
@@ -84,7 +99,7 @@ class MarkovHead(Protocol):
     def cache_nbytes(self) -> int: ...
 
     def bias(self, tokens: Tensor) -> Tensor:
-        """[n] target ids to their fp32 [n, N] bias rows. For diagnostics, not for the step."""
+        """[n] target ids to their fp32 [n, N] bias rows. Greedy steps never need them whole."""
 
     def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
         """Fills `out` from fp32 logits [B * n_out, N] and activation states [B * n_out, H].

@@ -62,10 +62,10 @@ def _checks(
 
     config = weights.config
     if device.type == "cuda":
-        drafter.capture(batch_sizes=(1, 4), depths=(config.block_size,), insert_rows=(8, 128))
+        drafter.capture(batch_sizes=(1, 4), depths=(config.block_size,), insert_rows=(8, 128), sampled=True)
         runner, name = drafter._runner, "CUDA graphs against eager"
     else:
-        keys = graph_keys((1, 2), (config.block_size,), (config.block_size,), (8,))
+        keys = graph_keys((1, 2), (config.block_size,), (config.block_size,), (8,), sampled=True)
         runner = Runner(drafter._model, config, drafter._ring, drafter._last_position, keys, record)
         name = "recorded steps against eager"
     try:

@@ -1,7 +1,7 @@
 """Each op as Triton kernels. The module of the same name under `_reference` defines its result."""
 
 from .._ops import Ops
-from . import attention, kv, markov, norms, routing, streams
+from . import attention, kv, markov, norms, routing, sampling, streams
 
 TRITON_OPS = Ops(
     name="triton",
@@ -14,5 +14,6 @@ TRITON_OPS = Ops(
     attend=attention.attend,
     route=routing.route,
     close_block=streams.close_block,
+    sample_draft=sampling.sample_draft,
     markov_head=markov.MarkovHead,
 )

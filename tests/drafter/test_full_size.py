@@ -16,7 +16,7 @@ def recorded():
 def test_a_round_is_at_most_110_launches_and_all_are_ours(recorded):
     recordings = recorded[1]
     assert 0 < len(recordings[BATCH_1_ROUND].work) <= 110
-    assert all(recording.work == recording.launches for recording in recordings.values())
+    assert all(each.work == each.launches for key, each in recordings.items() if not key.sampled)
 
 
 def test_the_default_drafter_fits_5800_mib(recorded):

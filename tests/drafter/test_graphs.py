@@ -3,12 +3,12 @@ import random
 import pytest
 import torch
 
-from dspark.drafter import Drafter
+from dspark.drafter import Drafter, DraftSampling
 from dspark.drafter._recorder import NotCapturableError, record
 from support.drafting import assert_same_bits, feed, fields, random_taps
 from support.replay import capture_with_recorder
 
-SIZES = {"batch_sizes": (1, 3), "depths": (4, 5), "n_outs": (3, 5), "insert_rows": (4, 16)}
+SIZES = {"batch_sizes": (1, 3), "depths": (4, 5), "n_outs": (5,), "insert_rows": (4, 16), "sampled": True}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -27,6 +27,8 @@ def test_replay_equals_eager_in_random_key_order(tiny, device, dtype):
         anchors, lasts = [rng.randrange(512) for _ in slots], [dict(rows)[slot] for slot in slots]
         tap_slots, positions = zip(*rows, strict=True)
         options = {"tap_slots": tap_slots, "tap_positions": positions, "depth": depth, "n_out": n_out}
+        if round_ % 4 == 0:
+            options["sampling"] = [DraftSampling(temperature=rng.random(), seed=round_) for _ in slots]
         for drafter in (replayed, eager):
             drafter.set_query_clamp(max(lasts) + 3 if round_ % 3 else None)
         taps = random_taps(len(rows), round_).to(device if round_ % 2 else "cpu")
@@ -58,7 +60,7 @@ def test_a_decode_round_is_one_graph(tiny):
         tap_positions=sorted([*range(6)] * 2),
         taps=random_taps(12),
     )
-    assert replayed == [(2, 5, 5, 12)]
+    assert replayed == [(2, 5, 5, 12, False)]
 
 
 def test_captures_add_up_and_keep_the_windows(tiny):

@@ -58,6 +58,7 @@ def test_a_wrong_markov_head_is_named(tiny, field):
         sound(base, hidden, anchors, out)
         getattr(out, field)[:, -1] += 1
 
+    spoiled.bias = sound.bias
     drafter._parts.built["mtp.1.markov_head"] = spoiled
     with pytest.raises(SelfCheckError, match="markov_head is off by"):
         drafter.self_check()

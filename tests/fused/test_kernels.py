@@ -11,7 +11,9 @@ HERE = Path(__file__).parent
 
 @on_each_device
 def test_each_op_alone(kernel_device):
-    modules = [HERE / f"interpreted_{name}.py" for name in ("rows", "streams", "attention", "markov")]
+    modules = [
+        HERE / f"interpreted_{name}.py" for name in ("rows", "streams", "attention", "markov", "sampling")
+    ]
     run_kernel_tests(*modules, device=kernel_device)
 
 

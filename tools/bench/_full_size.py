@@ -19,7 +19,7 @@ BATCH_1_ROUND = GraphKey(batch=1, depth=5, n_out=5, insert_rows=6)
 def record_default_graphs() -> tuple[Drafter, dict[GraphKey, Recording]]:
     device, dtype = torch.device("meta"), torch.bfloat16
     drafter = Drafter(SyntheticWeights(V41_FLASH, meta=True), TritonBackend(device, dtype), device, dtype)
-    drafter.capture()
+    drafter.capture(sampled=True)
     runner = drafter._runner
     return drafter, {key: record(partial(runner.run_eagerly, key), run_launches=False) for key in runner.keys}
 

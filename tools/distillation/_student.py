@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -111,8 +112,13 @@ class Student:
         return bank
 
     def markov_head(self, prefix: str) -> Callable[..., None]:
-        """Training is fed the true tokens, so `forward` applies the head to all rows at once."""
-        return lambda *args: None
+        return _teacher_forced_only
+
+    def markov_bias(self, prefix: str) -> Product:
+        return _teacher_forced_only
+
+    def target_ids(self) -> Tensor:
+        return self._target_ids
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits [B, depth, draft vocabulary] and confidence logits [B, depth]."""
@@ -159,6 +165,10 @@ class Student:
         name = f"{self._last}.markov_head.{side}"
         mapped = linear(self._token_features[draft_ids], self.tensor(f"{name}.from_features").to(self.dtype))
         return mapped + self.tensor(f"{name}.weight")[draft_ids].to(self.dtype)
+
+
+def _teacher_forced_only(*args: Tensor) -> NoReturn:
+    raise TypeError("a student doesn't draft: `forward` applies its Markov head to the true tokens")
 
 
 def _initial(name: str, shape: tuple[int, ...], config: V41Config) -> Tensor:
