@@ -1,5 +1,6 @@
 """The engine's handle on one sidecar, or on several replicas of it."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import inf
@@ -24,21 +25,21 @@ _OTHER_REPLICAS_GRACE = 0.1
 class Pending:
     """A submitted call. Its deadline runs from `submit`, but a reply in by `collect` still counts."""
 
-    __slots__ = ("_call", "_dispatcher")
+    __slots__ = ("_call", "_client")
 
-    def __init__(self, dispatcher: Dispatcher, call: Call) -> None:
-        self._dispatcher, self._call = dispatcher, call
+    def __init__(self, client: "Client", call: Call) -> None:
+        self._client, self._call = client, call
 
     def done(self) -> bool:
         """Whether `collect` would return at once. It never waits."""
         if self._call.remaining:
-            _catch_up(self._dispatcher, self._call.timeout)
+            _catch_up(self._client._dispatcher, self._call.timeout)
         return not self._call.remaining
 
     def collect(self) -> list[Draft]:
         """One draft for each step, in order. It waits at most until the call's deadline."""
         self.done()
-        return _wait_for(self._dispatcher, self._call)
+        return _wait_for(self._client._dispatcher, self._call)
 
 
 class Client:
@@ -67,6 +68,8 @@ class Client:
             raise ValueError(f"resend_bytes must not be negative, but is {resend_bytes}")
         keys = read_client_keys(server_key, client_key)
         self._dispatcher = Dispatcher(parsed, keys, _seconds(timeout), resend_bytes)
+        # The garbage collector could finalise the context first, which would wait for the sockets forever.
+        weakref.finalize(self, self._dispatcher.close).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -150,7 +153,7 @@ class Client:
         """`step` without the wait. Any number may be pending; each request's steps run in order."""
         dispatcher = self._open_dispatcher()
         timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
-        return Pending(dispatcher, self._start(steps, depth, n_out, margins, timeout, None))
+        return Pending(self, self._start(steps, depth, n_out, margins, timeout, None))
 
     def release(self, *request_ids: str) -> None:
         """Frees the requests' slots and windows, after their pending steps. It never waits."""
@@ -160,8 +163,7 @@ class Client:
 
     def close(self) -> None:
         """Releases every request."""
-        if self._dispatcher.links:
-            self._dispatcher.close()
+        self._dispatcher.close()
 
     def _open_dispatcher(self) -> Dispatcher:
         if not self._dispatcher.links:

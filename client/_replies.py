@@ -79,7 +79,7 @@ def read_draft(
     return Draft(status, ids, confidences, gaps)
 
 
-def _all_within(values: Any, kind: type, lowest: float, highest: float) -> bool:
+def _all_within(values: Any, kind: Any, lowest: float, highest: float) -> bool:
     if type(values) is not list:
         return False
     for value in values:  # noqa: SIM110 (a generator doubles the cost, on every reply)

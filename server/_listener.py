@@ -5,6 +5,7 @@ import logging
 import os
 import socket as sockets
 import stat
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import monotonic
@@ -67,6 +68,8 @@ class Listener:
             self.socket.ipv6 = parsed.is_ipv6
             self.endpoint = self._bind(parsed)
             self._cleanup = self._cleanup.pop_all()
+        # The garbage collector could finalise the context first, which would wait for the socket forever.
+        weakref.finalize(self, self._cleanup.close).atexit = False
 
     def close(self) -> None:
         self._cleanup.close()

@@ -70,7 +70,7 @@ class Monitor:
         Thread(target=self._http.serve_forever, args=(0.2,), name="dspark-monitor", daemon=True).start()
 
     def watch(self, server: Server) -> None:
-        self._registry.register(server._metrics)  # type: ignore[arg-type]
+        self._registry.register(server._metrics)
         self._server = server
 
     def close(self) -> None:

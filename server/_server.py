@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from math import inf
+from threading import Lock
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -73,6 +74,7 @@ class Server:
         self._quiet_until: dict[Status, float] = {}
         self._ticked_at = inf
         self._is_stopping = False
+        self._socket_lock = Lock()
         self._listener = Listener(endpoint, self._limits, key=key, allow=allow, insecure=insecure)
         self._socket = self._listener.socket
         self._socket.rcvtimeo = round(1000 * _TICK)
@@ -87,9 +89,10 @@ class Server:
     def serve_forever(self) -> None:
         """Serves until `stop`, then closes. Raises `DeviceFault` if the drafter fails."""
         try:
-            self._ticked_at = monotonic()
-            while not self._is_stopping:
-                self._turn()
+            with self._socket_lock:
+                self._ticked_at = monotonic()
+                while not self._is_stopping:
+                    self._turn()
         finally:
             self.close()
 
@@ -98,9 +101,10 @@ class Server:
         self._is_stopping = True
 
     def close(self) -> None:
-        """Unbinds a server that is not serving. `serve_forever` does this by itself."""
+        """Stops, waits for the loop if another thread runs it, and unbinds."""
         self._is_stopping = True
-        self._listener.close()
+        with self._socket_lock:
+            self._listener.close()
 
     def _turn(self) -> None:
         if self._receive(NO_WAIT if self._waiting else 0):

@@ -134,7 +134,7 @@ def command(
         exl3_backend=exl3_backend.value,
         markov_cache_mib=markov_cache_mib,
         self_check=self_check,
-        key=key and str(key),
+        key=None if key is None else str(key),
         allow=[str(path) for path in allow or ()],
         insecure=insecure,
         idle_timeout=idle_timeout,

@@ -1,5 +1,6 @@
 """The client against a healthy server."""
 
+import gc
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import torch
 from dspark.client import Client, Limits, Step
 from dspark.client._protocol import TAP_FORMATS
 from support.fake_drafter import VOCAB, WINDOW, FakeDrafter, Sequence, WindowModel, random_taps
-from support.sidecar import PATIENCE, ThreadSidecar
+from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 
 TAPS = random_taps(6)
 TENSOR = torch.from_numpy(TAPS)
@@ -192,3 +193,12 @@ def test_a_closed_client_answers_what_was_pending_and_takes_no_more(client, rela
     assert [draft.status for draft in pending.collect()] == ["unavailable"]
     with pytest.raises(ValueError, match="closed"):
         client.step([])
+
+
+def test_a_forgotten_client_frees_its_slots(sidecar):
+    cycle = [Client(sidecar.endpoint, PATIENCE)]
+    cycle.append(cycle)
+    assert Sequence("a").step(cycle[0]) == "ok"
+    del cycle
+    gc.collect()
+    wait_until(lambda: not sidecar.server._sessions.slots_used, timeout=20)  # sooner than it would expire

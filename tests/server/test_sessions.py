@@ -1,5 +1,6 @@
 """Sharing a server: slots, bad entries and expiry."""
 
+import gc
 import logging
 import threading
 from contextlib import ExitStack
@@ -8,9 +9,9 @@ import numpy as np
 import pytest
 
 from dspark.client import Limits
-from dspark.server import DeviceFault
+from dspark.server import DeviceFault, Server
 from support.fake_drafter import VOCAB, FakeDrafter, WindowModel, random_taps
-from support.sidecar import PATIENCE, ThreadSidecar, wait_until
+from support.sidecar import ANY_PORT, PATIENCE, ThreadSidecar, wait_until
 from support.wire import RawClient, entry
 
 TAPS = random_taps(4)
@@ -152,3 +153,18 @@ def test_request_names_stay_text_in_logs(client, caplog):
     client.step(entry("a\nERROR forged \x1b[31m%s", TAPS, 0, open=True))
     [message] = [message for message in caplog.messages if "forged" in message]
     assert message.isprintable()
+
+
+def test_a_server_can_be_closed_from_another_thread_or_forgotten():
+    with Server(FakeDrafter(), ANY_PORT) as server, RawClient(server.endpoint, hello=False) as client:
+        thread = threading.Thread(target=server.serve_forever)
+        thread.start()
+        client.hello()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+    cycle = [Server(FakeDrafter(), server.endpoint)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    Server(FakeDrafter(), server.endpoint).close()

@@ -42,7 +42,7 @@ def _compare(taps: torch.Tensor, rounds: int, server: str, echo: str) -> dict[st
         while len(times["dspark"]) < _BLOCK + rounds:
             for name, exchange in exchanges.items():
                 times[name] += [exchange() for _ in range(_BLOCK)]
-    figures = {}
+    figures: dict[str, float] = {}
     for name, seconds in times.items():
         median, tail = np.percentile(seconds[_BLOCK : _BLOCK + rounds], [50, 99]) * 1e6
         figures |= {f"{name}_us": float(median), f"{name}_p99_us": float(tail)}
