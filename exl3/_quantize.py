@@ -130,13 +130,22 @@ def _band(tiles: Tensor) -> Tensor:
 def _best_gain(tiles: Tensor, bits: float, codebook: Codebook, generator: torch.Generator) -> float:
     """The global scale with the least error on a sample: a coarse grid, a fine one, then a parabola."""
 
-    def errors(gains: Tensor, sample: Tensor) -> Tensor:
-        scales = (gains * CODEBOOK_RMS[codebook])[:, None, None]
-        states = nearest_states((scales * sample).flatten(0, 1), bits, codebook)
-        decoded = codebook_values(codebook)[states].view(len(gains), -1, 256) / scales
-        return (decoded - sample).square().sum((1, 2))
-
     filled = tiles.any(1).nonzero().flatten()
+    values = codebook_values(codebook).float()
+    lowest, highest = values.aminmax()
+    tails = tiles[tiles.abs() > 1.5]  # no gain on the grids clips anything smaller
+
+    def errors(gains: Tensor, sample: Tensor) -> Tensor:
+        scales = (gains * CODEBOOK_RMS[codebook])[:, None]
+        targets = (scales * sample.flatten()).clamp(lowest, highest)
+        decoded = values[nearest_states(targets.view(-1, 256), bits, codebook)].view_as(targets)
+        # Clipping is rare but decides the high rates, so it is summed over every tile, not the sample.
+        clipping = [
+            (scaled - scaled.clamp(lowest, highest)).square().sum() for scaled in (s * tails for s in scales)
+        ]
+        per_tile = (decoded - targets).square().sum(1) / len(sample) + torch.stack(clipping) / len(filled)
+        return per_tile / scales.flatten().square()
+
     if not len(filled):
         return 1.0
     count = min(max(len(filled) // 64, 16), 128)

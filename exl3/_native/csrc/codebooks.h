@@ -17,7 +17,8 @@ struct Mul1 {
     INLINE F32 operator()(U32 states) const {
         const F32 sums = F32(add_bytes(U32(splat(0x1p23f)), states * kMul1Multiplier));  // 2^23 + byte sum
         constexpr float kShift = 0x1p23f * kMul1Step + kMul1Offset;                      // exact
-        if constexpr (kLanes == 4) return round_to_half((sums - 0x1p23f) * kMul1Step - kMul1Offset);  // no FMA
+        if constexpr (kLanes == 4)
+            return round_to_half((sums - 0x1p23f) * kMul1Step - kMul1Offset);  // no FMA
         // With FMA, 8192 x comes first and x itself is never needed.
         const F32 shifter = multiply_add(sums, splat(8192 * kMul1Step), splat(-8192 * kShift));
         return multiply_add(shifter, splat(0x1p-13f), shifter) - shifter;
@@ -29,7 +30,8 @@ struct HalfSum {
     uint32_t multiplier, increment;
 
     explicit HalfSum(Kind kind)
-        : multiplier(kind == Kind::Mcg ? 0xCBAC1FED : 89226354), increment(kind == Kind::Mcg ? 0 : 64248484) {}
+        : multiplier(kind == Kind::Mcg ? 0xCBAC1FED : 89226354),
+          increment(kind == Kind::Mcg ? 0 : 64248484) {}
 
     // The masked bits never reach the top of the exponent, so widening is a shift and a constant.
     static INLINE F32 top_half(U32 hash) { return F32((U32(I32(hash) >> 3) & 0x81FFE000) ^ 0x3F6C0000); }
@@ -52,7 +54,8 @@ struct Exact {
 
     // Adds inputs 2 * pair and 2 * pair + 1 of each row.
     template <int Rows, int Columns>
-    INLINE void add(const Pair (&states)[Columns], const Staged* x, int64_t pair, Sum (&sums)[Rows][Columns]) const {
+    INLINE void add(const Pair (&states)[Columns], const Staged* x, int64_t pair,
+                    Sum (&sums)[Rows][Columns]) const {
         UNROLL for (int i = 0; i < 2; ++i) {
             F32 weights[Columns];
             UNROLL for (int c = 0; c < Columns; ++c)
@@ -78,9 +81,11 @@ struct Mul1Integer {
     }
 
     template <int Rows, int Columns>
-    INLINE void add(const Pair (&states)[Columns], const Staged* x, int64_t pair, Sum (&sums)[Rows][Columns]) const {
+    INLINE void add(const Pair (&states)[Columns], const Staged* x, int64_t pair,
+                    Sum (&sums)[Rows][Columns]) const {
         U32 weights[Columns];
-        UNROLL for (int c = 0; c < Columns; ++c) weights[c] = paired_byte_sums(states[c], kMul1Multiplier);
+        UNROLL for (int c = 0; c < Columns; ++c)
+            weights[c] = paired_byte_sums(states[c], kMul1Multiplier);
         UNROLL for (int r = 0; r < Rows; ++r) {
             UNROLL for (int c = 0; c < Columns; ++c)
                 sums[r][c] = add_pair_products(sums[r][c], weights[c], x[r].integer.pairs[pair]);
@@ -95,7 +100,8 @@ struct Mul1Integer {
             peaks = magnitudes > peaks ? magnitudes : peaks;
         }
         int32_t peak_bits = 0;
-        for (int lane = 0; lane < kLanes; ++lane) peak_bits = peaks[lane] > peak_bits ? peaks[lane] : peak_bits;
+        for (int lane = 0; lane < kLanes; ++lane)
+            peak_bits = peaks[lane] > peak_bits ? peaks[lane] : peak_bits;
         const float peak = load<float>(&peak_bits);
 
         alignas(64) int16_t levels[kBlock];

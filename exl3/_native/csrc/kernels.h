@@ -28,17 +28,24 @@ void stage(const Matrix& matrix, int64_t block, const Block& x, Staged& out) {
 void multiply(const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
     __builtin_memset(out, 0, rows * sizeof(Block));
     switch (matrix.kind) {
-        case Kind::Float32: return multiply_plain<Float32>(matrix, block, x, rows, out);
-        case Kind::Float16: return multiply_plain<Float16>(matrix, block, x, rows, out);
-        case Kind::BFloat16: return multiply_plain<BFloat16>(matrix, block, x, rows, out);
-        case Kind::Fp8: return multiply_plain<Fp8>(matrix, block, x, rows, out);
+        case Kind::Float32:
+            return multiply_plain<Float32>(matrix, block, x, rows, out);
+        case Kind::Float16:
+            return multiply_plain<Float16>(matrix, block, x, rows, out);
+        case Kind::BFloat16:
+            return multiply_plain<BFloat16>(matrix, block, x, rows, out);
+        case Kind::Fp8:
+            return multiply_plain<Fp8>(matrix, block, x, rows, out);
         case Kind::ThreeInst:
-        case Kind::Mcg: return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows, out);
+        case Kind::Mcg:
+            return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows,
+                                    out);
         case Kind::Mul1Integer:
 #ifdef INTEGER_PRODUCTS
             return multiply_trellis(kernels_for<Mul1Integer>(matrix.half_bits), matrix, block, x, rows, out);
 #endif
-        case Kind::Mul1: return multiply_trellis(kernels_for<Exact<Mul1>>(matrix.half_bits), matrix, block, x, rows, out);
+        case Kind::Mul1:
+            return multiply_trellis(kernels_for<Exact<Mul1>>(matrix.half_bits), matrix, block, x, rows, out);
     }
 }
 
@@ -51,7 +58,8 @@ void relax_nodes(const Relaxation step) {
     const float* values = step.values;
     for (int node = 0; node < nodes; node += kNodeRun) {
         F32 best[kVectors];
-        UNROLL for (F32& cost : best) cost = splat(__builtin_inff());
+        UNROLL for (F32& cost : best)
+            cost = splat(__builtin_inff());
         for (int state = node; state < 1 << 16; state += nodes, values += kNodeRun) {
             const float* costs = step.before + (state >> step.new_bits);
             UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -61,7 +69,8 @@ void relax_nodes(const Relaxation step) {
                 best[v] = smaller(multiply_add(error, error, before), best[v]);
             }
         }
-        UNROLL for (int v = 0; v < kVectors; ++v) store(step.after + node + v * kLanes, best[v]);
+        UNROLL for (int v = 0; v < kVectors; ++v)
+            store(step.after + node + v * kLanes, best[v]);
     }
 }
 

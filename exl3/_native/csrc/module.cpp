@@ -1,4 +1,5 @@
-// The Python module. It takes raw addresses, which its callers have checked; _kernels.pyi names the arguments.
+// The Python module. It takes raw addresses, which its callers have checked; _kernels.pyi names the
+// arguments.
 #include <Python.h>
 
 #include <new>
@@ -69,8 +70,8 @@ PyObject* call_linear(PyObject*, PyObject* arguments) {
     Where where;
     int count, grouped;
     long long matrices, x, kind, rows, stride, out;
-    if (!PyArg_ParseTuple(arguments, "(iiL)Lip(LLLL)L", &where.tier, &where.threads, &where.openmp, &matrices, &count,
-                          &grouped, &x, &kind, &rows, &stride, &out))
+    if (!PyArg_ParseTuple(arguments, "(iiL)Lip(LLLL)L", &where.tier, &where.threads, &where.openmp, &matrices,
+                          &count, &grouped, &x, &kind, &rows, &stride, &out))
         return nullptr;
     return run_without_gil(where, [&](const Tier& tier, Team team) {
         linear(tier, team, at<Matrix>(matrices), count, grouped, {at<uint8_t>(x), Kind(kind), rows, stride},
@@ -82,12 +83,13 @@ PyObject* call_expert_bank(PyObject*, PyObject* arguments) {
     Where where;
     float limit;
     long long experts, routed, x, kind, rows, stride, ids, weights, top_k, out;
-    if (!PyArg_ParseTuple(arguments, "(iiL)LLf(LLLL)(LLL)L", &where.tier, &where.threads, &where.openmp, &experts,
-                          &routed, &limit, &x, &kind, &rows, &stride, &ids, &weights, &top_k, &out))
+    if (!PyArg_ParseTuple(arguments, "(iiL)LLf(LLLL)(LLL)L", &where.tier, &where.threads, &where.openmp,
+                          &experts, &routed, &limit, &x, &kind, &rows, &stride, &ids, &weights, &top_k, &out))
         return nullptr;
     return run_without_gil(where, [&](const Tier& tier, Team team) {
-        expert_bank(tier, team, {at<Expert>(experts), routed, limit}, {at<uint8_t>(x), Kind(kind), rows, stride},
-                    {at<int64_t>(ids), at<float>(weights), top_k}, at<float>(out));
+        expert_bank(tier, team, {at<Expert>(experts), routed, limit},
+                    {at<uint8_t>(x), Kind(kind), rows, stride}, {at<int64_t>(ids), at<float>(weights), top_k},
+                    at<float>(out));
     });
 }
 
@@ -95,8 +97,8 @@ PyObject* call_viterbi(PyObject*, PyObject* arguments) {
     Where where;
     int half_bits;
     long long codebook, targets, tiles, states;
-    if (!PyArg_ParseTuple(arguments, "(iiL)LiLLL", &where.tier, &where.threads, &where.openmp, &codebook, &half_bits,
-                          &targets, &tiles, &states))
+    if (!PyArg_ParseTuple(arguments, "(iiL)LiLLL", &where.tier, &where.threads, &where.openmp, &codebook,
+                          &half_bits, &targets, &tiles, &states))
         return nullptr;
     return run_without_gil(where, [&](const Tier& tier, Team team) {
         viterbi(tier, team, at<float>(codebook), half_bits, at<float>(targets), tiles, at<int32_t>(states));
@@ -111,7 +113,8 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace dspark

@@ -13,7 +13,8 @@ struct Activations {
 };
 
 // out is [rows, the matrices' outputs side by side]. Grouped matrices read consecutive slices of a row.
-void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool grouped, Activations x, float* out);
+void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool grouped, Activations x,
+            float* out);
 
 struct Expert {
     Matrix gate, up, down;
@@ -35,7 +36,7 @@ struct Routing {
 void expert_bank(const Tier& tier, Team team, const Bank& bank, Activations x, Routing routing, float* out);
 
 // For each tile of 256 targets in ring order, the tail-biting run of states whose values are nearest.
-void viterbi(const Tier& tier, Team team, const float* codebook, int half_bits, const float* targets, int64_t tiles,
-             int32_t* states);
+void viterbi(const Tier& tier, Team team, const float* codebook, int half_bits, const float* targets,
+             int64_t tiles, int32_t* states);
 
 }  // namespace dspark

@@ -53,7 +53,8 @@ void add_plain_chunk(const PlainChunk& chunk, const Staged* x, float* totals) {
                 UNROLL for (int r = 0; r < Rows; ++r) {
                     F32 sum = sums[r][c];
                     if constexpr (Format::kBytes == 1)
-                        sum = sum * 256.f * Fp8::scale(chunk.scales[output / kRun * chunk.scale_stride + run]);
+                        sum =
+                            sum * 256.f * Fp8::scale(chunk.scales[output / kRun * chunk.scale_stride + run]);
                     store(totals + r * kBlock + output, load<F32>(totals + r * kBlock + output) + sum);
                 }
             }
@@ -68,7 +69,8 @@ constexpr auto plain_kernels(std::integer_sequence<int, Index...>) {
 
 template <class Format>
 void multiply_plain(const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
-    static constexpr auto kernels = plain_kernels<Format>(std::make_integer_sequence<int, kAccumulators / 2>{});
+    static constexpr auto kernels =
+        plain_kernels<Format>(std::make_integer_sequence<int, kAccumulators / 2>{});
     constexpr int kRunsPerBlock = kBlock / kRun;
     const int passes = (rows - 1) / int(kernels.size()) + 1, pass = (rows - 1) / passes + 1;
     const int64_t runs = (matrix.inputs + kRun - 1) / kRun;

@@ -20,17 +20,21 @@ T* scratch(size_t count) {
     return buffer.data();
 }
 
-int channels_in(int64_t block, int64_t channels) { return int(std::min<int64_t>(kBlock, channels - block * kBlock)); }
+int channels_in(int64_t block, int64_t channels) {
+    return int(std::min<int64_t>(kBlock, channels - block * kBlock));
+}
 
 // Decoding a weight costs about as much as four more rows.
 int64_t cost(const Matrix& matrix, int64_t rows) { return matrix.inputs * matrix.outputs * (rows + 4); }
 
 // Fills out[block * stride] from the matrix's inputs, which start at element `first` of x.
-void stage_row(const Tier& tier, const Matrix& matrix, const Activations& x, int64_t first, Staged* out, int stride) {
+void stage_row(const Tier& tier, const Matrix& matrix, const Activations& x, int64_t first, Staged* out,
+               int stride) {
     const int64_t bytes = x.kind == Kind::Float32 ? 4 : 2;
     for (int64_t block = 0; block < count_blocks(matrix.inputs); ++block) {
         Block values;
-        tier.widen(x.data + (first + block * kBlock) * bytes, x.kind, channels_in(block, matrix.inputs), values);
+        tier.widen(x.data + (first + block * kBlock) * bytes, x.kind, channels_in(block, matrix.inputs),
+                   values);
         tier.stage(matrix, block, values, out[block * stride]);
     }
 }
@@ -56,13 +60,15 @@ std::vector<Slot> list_slots(const Bank& bank, const Routing& routing, int64_t f
         for (int64_t i = row * routing.top_k; i < (row + 1) * routing.top_k; ++i) {
             const int64_t id = routing.ids[i];
             if (id < 0 || id >= bank.routed)
-                throw std::invalid_argument("row " + std::to_string(row) + " chose expert " + std::to_string(id) +
-                                            ", but the bank has " + std::to_string(bank.routed));
+                throw std::invalid_argument("row " + std::to_string(row) + " chose expert " +
+                                            std::to_string(id) + ", but the bank has " +
+                                            std::to_string(bank.routed));
             slots.push_back({id, row, routing.weights[i]});
         }
         slots.push_back({bank.routed, row, 1});
     }
-    std::stable_sort(slots.begin(), slots.end(), [](const Slot& a, const Slot& b) { return a.expert < b.expert; });
+    std::stable_sort(slots.begin(), slots.end(),
+                     [](const Slot& a, const Slot& b) { return a.expert < b.expert; });
     return slots;
 }
 
@@ -71,7 +77,8 @@ std::vector<Visit> list_visits(const Bank& bank, const std::vector<Slot>& slots)
     int64_t blocks = 0;
     for (const Slot& slot : slots) {
         const Expert* expert = bank.experts + slot.expert;
-        if (visits.empty() || visits.back().expert != expert) visits.push_back({expert, &slot, 0, {}, {}, {}});
+        if (visits.empty() || visits.back().expert != expert)
+            visits.push_back({expert, &slot, 0, {}, {}, {}});
         ++visits.back().rows;
         blocks += 2 * count_blocks(expert->gate.inputs) + count_blocks(expert->down.inputs);
     }
@@ -110,7 +117,8 @@ void add_down(const Tier& tier, const Visit& visit, int64_t block, Block* work, 
     }
 }
 
-void run_visits(const Tier& tier, Team team, const std::vector<Visit>& visits, float limit, Activations x, float* out) {
+void run_visits(const Tier& tier, Team team, const std::vector<Visit>& visits, float limit, Activations x,
+                float* out) {
     const int64_t count = visits.size(), hidden = visits[0].expert->gate.inputs;
     int64_t slots = 0, most_rows = 0, inner_blocks = 0, matrix_cost = 0;
     for (const Visit& visit : visits) {
@@ -141,7 +149,8 @@ void run_visits(const Tier& tier, Team team, const std::vector<Visit>& visits, f
 
 }  // namespace
 
-void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool grouped, Activations x, float* out) {
+void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool grouped, Activations x,
+            float* out) {
     const int64_t inputs = matrices[0].inputs, in_blocks = count_blocks(inputs);
     int64_t width = 0, out_blocks = 0;
     for (int m = 0; m < count; ++m) {

@@ -39,7 +39,9 @@ INLINE U32 add_bytes(U32 start, U32 words) {
     return start + U32(_mm256_madd_epi16(add_byte_pairs(Int(words)), _mm256_set1_epi16(1)));
 }
 
-INLINE F32 load_bf16(const void* source) { return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16); }
+INLINE F32 load_bf16(const void* source) {
+    return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
+}
 INLINE F32 load_fp16(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 
 INLINE F32 load_fp8_over_256(const uint8_t* source) {

@@ -42,7 +42,9 @@ INLINE U32 add_bytes(U32 start, U32 words) {
     return U32(_mm512_dpbusd_epi32(Int(start), Int(words), _mm512_set1_epi8(1)));
 }
 
-INLINE F32 load_bf16(const void* source) { return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16); }
+INLINE F32 load_bf16(const void* source) {
+    return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
+}
 INLINE F32 load_fp16(const void* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
 
 INLINE F32 load_fp8_over_256(const uint8_t* source) {

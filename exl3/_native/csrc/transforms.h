@@ -40,7 +40,8 @@ void hadamard(Block& block) {
             x[v + stride] = a - b;
         }
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) store(block.values + v * kLanes, x[v]);
+    UNROLL for (int v = 0; v < kVectors; ++v)
+        store(block.values + v * kLanes, x[v]);
 }
 
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits

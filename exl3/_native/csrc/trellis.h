@@ -33,28 +33,40 @@ struct Window {
     }
 };
 
-// A matrix's rate, as the offsets and shift counts that let one kernel serve them all.
+// A rate, as the offsets and shift counts that let one kernel serve them all.
 struct Rate {
-    Kind kind;
     int64_t band_bytes;
     Count to_second, to_next_pair;
     Window windows[4][4][2];  // [column][quad][pair]
 
-    explicit Rate(const Matrix& matrix)
-        : kind(matrix.kind),
-          band_bytes(matrix.half_bits * sizeof(U32)),
-          to_second(shift_count(16 - (matrix.half_bits + 1) / 2)),
-          to_next_pair(shift_count(matrix.half_bits)) {
-        for (int i = 0; i < 32; ++i)
-            windows[i / 8][i / 2 % 4][i % 2].locate(first_position(i / 8, i / 2 % 4) + i % 2 * 2, matrix.half_bits);
+    void set(int half_bits) {
+        band_bytes = half_bits * sizeof(U32);
+        to_second = shift_count(16 - (half_bits + 1) / 2);
+        to_next_pair = shift_count(half_bits);
+        for (int column = 0; column < 4; ++column)
+            for (int quad = 0; quad < 4; ++quad)
+                for (int pair = 0; pair < 2; ++pair)
+                    windows[column][quad][pair].locate(first_position(column, quad) + 2 * pair, half_bits);
     }
 };
+
+const Rate& find_rate(int half_bits) {
+    // Filled on first use: at load time this tier's instructions may not exist.
+    static const struct Rates {
+        Rate by_half_bits[17];
+        Rates() {
+            for (int i = 2; i <= 16; ++i) by_half_bits[i].set(i);
+        }
+    } rates;
+    return rates.by_half_bits[half_bits];
+}
 
 // Reads one quad of each of `Columns` columns. Wide: above 5 bits per weight, a quad needs two windows.
 template <bool Wide>
 struct AnyRate {
     template <int Columns>
-    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band, Pair (&pairs)[2][Columns]) {
+    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band,
+                            Pair (&pairs)[2][Columns]) {
         UNROLL for (int c = 0; c < Columns; ++c) {
             const Window* windows = rate.windows[column + c][quad];
             const U32 first = windows[0].read(band);
@@ -71,7 +83,8 @@ struct AnyRate {
 
 // The routed experts' rate. One window holds both columns' quads, a byte apart, so they share its shifts.
 struct TwoBits {
-    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band, Pair (&pairs)[2][2]) {
+    static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band,
+                            Pair (&pairs)[2][2]) {
         const U32 w = rate.windows[column][quad][0].read(band);  // state i is its bits 16 - 2i and up
         pairs[0][0] = {w >> 16, middle_bytes(w >> 6), w, w >> 14};
         pairs[1][0] = {middle_bytes(w >> 4), middle_bytes(w >> 2), w << 4, w >> 10};
@@ -82,21 +95,25 @@ struct TwoBits {
 
 // Adds the product of one block of inputs and one panel of outputs to `totals`, in lane order.
 template <class Method, class Bits, int Rows>
-void add_trellis_chunk(const Rate& rate, const uint8_t* chunk, const Staged* x, float* totals) {
+void add_trellis_chunk(Kind kind, const Rate& rate, const uint8_t* chunk, const Staged* x, float* totals) {
     constexpr int kColumns = 2 * Rows <= kAccumulators ? 2 : 1;  // two chains hide the adder's latency
-    const Method method(rate.kind);
+    const Method method(kind);
+    // The loop reads its chunk out of order, which defeats the hardware prefetcher. Its 128 steps fetch a
+    // later one.
     const int64_t band_bytes = rate.band_bytes, ahead_step = band_bytes / 16;
     const uint8_t* ahead = chunk + kBands * band_bytes + 2048;
 
     for (int column = 0; column < 4; column += kColumns) {
         typename Method::Sum sums[Rows][kColumns];
         UNROLL for (int r = 0; r < Rows; ++r) {
-            UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = Method::start(x[r]);
+            UNROLL for (int c = 0; c < kColumns; ++c)
+                sums[r][c] = Method::start(x[r]);
         }
         NO_UNROLL for (int quad = 0; quad < 4; ++quad) {
             const uint8_t* band = chunk;
             NO_UNROLL for (int64_t pair = quad; pair < kBlock / 2; pair += 8, band += band_bytes) {
-                UNROLL for (int c = 0; c < kColumns; ++c) __builtin_prefetch(ahead += ahead_step);
+                UNROLL for (int c = 0; c < kColumns; ++c)
+                    __builtin_prefetch(ahead += ahead_step);
                 Pair states[2][kColumns];
                 Bits::read(rate, column, quad, band, states);
                 method.add(states[0], x, pair, sums);
@@ -112,7 +129,7 @@ void add_trellis_chunk(const Rate& rate, const uint8_t* chunk, const Staged* x, 
     }
 }
 
-using TrellisKernel = void (*)(const Rate&, const uint8_t*, const Staged*, float*);
+using TrellisKernel = void (*)(Kind, const Rate&, const uint8_t*, const Staged*, float*);
 
 // Null for the row counts that aren't worth their compile time: above 10, all but multiples of a block's 5.
 template <class Method, class Bits, int Rows>
@@ -160,8 +177,10 @@ void finish_trellis(const Matrix& matrix, int64_t block, Block& row) {
     }
 }
 
-void multiply_trellis(const TrellisKernel* kernels, const Matrix& matrix, int64_t block, const Staged* x, int rows, Block* out) {
-    const Rate rate(matrix);
+void multiply_trellis(const TrellisKernel* kernels, const Matrix& matrix, int64_t block, const Staged* x,
+                      int rows, Block* out) {
+    const Rate& rate = find_rate(matrix.half_bits);
+    for (int i = 0; i < kBlock; i += 32) __builtin_prefetch(matrix.svh + block * kBlock + i);
     const int64_t in_blocks = count_blocks(matrix.inputs), chunk_bytes = kBands * rate.band_bytes;
     const uint8_t* chunk = matrix.weights + block * (kBlock / kPanel) * in_blocks * chunk_bytes;
     for (int panel = 0; panel < kBlock; panel += kPanel) {
@@ -169,7 +188,7 @@ void multiply_trellis(const TrellisKernel* kernels, const Matrix& matrix, int64_
             for (int row = 0, count; row < rows; row += count) {
                 count = rows - row < kAccumulators ? rows - row : kAccumulators;
                 while (!kernels[count]) --count;
-                kernels[count](rate, chunk, x + in_block * rows + row, out[row].values + panel);
+                kernels[count](matrix.kind, rate, chunk, x + in_block * rows + row, out[row].values + panel);
             }
         }
     }

@@ -10,7 +10,7 @@ typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 
 // Two consecutive states per lane, each in two forms. The compiler drops the form that a kernel ignores.
 struct Pair {
-    U32 first, second;                    // zero-extended
+    U32 first, second;                   // zero-extended
     U32 first_on_top, second_at_bottom;  // with anything in the other half
 };
 

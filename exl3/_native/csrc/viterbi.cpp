@@ -19,32 +19,32 @@ class Search {
             ordered_[parity].reserve(kStates);
             for (int node = 0; node < nodes; node += kNodeRun)
                 for (int state = node; state < kStates; state += nodes)
-                    ordered_[parity].insert(ordered_[parity].end(), codebook + state, codebook + state + kNodeRun);
+                    ordered_[parity].insert(ordered_[parity].end(), codebook + state,
+                                            codebook + state + kNodeRun);
         }
     }
 
     size_t history_size() const { return size_t(kRing + 2) * stride_; }
 
     void solve(const float* targets, int32_t* states, float* history) const {
-        // A free pass over the ring's seam picks the node there. Paths merge sooner at higher rates.
-        const int reach = half_bits_ < 4 ? kRing / 2 : half_bits_ < 8 ? 64 : 32;
+        // A free pass from the ring's middle picks the node at its seam. The second is tied to that node.
         std::fill(history, history + stride_, 0.f);
-        const float* costs = advance(targets, kRing - reach, 2 * reach, history);
-        trace(targets, kRing - reach, 2 * reach, history, std::min_element(costs, costs + stride_) - costs, states);
+        const float* costs = advance(targets, kRing / 2, history);
+        trace(targets, kRing / 2, history, std::min_element(costs, costs + stride_) - costs, states);
         const int seam = states[0] >> new_bits(0);
 
         std::fill(history, history + stride_, kUnreachable);
         history[seam] = 0;
-        advance(targets, 0, kRing, history);
-        trace(targets, 0, kRing, history, seam, states);
+        advance(targets, 0, history);
+        trace(targets, 0, history, seam, states);
     }
 
   private:
     // At half rates, odd positions take the extra bit.
     int new_bits(int position) const { return (half_bits_ + position % 2) / 2; }
 
-    const float* advance(const float* targets, int first, int steps, float* costs) const {
-        for (int position = first; position < first + steps; ++position, costs += stride_) {
+    const float* advance(const float* targets, int first, float* costs) const {
+        for (int position = first; position < first + kRing; ++position, costs += stride_) {
             const float* values = ordered_[(position + 1) % 2 & half_bits_].data();
             tier_.relax({values, costs, costs + stride_, new_bits(position), new_bits(position + 1),
                          targets[position % kRing]});
@@ -52,8 +52,9 @@ class Search {
         return costs;
     }
 
-    void trace(const float* targets, int first, int steps, const float* history, int node, int32_t* states) const {
-        for (int step = steps - 1; step >= 0; --step) {
+    void trace(const float* targets, int first, const float* history, int node,
+               int32_t* states) const {
+        for (int step = kRing - 1; step >= 0; --step) {
             const int position = (first + step) % kRing, bits = new_bits(position);
             const float* before = history + size_t(step) * stride_;
             float least = kUnreachable;
@@ -78,8 +79,8 @@ class Search {
 
 }  // namespace
 
-void viterbi(const Tier& tier, Team team, const float* codebook, int half_bits, const float* targets, int64_t tiles,
-             int32_t* states) {
+void viterbi(const Tier& tier, Team team, const float* codebook, int half_bits, const float* targets,
+             int64_t tiles, int32_t* states) {
     const Search search(tier, codebook, half_bits);
     std::vector<Block> histories(team.threads * (search.history_size() / kBlock));
     team.for_each(tiles, [&](int64_t tile, int worker) {
