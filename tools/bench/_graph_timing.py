@@ -132,7 +132,7 @@ class _Bench:
         self._noting_runner.run_eagerly(key)
         used = [len(call.args[1].unique()) for call in self._calls if call.name.endswith(".experts")]
         bytes_read = sum(self._bytes_read(call, key) for call in self._calls)
-        recording = record(eager, run_launches=self._device.type == "cpu")
+        recording = record(eager)
         return {
             **key._asdict(),
             "samples": times.shape[1],
