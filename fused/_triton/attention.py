@@ -55,8 +55,7 @@ def attend(
         CELLS=cells,
         BLOCK_ROWS=max(triton.next_power_of_2(depth), 16),
         CHANNELS=channels,
-        num_warps=4,
-        num_stages=4 if cells * channels * ring.itemsize <= _KEY_TILE_BYTES else 2,
+        STAGES=4 if cells * channels * ring.itemsize <= _KEY_TILE_BYTES else 2,
     )
     return out
 
@@ -76,19 +75,36 @@ def _load_channels(rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor, D: t
 
 
 @triton.jit
-def _turn(
-    x: tl.tensor,
+def _rotary_runs(
+    queries: tl.tensor,
+    live: tl.tensor,
     positions: tl.tensor,
     frequencies: tl.tensor,
-    run: tl.tensor,
-    SIGN: tl.constexpr,
+    dtype: tl.constexpr,
     D: tl.constexpr,
     ROTARY: tl.constexpr,
-) -> tl.tensor:
-    """Rotates one run of channels, [TILE, channels], forward or back."""
-    pairs = run * (x.shape[1] // 2) + tl.arange(0, x.shape[1] // 2)
-    cos, sin = cos_sin(pair_angles(positions[:, None], frequencies, pairs[None, :], D, ROTARY))
-    return rotate(x, cos, SIGN * sin)
+    CHANNELS: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple, tl.tuple]:
+    """The rotated queries, cos and sin of each run of channels that has rotary ones."""
+    rotated: tl.tuple = ()
+    cosines: tl.tuple = ()
+    sines: tl.tuple = ()
+    for run in tl.static_range((D - ROTARY) // CHANNELS, (D + CHANNELS - 1) // CHANNELS):
+        query = _load_channels(queries, live, run * CHANNELS + tl.arange(0, CHANNELS), D)
+        pairs = run * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)
+        cos, sin = cos_sin(pair_angles(positions[:, None], frequencies, pairs[None, :], D, ROTARY))
+        rotated += (rotate(rounded(query, dtype), cos, sin).to(dtype),)
+        cosines += (cos,)
+        sines += (sin,)
+    return rotated, cosines, sines
+
+
+@triton.jit
+def _choose(options: tl.tuple, index: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """Not a branch: Triton's layout passes can fail on one that yields a product's operand."""
+    for known in tl.static_range(len(options)):
+        default = tl.where(index == known, options[known], default)
+    return default
 
 
 @triton.jit
@@ -121,6 +137,7 @@ def attend_kernel(
     CELLS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = ring.dtype.element_ty
     RUNS: tl.constexpr = (D + CHANNELS - 1) // CHANNELS
@@ -135,20 +152,19 @@ def attend_kernel(
     in_window = _valid_cells(tl.load(starts + request), tl.load(lasts + request), W, CELLS)
     block = block_kv + request * depth * D + tl.arange(0, BLOCK_ROWS) * D
     in_block = tl.arange(0, BLOCK_ROWS) < depth
+    rotated, cosines, sines = _rotary_runs(
+        queries + offsets, live, query_positions, frequencies, dtype, D, ROTARY, CHANNELS
+    )
 
     # Scores are [keys, queries]: Triton spreads a product's rows over the warps, and TILE rows fill only one.
     window_scores = tl.zeros((CELLS, TILE), tl.float32)
     block_scores = tl.zeros((BLOCK_ROWS, TILE), tl.float32)
-    for rotary in tl.static_range(2):
-        for run in range(PLAIN_RUNS if rotary else 0, RUNS if rotary else PLAIN_RUNS):
-            channels = run * CHANNELS + tl.arange(0, CHANNELS)
-            window_keys = _load_channels(window, in_window, channels, D)
-            block_keys = _load_channels(block, in_block, channels, D)
-            query = _load_channels(queries + offsets, live, channels, D).to(dtype)
-            if rotary:
-                query = _turn(query.to(tl.float32), query_positions, frequencies, run, 1, D, ROTARY).to(dtype)
-            window_scores = exact_dot(window_keys, query.T, window_scores)
-            block_scores = exact_dot(block_keys, query.T, block_scores)
+    for run in tl.range(RUNS, num_stages=STAGES):
+        channels = run * CHANNELS + tl.arange(0, CHANNELS)
+        query = _load_channels(queries + offsets, live, channels, D).to(dtype)
+        query = _choose(rotated, run - PLAIN_RUNS, query).T
+        window_scores = exact_dot(_load_channels(window, in_window, channels, D), query, window_scores)
+        block_scores = exact_dot(_load_channels(block, in_block, channels, D), query, block_scores)
 
     window_weights, block_weights, total = _softmax(
         tl.where(in_window[:, None], window_scores * scale, -INF),
@@ -157,17 +173,11 @@ def attend_kernel(
     )
     window_weights, block_weights = window_weights.to(dtype).T, block_weights.to(dtype).T
 
-    sharer, sharers = tl.program_id(1), tl.num_programs(1)
-    for rotary in tl.static_range(2):
-        # The sharers take runs in turn, the rotary ones from the other end.
-        first = PLAIN_RUNS + sharers - 1 - sharer if rotary else sharer
-        for run in range(first, RUNS if rotary else PLAIN_RUNS, sharers):
-            channels = run * CHANNELS + tl.arange(0, CHANNELS)
-            mixed = tl.zeros((TILE, CHANNELS), tl.float32)
-            mixed = exact_dot(window_weights, _load_channels(window, in_window, channels, D), mixed)
-            mixed = exact_dot(block_weights, _load_channels(block, in_block, channels, D), mixed)
-            result = rounded(mixed / total[:, None], dtype)
-            if rotary:
-                result = _turn(result, query_positions, frequencies, run, -1, D, ROTARY)
-            stored = live[:, None] & (channels[None, :] < D)
-            tl.store(out + offsets[:, None] + channels[None, :], result.to(dtype), stored)
+    for run in tl.range(tl.program_id(1), RUNS, tl.num_programs(1), num_stages=STAGES):
+        channels = run * CHANNELS + tl.arange(0, CHANNELS)
+        mixed = tl.zeros((TILE, CHANNELS), tl.float32)
+        mixed = exact_dot(window_weights, _load_channels(window, in_window, channels, D), mixed)
+        mixed = exact_dot(block_weights, _load_channels(block, in_block, channels, D), mixed)
+        cos, sin = _choose(cosines, run - PLAIN_RUNS, 1.0), _choose(sines, run - PLAIN_RUNS, 0.0)
+        result = rotate(rounded(mixed / total[:, None], dtype), cos, -sin).to(dtype)
+        tl.store(out + offsets[:, None] + channels[None, :], result, live[:, None] & (channels[None, :] < D))

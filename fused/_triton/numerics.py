@@ -37,7 +37,7 @@ def exact_dot(x: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
         # Three bf16 terms hold all 24 bits of an fp32 weight, and run on tensor cores.
         rest = weights.to(tl.float32)
         for _ in tl.static_range(3):
-            term = rest.to(tl.bfloat16)
-            total = tl.dot(x, term, total)
-            rest -= term.to(tl.float32)
+            term = (rest.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            total = tl.dot(x, term.to(tl.bfloat16), total)
+            rest -= term
     return total

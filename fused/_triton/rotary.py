@@ -41,4 +41,7 @@ def pair_angles(
 def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     """Turns the adjacent pairs of fp32 [rows, channels] by angles [rows, channels / 2]."""
     real, imaginary = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), x.shape)
+    real, imaginary = real * cos - imaginary * sin, real * sin + imaginary * cos
+    # `tl.join` here would make Triton give the products that follow a slower operand layout.
+    is_real = tl.arange(0, 2)[None, None, :] == 0
+    return tl.reshape(tl.where(is_real, real[:, :, None], imaginary[:, :, None]), x.shape)

@@ -25,7 +25,7 @@ _SKETCH_ROWS = 4096  # at a time, to keep loading's peak memory low
 
 
 class Sketch(NamedTuple):
-    """A byte is the code of a rank in the first half. Shifted left by 4, it is the code of its partner."""
+    """A byte b codes two ranks: b itself one in the first half, and 16 * (b & 15) - 120 one in the second."""
 
     codes: Tensor  # int8 [N, half the padded rank]
     scales: Tensor  # fp32 [N]: weights per unit of code
@@ -43,10 +43,9 @@ def _sketch_rows(rows: Tensor, half: int) -> Sketch:
     scales = weights.abs().amax(1, keepdim=True).clamp(min=_TINY.value) / 128
     exact = weights / scales
     first, second = exact.nan_to_num(0, 0, 0).split(half, 1)
-    second = (second / 16).round().clamp(-8, 7)
-    low = second % 16
+    low = ((second + 120) / 16).round().clamp(0, 15)
     first = 16 * ((first - low) / 16).round().clamp(-8, 7) + low
-    miss = (exact - torch.cat([first, 16 * second], 1)).norm(dim=1)  # NaN if a weight is not finite
+    miss = (exact - torch.cat([first, 16 * low - 120], 1)).norm(dim=1)  # NaN if a weight is not finite
     rounding = _ERROR_PER_TERM.value * 2 * half
     errors = (miss + rounding * (miss + exact.norm(dim=1))) * scales[:, 0]
     return Sketch(first.to(torch.int8), scales[:, 0], errors)
@@ -66,6 +65,12 @@ def _quantise(
     missed = tl.sum(first * first + second * second, 1, keep_dims=True)
     drift = 129.0 * tl.sqrt(missed * (2 * first.shape[1]))  # no code passes 128
     return first_codes.to(tl.int8), second_codes.to(tl.int8), unit, length * unit, drift * unit
+
+
+@triton.jit
+def _multiply_add(column: tl.tensor, row: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """As one operation it stays in the layout of `total`. A separate product goes through shared memory."""
+    return tl.fma(column.broadcast_to(total.shape), row.broadcast_to(total.shape), total)
 
 
 @triton.jit
@@ -113,6 +118,7 @@ def screen_kernel(
         rounded(load_factors(embedding, previous, live, half, RANK), dtype),
         rounded(load_factors(embedding, previous, live, HALF_RANK + half, RANK), dtype),
     )
+    centre = 120 * tl.sum(second.to(tl.int32), 1, keep_dims=True)
     sketched = N  # tokens
     if cache is not None:
         cache_row = tl.load(cache_rows + previous, live, other=0).to(tl.int64)
@@ -129,17 +135,18 @@ def screen_kernel(
             tl.load(errors + tokens, tokens < N, other=0.0),
         )
         logits = tl.load(logit_rows[:, None] + tokens, wanted, other=-INF)
-        total = tl.dot(second, packed << 4, tl.dot(first, packed), out_dtype=tl.int32)
-        estimate, doubt = total.to(tl.float32) * unit * scale, length * error + drift * scale + _TINY
+        total = tl.dot(first, packed) + 16 * tl.dot(second, packed & 15) - centre
+        estimate = total.to(tl.float32) * unit * scale
+        upper = _multiply_add(length, error, _multiply_add(drift, scale, estimate))
         if cache is not None:
             hit = cache_row[:, None] >= 0
             cached = tl.load(cache + cache_row[:, None] * N + tokens, wanted & hit, other=0.0).to(tl.float32)
-            estimate = tl.where(hit, cached, estimate)
             # Allows for the row's rounding, and for two different orders of summation.
-            doubt = tl.where(hit, tl.abs(cached) * (1 / 128) + doubt * (1 / 8), doubt)
+            upper = tl.where(hit, cached + tl.abs(cached) * (1 / 128) + (upper - estimate) * (1 / 8), upper)
+            estimate = tl.where(hit, cached, estimate)
         # The scan must see any logit that could be NaN or infinite, of either sign.
-        tame = tl.abs(logits) + tl.abs(estimate) + doubt < 1e38
-        ceiling = tl.where(tame, biased(logits, estimate + doubt, dtype), INF)
+        tame = tl.abs(logits) + tl.abs(estimate) + tl.abs(upper) < 1e38
+        ceiling = tl.where(tame, biased(logits, upper + _TINY, dtype), INF)
         tl.store(ceilings + requests[:, None] * N + tokens, ceiling.to(dtype), wanted)
         likelier = logits + estimate > likeliest
         likeliest = tl.where(likelier, logits + estimate, likeliest)

@@ -14,6 +14,7 @@ from .numerics import TILE, exact_dot, inverse_rms, rounded
 _OPEN_CHANNELS = 1024  # per program
 _NORM_CHANNELS = 512  # per program
 _SLICE_VALUES = 256  # of a row's streams, per program: V4.1's `fn` is spread over 80 programs
+_MOST_COPIES = 8  # past this, a slice of `fn` overflows shared memory
 
 
 def open_block(
@@ -47,9 +48,12 @@ def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) 
     dtype, mixes = streams.values.dtype, copies * (copies + 2)
     check_shape("fn", site.fn, mixes, copies * hidden)
     check_shape("base", site.base, mixes)
+    if copies > _MOST_COPIES:
+        raise ValueError(f"the stream kernels take up to {_MOST_COPIES} stream copies, not {copies}")
+    mix_columns = max(triton.next_power_of_2(mixes), 32)  # eight for each warp
     # Without tensor cores, a wide slice's operands would not fit in registers.
-    slice_values = _SLICE_VALUES if dtype == torch.bfloat16 else _SLICE_VALUES // 2
-    channels = max(slice_values // triton.next_power_of_2(copies), 16)
+    narrow = dtype != torch.bfloat16 or mix_columns > 32
+    channels = (_SLICE_VALUES // 2 if narrow else _SLICE_VALUES) // triton.next_power_of_2(copies)
     slices = triton.cdiv(hidden, channels)
     entered = _empty_streams(output, rows, copies, hidden, dtype)
     collapsed, x = empty(output, rows, hidden, dtype=dtype), empty(output, rows, hidden, dtype=dtype)
@@ -61,7 +65,7 @@ def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) 
         C=copies,
         H=hidden,
         CHANNELS=channels,
-        MIX_COLUMNS=max(triton.next_power_of_2(mixes), 16),
+        MIX_COLUMNS=mix_columns,
     )
     launch(
         finish_entry_kernel,

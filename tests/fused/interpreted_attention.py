@@ -8,8 +8,8 @@ from dspark.fused._triton import TRITON_OPS
 from dspark.fused._types import Context
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
 
-pytest_plugins = "support.mended_interpreter"
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytest_plugins = "support.mended_interpreter", "support.checked_memory"
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "checked_memory")
 
 
 def spans(window):

@@ -9,8 +9,8 @@ from dspark.fused._ops import REFERENCE_OPS
 from dspark.fused._triton import markov
 from support.fused_cases import AWKWARD, GOLDEN, V41, Inputs, assert_matches, assert_same_bits, run_markov
 
-pytest_plugins = "support.mended_interpreter"
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytest_plugins = "support.mended_interpreter", "support.checked_memory"
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "checked_memory")
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_the_screen_bounds_every_logit(device, dtype, build, magnitude):
     weights.projection[20:30] = 0
     weights.projection[30:40, 7] = 50
     codes, scales, _ = (tensor.cpu() for tensor in build(weights, "screened")._sketch)
-    misses = weights.projection - torch.cat([codes, codes << 4], 1) * scales[:, None]
+    misses = weights.projection - torch.cat([codes, 16 * (codes & 15).float() - 120], 1) * scales[:, None]
     weights.embedding[:8] = 100 * misses[:8]
     weights.embedding[8, 3], weights.embedding[9] = 300, 0
     weights.embedding[:] *= magnitude

@@ -12,9 +12,10 @@ from dspark.fused._triton.kv import _fp8_round_trip
 from dspark.fused._triton.launching import launch
 from dspark.fused._triton.rotary import cos_sin
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
+from support.interpreter import INTERPRETED
 
-pytest_plugins = "support.mended_interpreter"
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytest_plugins = "support.mended_interpreter", "support.checked_memory"
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "checked_memory")
 BOTH = TRITON_OPS, REFERENCE_OPS
 RECORDS = [(V41, "v4"), (V41, "v41"), (GOLDEN, "none"), (SMALL, "v4"), (AWKWARD, "v4"), (AWKWARD, "v41")]
 POSITIONS = [0, 1, 77, 70_001, 1_048_575]
@@ -31,6 +32,20 @@ def _cos_sin_kernel(angles, cosines, sines, SIZE: tl.constexpr):
 def _fp8_kernel(x, out, SIZE: tl.constexpr):
     cells = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     tl.store(out + cells, _fp8_round_trip(tl.load(x + cells), 32))
+
+
+@triton.jit
+def _copy_kernel(x, SOURCE: tl.constexpr, STEP: tl.constexpr):
+    tl.store(x + tl.program_id(0) * STEP, tl.load(x + SOURCE))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="the memory checks run in the interpreter")
+@pytest.mark.parametrize(
+    ("source", "step", "fault"), [(4, 1, "out of bounds"), (3, 0, "wrote this"), (1, 1, "read this")]
+)
+def test_the_memory_checks_catch_faults(source, step, fault):
+    with pytest.raises(triton.TritonError, match=fault):
+        launch(_copy_kernel, (2,), torch.zeros(4), SOURCE=source, STEP=step)
 
 
 def assert_records_match(got, expected, kv_format):

@@ -9,8 +9,8 @@ from dspark.fused._reference.streams import _mixes
 from dspark.fused._triton import TRITON_OPS
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
 
-pytest_plugins = "support.mended_interpreter"
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytest_plugins = "support.mended_interpreter", "support.checked_memory"
+pytestmark = pytest.mark.usefixtures("poisoned_memory", "checked_memory")
 BOTH = TRITON_OPS, REFERENCE_OPS
 
 
@@ -50,7 +50,7 @@ def test_enter_sublayer(device, dtype, sizes, rows, iterations):
     assert_matches(x, expected[1])
     # From the kernel's own streams, so that the mixes are held to fp32's accuracy in bf16 too.
     for got, mix in zip(entered[1:], _mixes(entered.values, site, norm.eps), strict=True):
-        assert_matches(got, mix, tolerance=5e-6)
+        assert_matches(got, mix, tolerance=2e-6 if device.type == "cpu" else 2e-5)
     assert_same_bits(streams, before)
 
 

@@ -114,7 +114,7 @@ def run_markov(head, base, hidden, anchors):
     return out
 
 
-def run_every_op(ops, inputs, *, batch=1, depth=5, n_out=5, kv_format="v4", head=None):
+def run_every_op(ops, inputs, head, *, batch=1, depth=5, n_out=5, kv_format="v4"):
     """Calls each op as a round does, for its launches: the values mean nothing."""
     sizes, dtype, rows = inputs.sizes, inputs.dtype, batch * depth
     record, norm, width = inputs.record(kv_format), inputs.norm(sizes.hidden), sizes.head_size
@@ -135,7 +135,6 @@ def run_every_op(ops, inputs, *, batch=1, depth=5, n_out=5, kv_format="v4", head
     ops.attend(queries, block_kv, ring, context, positions, *rest)
     ops.route(inputs.normal(rows, sizes.experts), inputs.normal(sizes.experts), sizes.top_k, 1.5)
     ops.close_block(streams, output, norm, depth, n_out)
-    head = head or ops.markov_head(inputs.markov_weights(), None, inputs.device, dtype)
     run_markov(head, *inputs.markov_call(batch, n_out))
 
 
