@@ -79,7 +79,7 @@ def _cases(plan: Plan, bits: int, peer_tiers: list[str], two_threads: bool) -> I
         runners = [_Runner(contender.bind(x)) for contender in contenders]
         for runner in runners * plan.rounds:  # taking turns makes a drifting machine slow all alike
             runner.take_turn(two_threads)
-        results = [
+        results: list[dict[str, Any]] = [
             describe(
                 contender, bits, 3 * dense[0].numel(), median(runner.cpu), next(runner.calls)(), expected
             )

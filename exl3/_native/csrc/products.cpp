@@ -10,7 +10,6 @@ namespace dspark {
 namespace {
 
 constexpr int64_t kRowsAtOnce = 128;  // bounds the scratch memory
-constexpr int64_t kStagingCost = 16;  // multiply-adds that take as long as staging one activation
 
 // Kept between calls, one per calling thread and type.
 template <class T>
@@ -25,7 +24,7 @@ int channels_in(int64_t block, int64_t channels) {
 }
 
 // Decoding a weight costs about as much as four more rows.
-int64_t cost(const Matrix& matrix, int64_t rows) { return matrix.inputs * matrix.outputs * (rows + 4); }
+int64_t cost(int64_t weights, int64_t rows) { return weights * (rows + 4); }
 
 // Fills out[block * stride] from the matrix's inputs, which start at element `first` of x.
 void stage_row(const Tier& tier, const Matrix& matrix, const Activations& x, int64_t first, Staged* out,
@@ -120,16 +119,15 @@ void add_down(const Tier& tier, const Visit& visit, int64_t block, Block* work, 
 void run_visits(const Tier& tier, Team team, const std::vector<Visit>& visits, float limit, Activations x,
                 float* out) {
     const int64_t count = visits.size(), hidden = visits[0].expert->gate.inputs;
-    int64_t slots = 0, most_rows = 0, inner_blocks = 0, matrix_cost = 0;
+    int64_t most_rows = 0, inner_blocks = 0, matrix_cost = 0;
     for (const Visit& visit : visits) {
-        slots += visit.rows;
         most_rows = std::max<int64_t>(most_rows, visit.rows);
         inner_blocks = std::max(inner_blocks, count_blocks(visit.expert->down.inputs));
-        matrix_cost += cost(visit.expert->down, visit.rows);
+        matrix_cost += cost(hidden * visit.expert->down.inputs, visit.rows);
     }
     Block* work = scratch<Block>(team.threads * 2 * most_rows);
 
-    team.sized_for(2 * slots * hidden * kStagingCost).for_each(2 * count, [&](int64_t item, int) {
+    Phase stage_inputs(2 * count, [&](int64_t item, int) {
         const Visit& visit = visits[item / 2];
         const Matrix& matrix = item % 2 ? visit.expert->up : visit.expert->gate;
         Staged* staged = item % 2 ? visit.up_in : visit.gate_in;
@@ -137,14 +135,15 @@ void run_visits(const Tier& tier, Team team, const std::vector<Visit>& visits, f
             stage_row(tier, matrix, x, visit.slots[row].row * x.row_stride, staged + row, visit.rows);
     });
     // Last visit first: the shared expert has the most rows, so its items are the longest.
-    team.sized_for(2 * matrix_cost).for_each(count * inner_blocks, [&](int64_t item, int worker) {
+    Phase gate_and_up(count * inner_blocks, [&](int64_t item, int worker) {
         const Visit& visit = visits[count - 1 - item / inner_blocks];
         if (item % inner_blocks < count_blocks(visit.expert->down.inputs))
             activate(tier, visit, item % inner_blocks, limit, work + worker * 2 * most_rows);
     });
-    team.sized_for(matrix_cost).for_each(count_blocks(hidden), [&](int64_t block, int worker) {
+    Phase down(count_blocks(hidden), [&](int64_t block, int worker) {
         for (const Visit& visit : visits) add_down(tier, visit, block, work + worker * 2 * most_rows, out);
     });
+    team.sized_for(3 * matrix_cost).run(stage_inputs, gate_and_up, down);
 }
 
 }  // namespace
@@ -162,12 +161,12 @@ void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool
         Staged* staged = scratch<Staged>(count * in_blocks * rows);
         Block* work = scratch<Block>(team.threads * rows);
 
-        team.sized_for(count * rows * inputs * kStagingCost).for_each(count * rows, [&](int64_t item, int) {
+        Phase stage_inputs(count * rows, [&](int64_t item, int) {
             const int64_t m = item / rows, row = item % rows;
             const int64_t first = (first_row + row) * x.row_stride + (grouped ? m * inputs : 0);
             stage_row(tier, matrices[m], x, first, staged + m * in_blocks * rows + row, rows);
         });
-        team.sized_for(inputs * width * (rows + 4)).for_each(out_blocks, [&](int64_t block, int worker) {
+        Phase products(out_blocks, [&](int64_t block, int worker) {
             float* destination = out + first_row * width;
             int m = 0;
             for (; block >= count_blocks(matrices[m].outputs); ++m) {
@@ -180,6 +179,7 @@ void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool
             for (int row = 0; row < rows; ++row)
                 std::memcpy(destination + row * width + block * kBlock, results[row].values, bytes);
         });
+        team.sized_for(cost(inputs * width, rows)).run(stage_inputs, products);
     }
 }
 

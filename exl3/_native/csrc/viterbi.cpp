@@ -52,8 +52,7 @@ class Search {
         return costs;
     }
 
-    void trace(const float* targets, int first, const float* history, int node,
-               int32_t* states) const {
+    void trace(const float* targets, int first, const float* history, int node, int32_t* states) const {
         for (int step = kRing - 1; step >= 0; --step) {
             const int position = (first + step) % kRing, bits = new_bits(position);
             const float* before = history + size_t(step) * stride_;
@@ -83,10 +82,10 @@ void viterbi(const Tier& tier, Team team, const float* codebook, int half_bits, 
              int64_t tiles, int32_t* states) {
     const Search search(tier, codebook, half_bits);
     std::vector<Block> histories(team.threads * (search.history_size() / kBlock));
-    team.for_each(tiles, [&](int64_t tile, int worker) {
+    team.run(Phase(tiles, [&](int64_t tile, int worker) {
         float* history = reinterpret_cast<float*>(histories.data()) + worker * search.history_size();
         search.solve(targets + tile * kRing, states + tile * kRing, history);
-    });
+    }));
 }
 
 }  // namespace dspark
