@@ -1,7 +1,7 @@
 """The client and real servers, with a seeded adversary for a network and a clock, against a model."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 from contextlib import ExitStack, closing
 
 import pytest
@@ -21,7 +21,7 @@ class Wire:
     def __init__(self, sizes):
         self.outbound, self.inbound, self.arrived, self._frames = [], [], [], []
         self._cleanup = ExitStack()
-        self.drafter_sizes = sizes
+        self.drafter_sizes, self.delivered = sizes, deque(maxlen=12)
         self.restart()
 
     def send(self, frame, flags):
@@ -52,6 +52,7 @@ class Wire:
         self._cleanup.close()
 
     def deliver(self, frames):
+        self.delivered.append(frames)
         self._dealer.send_multipart(frames)
         self.server._turn()
         self.inbound.append(self._dealer.recv(zmq.DONTWAIT))
@@ -110,7 +111,7 @@ class World:
         pick, wire = self.random.choice, self.random.choice(list(self.wires.values()))
         queue = pick([wire.outbound, wire.inbound])
         weights = {"append": 30, "rewind": 5, "gap": 2, "release": 3, "flow": 25, "wait": 8, "deliver": 8}
-        weights |= {"drop": 6, "duplicate": 3, "delay": 3, "expire": 1, "restart": 0.5}
+        weights |= {"drop": 6, "duplicate": 3, "echo": 3, "delay": 3, "expire": 1, "restart": 0.5}
         match self.random.choices(list(weights), list(weights.values()))[0]:
             case "append":
                 self.submit(
@@ -132,6 +133,8 @@ class World:
                 queue.pop(0)
             case "duplicate" if queue:
                 queue.append(queue[0])
+            case "echo" if wire.delivered:  # a duplicate that is also very late
+                wire.deliver(pick(wire.delivered))
             case "delay" if queue:
                 queue.append(queue.pop(0))
             case "expire":

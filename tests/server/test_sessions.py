@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import random
 import threading
 from contextlib import ExitStack
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 from dspark.client import Limits
+from dspark.drafter import Drafter
 from dspark.server import DeviceFault, Server
+from support.checkpoints import write_tiny_checkpoint
 from support.fake_drafter import VOCAB, FakeDrafter, WindowModel, random_taps
 from support.sidecar import ANY_PORT, PATIENCE, ThreadSidecar, wait_until
 from support.wire import RawClient, entry
@@ -98,6 +101,39 @@ def test_entries_of_one_request_run_in_order(client):
     steps = [(random_taps(40), 0, 1), (TAPS, 40, 2), (-TAPS, 42, 3)]
     results = client.step(*(entry("a", *step, open=not step[1]) for step in steps))
     assert [result["ids"] for result in results] == [ids_after(*steps[:count]) for count in (1, 2, 3)]
+
+
+def wander(seed, count, window, width):
+    """Seeded appends, rewinds, gaps and reopenings, some empty, with the window that each leaves."""
+    rng, model, stop = random.Random(seed), WindowModel(window), 0
+    for number in range(count):
+        position = max(0, stop + rng.choice([0, 0, 0, 1, 2, -1, -3, -window]))
+        taps = random_taps(rng.choice([0, 0, 1, 3, window + 2]), number, width)
+        if opens := not number or rng.random() < 0.05:
+            model.rows = {}
+        expected, stop = model.expect(position, taps, 1), position + len(taps)
+        yield entry("a", taps, position, 1, open=opens), expected, model.rows, stop
+
+
+def test_windows_follow_the_model():
+    with ThreadSidecar(FakeDrafter()) as sidecar, RawClient(sidecar.endpoint) as client:
+        for step, expected, rows, stop in wander(0, 400, 16, 8):
+            [result] = client.step(step)
+            assert (result["status"], result["ids"]) == expected
+            assert result["held"] == [stop - len(rows), stop]
+
+
+def test_a_real_drafter_sees_exactly_the_models_window(tmp_path):
+    served, fresh = (Drafter.load(write_tiny_checkpoint(tmp_path / name), kv_format="none") for name in "ab")
+    with ThreadSidecar(served) as sidecar, RawClient(sidecar.endpoint) as client:
+        for step, _, rows, stop in wander(1, 25, served.info.window, served.info.tap_width):
+            fresh.reset_slots([0])
+            if rows:
+                fresh.insert([0] * len(rows), list(rows), np.stack(list(rows.values())))
+            expected = fresh.draft([0], [1], [stop - 1])
+            assert client.step(step)[0]["margins"][0] == pytest.approx(
+                expected.margins[0, 0].item(), abs=1e-3
+            )
 
 
 def test_formats_mix_in_one_batch_unrounded(client):
