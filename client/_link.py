@@ -24,6 +24,7 @@ _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the dead
 _FIRST_PIECE_BYTES = 1 << 20
 _MAX_PIECE_BYTES = 8 << 20
 _QUIET_SECONDS = 10.0
+_RESEND_RELEASES_AFTER = 1.0
 
 
 def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> zmq.Socket:
@@ -138,11 +139,7 @@ class Link:
         """Shakes hands, notices silence and probes. Replies that have arrived must have been read first."""
         breaker = self.breaker
         if self.in_flight and not breaker.is_open:
-            for message in self.in_flight.values():
-                message.is_late = now >= message.since + message.timeout
-            due, overdue = self.next_due()
-            if overdue and now >= due:
-                self._trip(overdue, now)
+            self._check_in_flight(now)
         if breaker.is_open:
             if now >= self._redial_at:
                 self._redial(now, timeout)
@@ -191,6 +188,17 @@ class Link:
             return  # the same as a loss on the way, and noticed like one
         for count, frame in enumerate(frames, 1):
             send(frame, MORE_NO_WAIT if count < len(frames) else NO_WAIT)
+
+    def _check_in_flight(self, now: float) -> None:
+        for message in self.in_flight.values():
+            message.is_late = now >= message.since + message.timeout
+        due, awaited = self.next_due()
+        if awaited and now >= due:
+            self._trip(awaited, now)
+        elif not awaited and all(
+            now >= sent.since + _RESEND_RELEASES_AFTER for sent in self.in_flight.values()
+        ):
+            self._give_up_before(inf)  # nothing but releases, whose loss no later reply will show
 
     def _trip(self, message: Message, now: float) -> None:
         # Waiting for a server to start is no outage, and one that is always late must not fill the log.
