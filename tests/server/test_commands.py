@@ -197,7 +197,6 @@ def test_a_replica_that_cannot_start_stops_the_rest(tmp_path):
     assert re.search("error: replica 1: .*'gpu'", result.stderr)
 
 
-@pytest.mark.slow
 def test_bench_rpc_reports_both_transports():
     report = run_json("bench", "rpc", "--rounds", 20)
     assert report["step_bytes"] == 184_320

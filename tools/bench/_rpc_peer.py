@@ -4,14 +4,13 @@ import json
 import os
 import sys
 from threading import Thread
-from typing import Any
+from typing import Any, Self
 
 import msgpack
 import torch
 import zmq
 
-from ...drafter._buffers import DraftOutput
-from ...drafter._info import DrafterInfo
+from ...drafter import DrafterInfo
 from ...server import Server
 
 # DeepSeek-V4.1's shapes.
@@ -34,14 +33,22 @@ INFO = DrafterInfo(
 )
 
 
+class _Output:
+    def __init__(self, batch: int) -> None:
+        self.ids = torch.zeros(batch, INFO.block_size, dtype=torch.int64)
+        self.confidences = self.margins = torch.zeros(batch, INFO.block_size)
+
+    def cpu(self) -> Self:
+        return self
+
+
 class _IdleDrafter:
     info, depths = INFO, (INFO.block_size,)
 
     def __init__(self) -> None:
-        packed = torch.zeros(4, INFO.slots, INFO.block_size, dtype=torch.int32)
-        self._outputs = [DraftOutput(packed, batch, INFO.block_size) for batch in range(INFO.slots + 1)]
+        self._outputs = [_Output(batch) for batch in range(INFO.slots + 1)]
 
-    def step(self, slots: list[int], *_: Any, **__: Any) -> DraftOutput:
+    def step(self, slots: list[int], *_: Any, **__: Any) -> _Output:
         return self._outputs[len(slots)]
 
     draft = step
