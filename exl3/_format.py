@@ -34,10 +34,10 @@ def padded(features: int) -> int:
 @cache
 def codebook_values(codebook: Codebook) -> Tensor:
     """fp16 [65536], indexed by state."""
-    hashed = torch.arange(1 << 16) * MULTIPLIERS[codebook]
+    hashed = torch.arange(1 << 16, device="cpu") * MULTIPLIERS[codebook]
     if codebook == "mul1":
-        byte_sum = sum((hashed >> shift) & 0xFF for shift in (0, 8, 16, 24))
-        return (torch.as_tensor(887 * byte_sum - 452608) / 2**17).half()
+        byte_sum = torch.stack([(hashed >> shift) & 0xFF for shift in (0, 8, 16, 24)]).sum(0)
+        return ((887 * byte_sum - 452608) / 2**17).half()
     if codebook == "3inst":
         hashed += 64248484
     halves = ((hashed & 0x8FFF8FFF) ^ 0x3B603B60).to(torch.int32).view(torch.float16)
@@ -47,7 +47,7 @@ def codebook_values(codebook: Codebook) -> Tensor:
 @cache
 def tile_cells() -> Tensor:
     """int64 [256]: the cell, as 16 * input + output, in which each ring position lands."""
-    b = [(torch.arange(256) >> bit) & 1 for bit in range(8)]
+    b = [(torch.arange(256, device="cpu") >> bit) & 1 for bit in range(8)]
     return TILE * (b[0] + 2 * b[3] + 4 * b[4] + 8 * b[1]) + b[5] + 2 * b[6] + 4 * b[7] + 8 * b[2]
 
 
@@ -95,7 +95,7 @@ def decode_inner(trellis: Tensor, codebook: Codebook) -> Tensor:
 
 @cache
 def _sylvester() -> Tensor:
-    signs = torch.ones(1, 1, dtype=torch.float64)
+    signs = torch.ones(1, 1, dtype=torch.float64, device="cpu")
     while len(signs) < BLOCK:
         signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
     return signs / BLOCK**0.5

@@ -41,12 +41,8 @@ class Exl3Matrix(_Stored):
 
 
 @dataclass(frozen=True)
-class Fp8Matrix(_Stored):
-    """W[r, c] = e4m3(weight[r, c]) * 2 ** (scale[r // block, c // block] - 127)"""
-
-    weight: Tensor  # uint8 [out, in]
-    scale: Tensor  # uint8 [ceil(out / block), ceil(in / block)]
-    block: int
+class _OutByIn(_Stored):
+    weight: Tensor
 
     @property
     def in_features(self) -> int:
@@ -58,16 +54,17 @@ class Fp8Matrix(_Stored):
 
 
 @dataclass(frozen=True)
-class DenseMatrix(_Stored):
+class Fp8Matrix(_OutByIn):
+    """W[r, c] = e4m3(weight[r, c]) * 2 ** (scale[r // block, c // block] - 127)"""
+
+    weight: Tensor  # uint8 [out, in]
+    scale: Tensor  # uint8 [ceil(out / block), ceil(in / block)]
+    block: int
+
+
+@dataclass(frozen=True)
+class DenseMatrix(_OutByIn):
     weight: Tensor  # bf16, fp16 or fp32 [out, in]
-
-    @property
-    def in_features(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def out_features(self) -> int:
-        return self.weight.shape[0]
 
 
 Matrix = Exl3Matrix | Fp8Matrix | DenseMatrix
