@@ -105,7 +105,7 @@ class MarkovHead:
                 STEPS=self._steps,
                 LANES=self._lanes,
                 BF16=self._dtype == torch.bfloat16,
-                num_warps=8,
+                num_warps=4,  # two programs then fit an SM at any register count
                 num_stages=1,
             )
         launch(
