@@ -29,8 +29,9 @@ LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
 def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
     """The constants and options of a kernel that calls `multiply_block`."""
     options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
-    if tiles > 1 and parts == 1 and max(formats) < FP8.value:
-        options["maxnreg"] = 168  # three programs on a multiprocessor
+    if parts == 1 and max(formats) < FP8.value:
+        # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
+        options["maxnreg"] = 128 if tiles == 1 and all(kind & 31 <= 10 for kind in formats) else 168
     return options
 
 

@@ -12,7 +12,7 @@ from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._random import random_matrix
 from dspark.exl3._reading import read_matrix
 from dspark.exl3._triton import TritonBackend, _check, check_decoders
-from support.interpreter import INTERPRETED
+from support.interpreter import INTERPRETED, ON_CARD
 from support.mended_interpreter import dtype, mended_interpreter  # noqa: F401
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 
@@ -71,7 +71,8 @@ def test_golden_layers(shared, backend, device, dtype):  # noqa: F811
         load_file(folder / "expected.safetensors"),
     )
     cases = list(json.loads((folder / "cases.json").read_text()).items())
-    for name, case in cases if dtype == torch.float32 or not INTERPRETED else cases[::7]:
+    thorough = ON_CARD or (INTERPRETED and dtype == torch.float32)
+    for name, case in cases if thorough else cases[::7]:
         linear = backend.linear([read_matrix(tensors, name, case["in_features"], case["out_features"])])
         assert (
             worst_row_error(linear(expected[f"{name}.x"].to(device)), expected[f"{name}.y"]) < LIMITS[dtype]
@@ -185,7 +186,7 @@ def test_the_order_in_which_programs_run_changes_nothing(serving, device, monkey
             )
 
         monkeypatch.setattr(builder, "set_grid_idx", set_backwards)
-    assert all(torch.equal(linear(x), expected) for _ in range(1 if INTERPRETED else 1000))
+    assert all(torch.equal(linear(x), expected) for _ in range(1000 if ON_CARD else 1))
 
 
 def test_zero_rows_and_rows_of_zero(serving, device):
@@ -194,7 +195,7 @@ def test_zero_rows_and_rows_of_zero(serving, device):
     assert not linear(torch.zeros(1, 128, device=device)).any()
 
 
-if not INTERPRETED:
+if ON_CARD:
 
     @pytest.mark.parametrize("rows", [5, 20, 128])
     @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ import torch
 from dspark.exl3._launch import intercept_launches
 from dspark.exl3._random import random_matrix
 from support.interpreter import on_each_device, run_kernel_tests
-from support.products import random_choices, random_expert
+from support.products import EXACT, random_choices, random_expert, worst_row_error
 
 pytest.importorskip("triton")
 
 from dspark.exl3._triton import TritonBackend, _trellis
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from dspark.tools.bench._sass_loops import decoding_loops
+from support.ptx_emulator import emulate
 
 META = TritonBackend("meta", torch.bfloat16)
 
@@ -38,6 +39,24 @@ def bank_launches(rows, backend=META, format="exl3"):
 @on_each_device
 def test_kernels(kernel_device):
     run_kernel_tests(Path(__file__).with_name("interpreted_triton.py"), device=kernel_device)
+
+
+@pytest.mark.slow
+def test_kernels_as_compiled():
+    run_kernel_tests(Path(__file__).with_name("interpreted_triton.py"), device="ptx")
+
+
+def test_compiled_code_agrees_and_a_stray_access_would_show():
+    matrices, x = [random_matrix("exl3", 1024, 128, bits=2)], torch.randn(5, 1024).bfloat16()
+    linear = TritonBackend("cpu", torch.bfloat16).linear(matrices)
+    with intercept_launches(emulate):
+        assert worst_row_error(linear(x), EXACT.linear(matrices)(x)) < 2e-3
+        linear._products[0]._table.entries[0, 0] += 4
+        with pytest.raises(AssertionError, match="misaligned"):
+            linear(x)
+        linear._products[0]._table.entries[0, 0] = 4096
+        with pytest.raises(AssertionError, match="outside every tensor"):
+            linear(x)
 
 
 def test_launch_counts():

@@ -8,6 +8,7 @@ and `dtype` fixtures below. An ordinary test starts them:
     def test_kernels(kernel_device):
         run_kernel_tests(Path(__file__).with_name("interpreted_norm.py"), device=kernel_device)
 
+With `device="ptx"` the kernels are compiled for sm_86, and `ptx_emulator` runs them on the CPU.
 To work on one: `TRITON_INTERPRET=1 PYTHONPATH=tests pytest -p support.interpreter PATH`.
 """
 
@@ -20,6 +21,8 @@ from pathlib import Path
 import pytest
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+EMULATED = os.environ.get("DSPARK_TEST_EMULATE") == "1"
+ON_CARD = not (INTERPRETED or EMULATED)
 _TESTS = Path(__file__).parents[1]
 
 on_each_device = pytest.mark.parametrize(
@@ -33,6 +36,7 @@ def run_kernel_tests(*modules, device="cpu", options=(), timeout=1800):
         pytest.skip("needs Triton")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+    environment["DSPARK_TEST_EMULATE"] = "1" if device == "ptx" else "0"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_TESTS), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", __name__, "-p", "no:cacheprovider"]
     result = subprocess.run(
@@ -54,7 +58,17 @@ def run_kernel_tests(*modules, device="cpu", options=(), timeout=1800):
 def device():
     import torch
 
-    return torch.device("cpu" if INTERPRETED else "cuda")
+    return torch.device("cuda" if ON_CARD else "cpu")
+
+
+@pytest.fixture(autouse=EMULATED)
+def emulated_launches():
+    from dspark.exl3._launch import intercept_launches
+
+    from .ptx_emulator import emulate
+
+    with intercept_launches(emulate):
+        yield
 
 
 @pytest.fixture(params=["float32"] if INTERPRETED else ["float32", "bfloat16"])
