@@ -200,11 +200,12 @@ class Client:
             depth, n_out = _lengths(depth, n_out, dispatcher.info)
         if isinstance(steps, Step):
             raise ValueError("pass a list of steps, even for one")
-        call = Call(0.0, timeout, depth, n_out, bool(margins), [], 0)
+        call = Call(timeout, depth, n_out, bool(margins), [])
         jobs = [self._copy(step, call, index) for index, step in enumerate(steps)]
         # The clock starts after the copies, which for a device tensor include waiting for the target itself.
         now = monotonic()
         call.started = now if started is None else started
+        call.deadline = call.started + timeout
         call.drafts, call.remaining = [None] * len(jobs), len(jobs)
         for request_id, job in jobs:
             dispatcher.enqueue(request_id, job)
@@ -235,7 +236,7 @@ def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:
 
 def _wait_for(dispatcher: Dispatcher, call: Call) -> list[Draft]:
     while call.remaining:
-        dispatcher.wait(call.started + call.timeout)
+        dispatcher.wait(call.deadline)
         if call.remaining:
             _catch_up(dispatcher, call.timeout)
     return call.drafts

@@ -14,7 +14,7 @@ from ._keys import ClientKeys
 from ._link import Link, Message
 from ._outbox import send_missing_rows
 from ._protocol import OK, PARTIAL, ServerInfo, Status
-from ._replies import read_detail, read_draft, read_held, read_status
+from ._replies import read_detail, read_draft, read_status
 from ._steps import Draft
 
 _READABLE = int(zmq.POLLIN)
@@ -81,13 +81,14 @@ class Dispatcher:
 
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
+        times, sockets, now = [until], [], monotonic()
         for link in self.links:
-            until = min(until, link.next_due()[0])
+            times.append(link.next_due()[0])
+            sockets.append((link.socket, _READABLE))
         for request in self._active:
-            call = request.jobs[0].call
-            until = min(until, call.started + call.timeout)
-        milliseconds = min(max(0, ceil(1000 * (until - monotonic()))), 60_000)
-        ready = zmq.zmq_poll([(link.socket, _READABLE) for link in self.links], milliseconds)
+            times.append(request.jobs[0].call.deadline)
+        seconds = min(*times, now + 60) - now
+        ready = zmq.zmq_poll(sockets, ceil(1000 * seconds) if seconds > 0 else 0)
         now = monotonic()
         for socket, _ in ready:
             for link in self.links:
@@ -112,7 +113,7 @@ class Dispatcher:
             link = request.link
             if not job.is_written and self.info and (fault := self._write(request, job, self.info)):
                 self._finish(request, fault, now)
-            elif now >= job.call.started + job.call.timeout:
+            elif now >= job.call.deadline:
                 self._finish(request, _explain_lateness(job, link), now)
             elif link and link.is_usable(now) and link not in job.full_links:
                 return link if link.session else None
@@ -239,7 +240,7 @@ class Dispatcher:
     def _read_result(self, link: Link, sent: SentEntry, result: Any) -> Draft | None:
         """Takes the acknowledgement even from a late reply, whose drafts are of no use. None: carry on."""
         request, job, history = sent.request, sent.job, sent.request.history
-        status, held = read_status(result), read_held(result)
+        status, held = read_status(result), result.get("held")  # None: the entry was not applied
         has_succeeded = status is OK or status is PARTIAL
         request.lacks_slot = held is None and status is Status.FULL
         if held is None:
@@ -251,7 +252,13 @@ class Dispatcher:
             is_final = status not in (Status.FULL, Status.UNKNOWN_REQUEST)
             return Draft(status, detail=read_detail(result)) if is_final else None
         is_answer = sent.completes_job and _is_awaited(sent)
-        if held.stop != sent.stop or (is_answer and held.start != history.held.start):
+        # Until the last piece is in, and after a late reply, only the window's end is known.
+        is_right = (
+            held == [history.held.start, sent.stop]
+            if is_answer
+            else type(held) is list and held[1:] == [sent.stop]
+        )
+        if not is_right:
             raise ValueError("the server's window is not the one that was sent")
         history.confirmed = sent.stop
         if not is_answer:

@@ -12,13 +12,14 @@ from ._taps import Rows
 
 @dataclass(slots=True, eq=False)
 class Call:
-    started: float
     timeout: float
     depth: int | None
     n_out: int | None
     margins: bool
     drafts: list[Any]  # None until the step has its answer
-    remaining: int
+    remaining: int = 0
+    started: float = 0.0
+    deadline: float = 0.0
 
     def answer(self, index: int, draft: Draft, now: float) -> None:
         draft.seconds = now - self.started

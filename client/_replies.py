@@ -53,16 +53,6 @@ def read_info(info: Any) -> ServerInfo:
     return ServerInfo(**values, limits=limits)
 
 
-def read_held(result: dict[str, Any]) -> range | None:
-    """None means that the server did not apply the entry."""
-    held = result.get("held")
-    if held is None:
-        return None
-    if not _all_within(held, int, 0, inf) or len(held) != 2 or held[0] > held[1]:
-        raise ValueError("held is not a range")
-    return range(held[0], held[1])
-
-
 def read_draft(
     result: dict[str, Any], status: Status, counts: range, margins: bool, vocab_size: int
 ) -> Draft:

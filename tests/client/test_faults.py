@@ -61,7 +61,7 @@ def test_a_reply_that_came_before_collect_counts(client, relay):
     sequence.step(client)
     pending = client.submit([sequence.next()], timeout=1.0)
     assert client._dispatcher.links[0].socket.poll(1000 * PATIENCE)
-    pending._call.started -= 2
+    pending._call.deadline -= 2
     assert [(draft.status, draft.ids) for draft in pending.collect()] == [sequence.expected]
 
 
