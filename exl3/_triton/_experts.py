@@ -67,9 +67,17 @@ class Bank:
         launch_triton(expert_swiglu, (grid[0], inner_blocks), *arguments, PARTS=parts, **LAUNCH_OPTIONS)
         partials = self._multiply(plan, inputs, range(2, 3), hidden_blocks, tiles)
 
-        arguments = (table, plan, lines, partials, len(partials), weights, top_k, out, self._hidden)
+        sources = (table, plan, lines, partials, len(partials), weights, top_k)
         choices = triton.next_power_of_2(max(top_k + 1, 4))
-        launch_triton(expert_output, (rows, hidden_blocks), *arguments, CHOICES=choices, **LAUNCH_OPTIONS)
+        launch_triton(
+            expert_output,
+            (rows, hidden_blocks),
+            *sources,
+            out,
+            self._hidden,
+            CHOICES=choices,
+            **LAUNCH_OPTIONS,
+        )
 
     def _multiply(
         self, plan: Tensor, inputs: tuple[Tensor, Tensor], matrices: range, out_blocks: int, tiles: int

@@ -110,7 +110,7 @@ def _add_dense(
     matrix += (first_output + tl.arange(0, sums[0].shape[1])[None, :, None]) * stored + channel
     for start in range(0, stored, 256):
         weights = tl.load(matrix + start, start + channel < stored, 0.0)
-        updated = ()
+        updated: tl.tuple = ()
         for tile in tl.static_range(len(sums)):
             row = 8 * tile + tl.arange(0, 8)[None, :, None]
             inputs = tl.load(
@@ -138,7 +138,7 @@ def _add_fp8(
         upcoming = _load_fp8(matrix, scales, piece + 4, pieces)
         if piece * 64 < in_features:  # always true, but it keeps ptxas from putting the loads off
             weights = _decode_fp8(words, exponents)
-            updated = ()
+            updated: tl.tuple = ()
             for tile in tl.static_range(len(sums)):
                 total = sums[tile]
                 if tile == 0 or count > 8 * tile:

@@ -157,7 +157,7 @@ def _add_plain(
             weights = to_operand_order(rounded)
             total = _add_product(sums[0], weights, _load_tile(source, step, 0, count, PARTS))
             sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
-    scaled = ()
+    scaled: tl.tuple = ()
     for tile in tl.static_range(len(sums)):
         scaled += (sums[tile] * power_of_two(exponent),)
     return scaled
@@ -170,7 +170,7 @@ def _load_tile(
     """A block of inputs of 8 rows: a tuple of its parts, and its scales."""
     activations, scales, in_blocks = source
     stride = PARTS * in_blocks * 128
-    parts = ()
+    parts: tl.tuple = ()
     for part in tl.static_range(PARTS):
         rows = activations + first_row * stride + (part * in_blocks + step) * 128
         parts += (load_inputs(rows, stride, count - first_row),)
@@ -188,7 +188,7 @@ def _add_other_tiles(
     count: tl.tensor,
     PARTS: tl.constexpr,
 ) -> tl.tuple:
-    updated = (first_total,)
+    updated: tl.tuple = (first_total,)
     for tile in tl.static_range(1, len(sums)):
         total = sums[tile]
         if count > 8 * tile:

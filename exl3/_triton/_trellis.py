@@ -50,7 +50,7 @@ def load_runs(block: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
     run = tl.arange(0, 2)[None, :]
     previous = (thread & 0x73) | ((thread + 12) & 12)  # the quarter before, wrapping round the tile
     if WORDS % 2:
-        words = (tl.load(block + (WORDS - 1) * 256 + previous * 2 + run),)
+        words: tl.tuple = (tl.load(block + (WORDS - 1) * 256 + previous * 2 + run),)
     else:
         words = (tl.load(block + (WORDS - 2) * 256 + previous * 4 + 2 + run),)
     for plane in tl.static_range(WORDS // 2):
@@ -79,7 +79,7 @@ def _window_end(position: int, words: int) -> int:
 @triton.jit
 def decode_runs(words: tl.tuple, CODEBOOK: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
     """fp16 [warp, 32 outputs, 128 inputs], in the orders of `to_operand_order` and `from_result_order`."""
-    states = ()
+    states: tl.tuple = ()
     for i in tl.static_range(64):
         window = words[(_window_end(i, WORDS) - 1) // 32]
         if _window_end(i, WORDS) % 32:
@@ -93,7 +93,7 @@ def decode_runs(words: tl.tuple, CODEBOOK: tl.constexpr, WORDS: tl.constexpr) ->
                 window = (window >> shift) | (earlier << (_window_end(i, WORDS) % 32))
         states += (window >> (_window_end(i, WORDS) - 32 - (i + 1) * WORDS // 2),)
     for level in tl.static_range(6):
-        joined = ()
+        joined: tl.tuple = ()
         for i in tl.static_range(32 >> level):
             joined += (tl.join(states[i], states[i + (32 >> level)]),)
         states = joined
