@@ -34,6 +34,7 @@ def test_every_kind_of_array_arrives_unrounded(client):
     tensors = [TENSOR, TENSOR.bfloat16(), TENSOR.half(), TENSOR.double(), TENSOR.bfloat16()[:0]]
     tensors += [TENSOR.T.contiguous().T.bfloat16(), TENSOR.repeat(1, 2).bfloat16()[:, ::2]]
     tensors += [TENSOR.clone().requires_grad_().to(dtype) for dtype in (torch.float32, torch.bfloat16)]
+    tensors += [TENSOR[2:], TENSOR.T.contiguous().T, torch.nn.Parameter(TENSOR.half()), TENSOR.repeat(9, 1)]
     for taps in arrays + tensors:
         values = taps.detach().float().numpy() if isinstance(taps, torch.Tensor) else taps
         [draft] = client.step([Step("a", taps, np.int64(0), torch.tensor(3))])
