@@ -2,6 +2,6 @@
 
 from ._client import Client, Pending
 from ._protocol import Limits, ServerInfo, Status
-from ._steps import Draft, Step
+from ._steps import Draft, DraftSampling, Step
 
-__all__ = ["Client", "Draft", "Limits", "Pending", "ServerInfo", "Status", "Step"]
+__all__ = ["Client", "Draft", "DraftSampling", "Limits", "Pending", "ServerInfo", "Status", "Step"]

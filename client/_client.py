@@ -14,7 +14,7 @@ from ._jobs import Call, Job
 from ._keys import PathLike, read_client_keys
 from ._link import no_answer
 from ._protocol import DEFAULT_ENDPOINT, ServerInfo, Status
-from ._steps import Draft, Step
+from ._steps import Draft, DraftSampling, Step
 from ._taps import copy_rows, tap_shape, whole_number
 
 _MAX_DEPTH = 1 << 16
@@ -225,7 +225,9 @@ class Client:
         anchor = step.anchor
         if type(anchor) is not int and anchor is not None:
             anchor = whole_number(anchor, "anchor")
-        return step.request_id, Job(call, index, rows, anchor)
+        if step.sampling is not None and not isinstance(step.sampling, DraftSampling):
+            raise ValueError(f"sampling must be a DraftSampling or None, not {step.sampling!r}")
+        return step.request_id, Job(call, index, rows, anchor, step.sampling)
 
 
 def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:

@@ -14,7 +14,7 @@ from ._keys import ClientKeys
 from ._link import Link, Message
 from ._outbox import send_missing_rows
 from ._protocol import OK, PARTIAL, ServerInfo, Status
-from ._replies import read_detail, read_draft, read_status
+from ._replies import read_candidates, read_detail, read_draft, read_status
 from ._steps import Draft
 
 _READABLE = int(zmq.POLLIN)
@@ -268,7 +268,10 @@ class Dispatcher:
         assert self.info
         call = job.call
         counts = range(call.n_out or 1, (call.n_out or call.depth or self.info.block_size) + 1)
-        return read_draft(result, status, counts, call.margins, self.info.vocab_size)
+        draft = read_draft(result, status, counts, call.margins, self.info.vocab_size)
+        if job.sampling and link.can_sample:
+            read_candidates(result, draft, self.info.vocab_size)
+        return draft
 
 
 def _is_awaited(sent: SentEntry) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ._history import History
 from ._link import Link
-from ._steps import Draft
+from ._steps import Draft, DraftSampling
 from ._taps import Rows
 
 
@@ -35,6 +35,7 @@ class Job:
     index: int
     rows: Rows
     anchor: int | None
+    sampling: DraftSampling | None
     is_written: bool = False  # into its request's history
     is_asked: bool = False  # its last row and its anchor have been sent
     full_links: tuple[Link, ...] = ()

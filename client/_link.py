@@ -12,7 +12,18 @@ import zmq
 from ._breaker import Breaker
 from ._endpoints import Endpoint
 from ._keys import ClientKeys
-from ._protocol import MORE_NO_WAIT, NO_WAIT, OK, PARTIAL, VERSION, Limits, ServerInfo, Status, unpack_header
+from ._protocol import (
+    MORE_NO_WAIT,
+    NO_WAIT,
+    OK,
+    PARTIAL,
+    SAMPLING,
+    VERSION,
+    Limits,
+    ServerInfo,
+    Status,
+    unpack_header,
+)
 from ._replies import read_detail, read_info, read_status
 
 log = logging.getLogger("dspark.client")
@@ -85,6 +96,7 @@ class Link:
         self.session: bytes | None = None
         self.limits = Limits()
         self.slots = 1
+        self.can_sample = False  # a server that can't ignores the request, and drafts greedily
         self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
         self.requests = 0
         self.releases: list[str] = []  # not yet sent, or sent and lost
@@ -264,7 +276,7 @@ class Link:
                 detail = str(error)
             else:
                 self.session, self.limits, self.slots = reply["session"], info.limits, info.slots
-                self.refusal = None
+                self.can_sample, self.refusal = SAMPLING in info.features, None
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")
         if refusal != self.refusal:

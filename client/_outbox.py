@@ -79,6 +79,9 @@ class _Parcel:
         job.is_asked = stop == history.held.stop
         if job.is_asked and job.anchor is not None:
             entry["anchor"] = job.anchor
+            if sampling := job.sampling:
+                entry["temperature"] = float(sampling.temperature)
+                entry["seed"], entry["top_k"] = int(sampling.seed), int(sampling.top_k)
         if history.confirmed is None:
             entry["open"] = True
         request.sent = SentEntry(request, history.epoch, stop, job, job.is_asked)

@@ -11,6 +11,9 @@ import zmq
 
 VERSION = 1
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5599"
+SAMPLING = "sampling"  # the feature's name in the handshake
+MAX_TOP_K = 32
+MAX_SEED = (1 << 63) - 1
 
 # Plain ints: combining pyzmq's enum flags costs as much as sending a small frame.
 NO_WAIT = int(zmq.DONTWAIT)

@@ -16,6 +16,8 @@ _CLIENTS_OWN = (
 )
 _STATUSES = {status.value: status for status in Status if status not in _CLIENTS_OWN}
 _FAILED = Status.FAILED
+_LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
+_SUM_TOLERANCE = 1e-4
 _TEXTS = ("family", "identity", "device", "dtype", "kv_format", "backend")
 _SIZES = ("hidden_size", "vocab_size", "target_layers", "block_size", "window", "max_model_len", "slots")
 
@@ -67,6 +69,22 @@ def read_draft(
     if not _all_within(gaps, float, 0, 1e300) or len(gaps) != len(ids):
         raise ValueError("the margins are not one finite gap for each id")
     return Draft(status, ids, confidences, gaps)
+
+
+def read_candidates(result: dict[str, Any], draft: Draft, vocab_size: int) -> None:
+    """Adds them to `draft`. The target's distribution is exact only if these are what it was drawn from."""
+    all_ids, all_chances = result.get("candidate_ids"), result.get("candidate_probabilities")
+    if type(all_ids) is not list or type(all_chances) is not list:
+        raise ValueError("sampled drafts came without their candidates")
+    if not len(all_ids) == len(all_chances) == len(draft.ids):
+        raise ValueError("the candidates are not one list for each draft")
+    for drawn, ids, chances in zip(draft.ids, all_ids, all_chances, strict=True):
+        if not _all_within(ids, int, 0, vocab_size - 1) or len(set(ids)) != len(ids) or drawn not in ids:
+            raise ValueError("a draft's candidates are not distinct tokens that include it")
+        is_aligned = _all_within(chances, float, _LEAST_CHANCE, 1) and len(chances) == len(ids)
+        if not is_aligned or abs(sum(chances) - 1) > _SUM_TOLERANCE:
+            raise ValueError("a draft's candidates do not have positive probabilities that sum to 1")
+    draft.candidate_ids, draft.candidate_probabilities = all_ids, all_chances
 
 
 def _all_within(values: Any, kind: Any, lowest: float, highest: float) -> bool:

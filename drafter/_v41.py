@@ -78,6 +78,7 @@ class V41Model:
         frequencies = config.rope_theta ** -(torch.arange(pairs, dtype=torch.float64) / pairs)
         self.record = KvRecord(frequencies.to(parts.device, torch.float32), kv_format)
 
+        self.head = parts.linear("head")  # first: repacking briefly holds it twice, and it is the largest
         prefixes = [f"mtp.{index}" for index in range(config.stages)]
         self._main_projection = parts.linear("mtp.0.main_proj", wide_sums=True)
         self._main_norm = Norm(parts.tensor("mtp.0.main_norm.weight"), config.norm_eps)
@@ -88,7 +89,6 @@ class V41Model:
         self._embedding = parts.embedding()
         self._stages = [_Stage(index, config, parts, self.record) for index in range(config.stages)]
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)
-        self.head = parts.linear("head")
         self._markov_head = parts.markov_head(prefixes[-1])
         self._markov_bias = parts.markov_bias(prefixes[-1])
         self._target_ids = parts.target_ids()

@@ -1,17 +1,19 @@
 """Reads what clients send. Nothing changes state until it has passed through here."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..client._protocol import TAP_FORMATS, Limits, ServerInfo, Status, TapFormat
+from ..client._protocol import MAX_SEED, MAX_TOP_K, TAP_FORMATS, Limits, ServerInfo, Status, TapFormat
 
 if TYPE_CHECKING:
     import zmq
 
 _HEADER_FIELDS = frozenset(("v", "op", "id", "session", "entries", "release", "depth", "n_out", "margins"))
 _ENTRY_FIELDS = frozenset(("request", "position", "rows", "dtype", "anchor", "open"))
+_SAMPLED_ENTRY_FIELDS = _ENTRY_FIELDS | {"temperature", "seed", "top_k"}
 
 
 class Refusal(Exception):
@@ -30,6 +32,7 @@ class Entry:
     anchor: int | None
     opens: bool
     frame: "zmq.Frame"
+    sampling: dict[str, Any] | None = None  # temperature, seed and top_k
 
 
 @dataclass(slots=True)
@@ -98,6 +101,13 @@ def read_taps(entry: Entry, info: ServerInfo, width: int) -> tuple[np.ndarray, T
         raise Refusal(Status.OUT_OF_RANGE, f"an entry has from 0 to {info.limits.max_rows} rows")
     if entry.position < 0 or entry.position + entry.rows + (entry.anchor is not None) > info.max_model_len:
         raise Refusal(Status.OUT_OF_RANGE, f"positions run from 0 to {info.max_model_len - 1}")
+    if (sampling := entry.sampling) and not (
+        0 <= sampling["temperature"] < inf
+        and 0 <= sampling["seed"] <= MAX_SEED
+        and 0 < sampling["top_k"] <= MAX_TOP_K
+    ):
+        detail = f"temperature runs from 0, seed from 0 to 2^63 - 1, and top_k from 1 to {MAX_TOP_K}"
+        raise Refusal(Status.OUT_OF_RANGE, detail)
     format = TAP_FORMATS.get(entry.dtype)
     if format is None:
         raise Refusal(Status.BAD_TAPS, f"dtype must be one of {', '.join(TAP_FORMATS)}")
@@ -124,9 +134,23 @@ def _read_entry(entry: Any, frame: "zmq.Frame", limits: Limits) -> Entry:
         raise Refusal(Status.MALFORMED, "an entry's position, rows and anchor must be integers")
     if type(dtype) is not str or (opens is not None and type(opens) is not bool):
         raise Refusal(Status.MALFORMED, "an entry's dtype must be a string, and open a boolean")
+    read = Entry(request, position, rows, dtype, anchor, opens is True, frame)
     if not _ENTRY_FIELDS.issuperset(entry):
-        check_nesting(entry, _ENTRY_FIELDS, limits.max_nesting - 3)
-    return Entry(request, position, rows, dtype, anchor, opens is True, frame)
+        read.sampling = _read_sampling(entry)
+        check_nesting(entry, _SAMPLED_ENTRY_FIELDS, limits.max_nesting - 3)
+    return read
+
+
+def _read_sampling(entry: dict[str, Any]) -> dict[str, Any] | None:
+    temperature, seed, top_k = entry.get("temperature"), entry.get("seed"), entry.get("top_k")
+    if temperature is None and seed is None and top_k is None:
+        return None
+    top_k = MAX_TOP_K if top_k is None else top_k
+    if type(temperature) not in (int, float) or type(seed) is not int or type(top_k) is not int:
+        raise Refusal(
+            Status.MALFORMED, "sampling needs a number as temperature, and integers as seed and top_k"
+        )
+    return {"temperature": temperature, "seed": seed, "top_k": top_k}
 
 
 def _check_name(name: Any, limits: Limits) -> str:

@@ -4,17 +4,15 @@ import logging
 from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..client._protocol import OK, PARTIAL, ServerInfo, Status, held_after
+from ..drafter import Drafter, DraftOutput, DraftSampling
 from ._faults import DeviceFault
 from ._messages import Entry, Refusal, StepMessage, read_taps
 from ._sessions import Request, Session, Sessions
-
-if TYPE_CHECKING:
-    from ..drafter import Drafter
 
 log = logging.getLogger("dspark.server")
 
@@ -27,12 +25,13 @@ class _Member:
     name: str
     message: StepMessage
     result: dict[str, Any]
+    sampling: DraftSampling | None = None
 
 
 class _Batch:
     """The entries of a wave that ask for drafts at one depth."""
 
-    __slots__ = ("anchors", "last_positions", "members", "n_out", "slots")
+    __slots__ = ("anchors", "is_sampled", "last_positions", "members", "n_out", "slots")
 
     def __init__(self) -> None:
         self.slots: list[int] = []
@@ -40,6 +39,7 @@ class _Batch:
         self.last_positions: list[int] = []
         self.members: list[_Member] = []
         self.n_out: int | None = 1  # the most that any member wants; None for all
+        self.is_sampled = False  # if any member is; the greedy ones get the same drafts either way
 
 
 class _Wave:
@@ -59,7 +59,7 @@ class _Wave:
 class Rounds:
     """`add` messages, then `flush`; their results are complete after that."""
 
-    def __init__(self, drafter: "Drafter", info: ServerInfo, sessions: Sessions) -> None:
+    def __init__(self, drafter: Drafter, info: ServerInfo, sessions: Sessions) -> None:
         self.replays: list[tuple[int, float]] = []  # batch size and seconds, until the metrics take them
         self._drafter, self._info, self._sessions = drafter, info, sessions
         self._width = info.tap_width
@@ -116,6 +116,7 @@ class Rounds:
             wave.tap_slots += [slot] * rows
             wave.tap_positions += range(held.stop - rows, held.stop)
         if entry.anchor is not None:
+            member.sampling = DraftSampling(**entry.sampling) if entry.sampling else None
             self._ask(member, request, entry.anchor)
         return result
 
@@ -135,6 +136,7 @@ class Rounds:
         batch.anchors.append(anchor)
         batch.last_positions.append(held.stop - 1)
         batch.members.append(member)
+        batch.is_sampled |= member.sampling is not None
         batch.n_out = n_out and batch.n_out and max(n_out, batch.n_out)
 
     def _find(self, session: Session, entry: Entry, now: float) -> Request:
@@ -166,6 +168,7 @@ class Rounds:
             total = perf_counter() - started
         for depth, batch in wave.batches.items():
             slots, anchors, last, n_out = batch.slots, batch.anchors, batch.last_positions, batch.n_out
+            sampling = [member.sampling for member in batch.members] if batch.is_sampled else None
             started = perf_counter()
             if taps:
                 output = drafter.step(
@@ -177,10 +180,11 @@ class Rounds:
                     taps=taps,
                     depth=depth,
                     n_out=n_out,
+                    sampling=sampling,
                 )
                 taps = []
             else:
-                output = drafter.draft(slots, anchors, last, depth=depth, n_out=n_out)
+                output = drafter.draft(slots, anchors, last, depth=depth, n_out=n_out, sampling=sampling)
             output = output.cpu()
             seconds = perf_counter() - started
             self.replays.append((len(slots), seconds))
@@ -188,6 +192,8 @@ class Rounds:
             _fill_results(
                 batch.members, output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
             )
+            if sampling:
+                _fill_candidates(batch.members, output)
         return total
 
 
@@ -202,3 +208,17 @@ def _fill_results(members: list[_Member], ids: list[Any], confidences: list[Any]
         result["ids"], result["confidences"] = ids[row][:count], chances
         if member.message.margins:
             result["margins"] = gaps
+
+
+def _fill_candidates(members: list[_Member], output: DraftOutput) -> None:
+    """Candidates come best first, so those with no chance are at the end."""
+    assert output.candidate_ids is not None
+    assert output.candidate_probabilities is not None
+    rows = zip(members, output.candidate_ids.tolist(), output.candidate_probabilities.tolist(), strict=True)
+    for member, all_ids, all_chances in rows:
+        if member.sampling and (drafts := member.result.get("ids")):
+            kept = [[chance for chance in chances if chance] for chances in all_chances[: len(drafts)]]
+            member.result["candidate_probabilities"] = kept
+            member.result["candidate_ids"] = [
+                ids[: len(each)] for ids, each in zip(all_ids, kept, strict=False)
+            ]

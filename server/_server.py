@@ -17,6 +17,7 @@ from ..client._protocol import (
     MORE_NO_WAIT,
     NO_WAIT,
     OK,
+    SAMPLING,
     VERSION,
     Limits,
     ServerInfo,
@@ -301,7 +302,9 @@ def _describe(drafter: "Drafter", limits: Limits, idle_timeout: float) -> Server
         field.name: getattr(drafter.info, field.name) for field in fields(ServerInfo) if field.name not in own
     }
     depths = tuple(drafter.depths) or (drafter.info.block_size,)
-    info = ServerInfo(**copied, depths=depths, limits=limits, idle_timeout=float(idle_timeout))
+    info = ServerInfo(
+        **copied, depths=depths, limits=limits, idle_timeout=float(idle_timeout), features=(SAMPLING,)
+    )
     if 4 * info.tap_width > min(limits.max_frame_bytes, limits.max_message_bytes - limits.max_header_bytes):
         raise ValueError(f"the limits leave no room for one row of {4 * info.tap_width} bytes")
     return info

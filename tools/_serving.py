@@ -203,7 +203,10 @@ def _load(settings: Settings) -> "Drafter":
         markov_cache_mib=settings.markov_cache_mib,
         progress=sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO),
     )
-    drafter.capture(batch_sizes=settings.batch_sizes, depths=settings.depths, n_outs=settings.n_outs)
+    # A client may ask for a whole block whatever --n-outs says, and must not get an eager step.
+    block = drafter.info.block_size
+    n_outs = settings.n_outs and (*settings.n_outs, *(settings.depths or (max(block - 1, 1), block)))
+    drafter.capture(batch_sizes=settings.batch_sizes, depths=settings.depths, n_outs=n_outs, sampled=True)
     if settings.self_check:
         drafter.self_check()
     memory = ", ".join(f"{name} {size / 2**20:,.1f}" for name, size in drafter.memory_table().items())

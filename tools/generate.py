@@ -45,6 +45,7 @@ def command(
     presence_penalty: Annotated[float, typer.Option(help="Taken off a used token's logit once.")] = 0.0,
     repetition_penalty: Annotated[float | None, typer.Option(help="Default: the target's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeat exactly.")] = None,
+    draft_temperature: Annotated[float, typer.Option(help="Above 0, the sidecar samples its drafts.")] = 0.0,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
@@ -64,6 +65,7 @@ def command(
         presence_penalty=presence_penalty,
         repetition_penalty=repetition_penalty,
         seed=seed,
+        draft_temperature=draft_temperature,
     )
     with ExitStack() as stack:
         client = None if drafter is None else stack.enter_context(Client(drafter, timeout=timeout))

@@ -4,16 +4,26 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from time import perf_counter
+from typing import NamedTuple
+
+import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
 from .._fit import TargetShape, check_fit
+from .._verification import DraftDistribution
 from ._request import Request
 
 logger = logging.getLogger("dspark.engines")
 
 _FIRST_HANDSHAKE_SECONDS = 1.0  # a round's deadline can be too short to connect in
 _WARNING_PAUSE_SECONDS = 10.0
+
+
+class Proposal(NamedTuple):
+    drafts: Sequence[int] = ()
+    sources: Sequence[DraftDistribution] = ()  # one for each draft, if they were sampled
 
 
 class Drafting:
@@ -32,7 +42,7 @@ class Drafting:
         """The layers to tap in the next pass, and how many of the latest rows the drafter can use."""
         return (self._info.tap_layers, self._info.window) if self._info else ((), 0)
 
-    def propose(self, requests: Sequence[Request]) -> list[list[int]]:
+    def propose(self, requests: Sequence[Request]) -> list[Proposal]:
         """Each request's drafts, from one call. A request that gets none has the reason counted."""
         if self._client is None:
             return [self._no_drafts(request, self._fault) for request in requests]
@@ -40,7 +50,13 @@ class Drafting:
         if self._info is None and self._fault == Status.UNAVAILABLE:
             self._look_for_sidecar(self._client)
         steps = {
-            request: Step(request.id, request.taps, request.cache.length - len(request.taps), request.anchor)
+            request: Step(
+                request.id,
+                request.taps,
+                request.cache.length - len(request.taps),
+                request.anchor,
+                sampling=request.sampler.draft_sampling,
+            )
             for request in requests
             if request.taps is not None
         }
@@ -67,20 +83,21 @@ class Drafting:
                 self._fault = Status.WRONG_DRAFTER
                 logger.error("%s", error)
 
-    def _drafts_of(self, request: Request, reply: Draft | None) -> list[int]:
+    def _drafts_of(self, request: Request, reply: Draft | None) -> Proposal:
         if reply is None:  # the last pass ran before any handshake said which layers to tap
             return self._no_drafts(request, Status.CATCHING_UP if self._info else self._fault)
         if not reply.ids:
             return self._no_drafts(request, reply.status, reply.detail)
-        if not all(0 <= draft < self._target.vocab_size for draft in reply.ids):
+        if not all(0 <= draft < self._target.vocab_size for draft in chain(reply.ids, *reply.candidate_ids)):
             return self._no_drafts(request, Status.BAD_REPLY, "a draft is outside the target's vocabulary")
         request.completion.partial_rounds += reply.status == Status.PARTIAL
         if self._announce_recovery:
             self._announce_recovery = False
             logger.warning("the sidecar is drafting again")
-        return reply.ids
+        sources = zip(reply.candidate_ids, reply.candidate_probabilities, strict=True)
+        return Proposal(reply.ids, [DraftDistribution(*map(torch.tensor, source)) for source in sources])
 
-    def _no_drafts(self, request: Request, status: str, detail: str = "") -> list[int]:
+    def _no_drafts(self, request: Request, status: str, detail: str = "") -> Proposal:
         reason, counts = str(status), request.completion.rounds_without_drafts
         counts[reason] = counts.get(reason, 0) + 1
         due = perf_counter() >= self._warned_at.get(reason, -math.inf) + _WARNING_PAUSE_SECONDS
@@ -88,4 +105,4 @@ class Drafting:
             self._warned_at[reason], self._announce_recovery = perf_counter(), True
             cause = f"{reason}: {detail}" if detail else reason
             logger.warning("no drafts from the sidecar (%s); decoding without them", cause)
-        return []
+        return Proposal()

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from ...client import Client
-from ._drafting import Drafting
+from ._drafting import Drafting, Proposal
 from ._loading import load_target, pack_linears
 from ._request import Request
 from ._results import Completion, Token
@@ -116,8 +116,8 @@ class Engine:
                         running.append(request)
                 if not running:
                     return
-                for request, drafts in zip(running.copy(), self._drafting.propose(running), strict=True):
-                    tokens = self._round(request, drafts)
+                for request, proposal in zip(running.copy(), self._drafting.propose(running), strict=True):
+                    tokens = self._round(request, proposal)
                     if request.finished:
                         running.remove(request)
                         self._drafting.release(request)
@@ -137,15 +137,15 @@ class Engine:
         return self._newest_tokens(request, count=1, accepted=0)
 
     @torch.inference_mode()
-    def _round(self, request: Request, proposed: Sequence[int]) -> list[Token]:
+    def _round(self, request: Request, proposal: Proposal) -> list[Token]:
         """Verifies one request's drafts in one pass, and leaves its cache and taps at the last token kept."""
         started, remaining = perf_counter(), request.remaining
-        drafts = request.usable(proposed)
+        drafts = request.usable(proposal.drafts)
         # A draft for the last allowed token is judged by the row before it, so it is never read.
         inputs = [request.anchor, *drafts][:remaining]
         tap_layers, _ = self._drafting.wanted_taps()
         result = self._target.verify(request.cache, inputs, tap_layers)
-        accepted = request.extend(result.logits, drafts)
+        accepted = request.extend(result.logits, drafts, proposal.sources)
         kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
         request.cache.commit(len(inputs), kept)
         request.taps = None if result.taps is None else result.taps[:kept]

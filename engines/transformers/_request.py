@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from .._verification import DraftDistribution
 from ._cache import RequestCache
 from ._results import Completion
 from ._sampling import Sampler
@@ -42,12 +43,16 @@ class Request:
         stops = (index + 1 for index, draft in enumerate(drafts) if draft in self.stop_ids)
         return list(drafts[: min(next(stops, len(drafts)), self.remaining)])
 
-    def extend(self, logits: Tensor, drafts: Sequence[int]) -> int:
-        """Appends a token per row of `logits` for as long as the drafts hold. Returns how many held."""
+    def extend(self, logits: Tensor, drafts: Sequence[int], sources: Sequence[DraftDistribution] = ()) -> int:
+        """Appends a token per row of `logits` for as long as the drafts hold. Returns how many held.
+
+        `sources` are what sampled drafts were drawn from.
+        """
         answer = self.completion.token_ids
         accepted = 0
         for row, draft in zip(logits, [*drafts, None], strict=False):
-            answer.append(self.sampler.choose(row, answer, draft))
+            source = sources[accepted] if sources and draft is not None else None
+            answer.append(self.sampler.choose(row, answer, draft, source))
             accepted += self.anchor == draft
             if self.anchor in self.stop_ids:
                 self.completion.finish_reason = "stop"

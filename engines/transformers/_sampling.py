@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process
 
+from ...client import DraftSampling
 from .._verification import DraftDistribution, verify_draft
 
 logger = logging.getLogger("dspark.engines")
@@ -42,11 +43,13 @@ class Sampling:
     presence_penalty: float = 0.0  # taken off once
     repetition_penalty: float | None = None  # transformers' own, over the prompt too; None: the model's
     seed: int | None = None
+    draft_temperature: float = 0.0  # above 0, the sidecar samples its drafts too; unused when greedy
 
     def __post_init__(self) -> None:
         repetition = self.repetition_penalty
         for name, valid, rule in (
             ("temperature", 0 <= self.temperature < math.inf, "finite and at least 0"),
+            ("draft_temperature", 0 <= self.draft_temperature < math.inf, "finite and at least 0"),
             ("top_k", self.top_k >= 0, "at least 0"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
@@ -77,6 +80,15 @@ class Sampler:
         self._seed = np.random.SeedSequence(sampling.seed).entropy
         self._prompt_index = prompt_index
         self._history_rules = _history_rules(sampling, config)
+        self.draft_sampling: DraftSampling | None = None
+        if sampling.temperature and sampling.draft_temperature:
+            # Its key is shorter than any of `choose`'s, so the drafter's noise is independent of ours.
+            key = np.random.SeedSequence(self._seed, spawn_key=(prompt_index,))
+            seed = int(key.generate_state(1, np.uint64)[0]) >> 1
+            top_k = min(sampling.top_k or DraftSampling.top_k, DraftSampling.top_k)
+            self.draft_sampling = DraftSampling(
+                temperature=sampling.draft_temperature, seed=seed, top_k=top_k
+            )
 
     def choose(
         self, logits: Tensor, answer: list[int], draft: int | None, source: DraftDistribution | None = None

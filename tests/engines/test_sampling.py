@@ -19,6 +19,7 @@ RULES = {"temperature": 0.8, "top_k": 4, "top_p": 0.9, "frequency_penalty": 0.6,
 # The next token's logits depend on the last token alone.
 LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1)) * 0.7 + torch.eye(VOCAB)
 SOURCE = DraftDistribution(torch.tensor([3, 0, 2]), torch.tensor([0.6, 0.3, 0.1]))
+NEXT_SOURCE = DraftDistribution(torch.tensor([0, 1, 3]), torch.tensor([0.7, 0.2, 0.1]))
 
 
 def next_token_odds(logits, answer):
@@ -53,39 +54,40 @@ def p_value(answers):
     return torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)).item()
 
 
-def samplers():
+def answers_from(propose):
+    """Rounds of two drafts. `propose(anchor)` gives them, and what they were drawn from."""
     config, sampling = GenerationConfig(), Sampling(**RULES, seed=7)
-    return (_sampling.Sampler(sampling, config, [0], index) for index in range(RUNS))
-
-
-def answers_from_greedy_drafts():
-    """Rounds of two drafts, each the likeliest token before penalties."""
-    for sampler in samplers():
+    for index in range(RUNS):
         request = Request(
             prompt_index=0,
             prompt=[0],
             max_new_tokens=LENGTH,
             stop_ids=frozenset(),
-            sampler=sampler,
+            sampler=_sampling.Sampler(sampling, config, [0], index),
             cache=None,
             text=None,
             completion=Completion(prompt_tokens=1),
         )
         while not request.finished:
-            block = [0, *request.completion.token_ids][-1:]
-            for _ in range(2):
-                block.append(int(LOGITS[block[-1]].argmax()))
-            request.extend(LOGITS[block], block[1:])
+            anchor = [0, *request.completion.token_ids][-1]
+            drafts, sources = propose(anchor)
+            request.extend(LOGITS[[anchor, *drafts]], drafts, sources)
         yield tuple(request.completion.token_ids)
 
 
+def answers_from_greedy_drafts():
+    """Each draft is the likeliest token before penalties."""
+    likeliest = LOGITS.argmax(1).tolist()
+    return answers_from(lambda anchor: ([likeliest[anchor], likeliest[likeliest[anchor]]], ()))
+
+
 def answers_from_sampled_drafts():
-    generator = torch.Generator().manual_seed(3)
-    for sampler in samplers():
-        answer = []
-        for index in SOURCE.probabilities.multinomial(LENGTH, replacement=True, generator=generator):
-            answer.append(sampler.choose(LOGITS[[0, *answer][-1]], answer, int(SOURCE.ids[index]), SOURCE))
-        yield tuple(answer)
+    generator, sources = torch.Generator().manual_seed(3), (SOURCE, NEXT_SOURCE)
+
+    def draw(source):
+        return int(source.ids[source.probabilities.multinomial(1, generator=generator)])
+
+    return answers_from(lambda anchor: ([draw(source) for source in sources], sources))
 
 
 @pytest.mark.parametrize("answers", [answers_from_greedy_drafts, answers_from_sampled_drafts])
@@ -158,7 +160,14 @@ def test_extreme_values_are_safe():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"temperature": -1}, {"temperature": math.nan}, {"top_p": 0}, {"top_k": -1}, {"repetition_penalty": 0}],
+    [
+        {"temperature": -1},
+        {"temperature": math.nan},
+        {"top_p": 0},
+        {"top_k": -1},
+        {"repetition_penalty": 0},
+        {"draft_temperature": -1},
+    ],
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

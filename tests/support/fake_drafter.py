@@ -80,6 +80,8 @@ class Output:
     ids: np.ndarray
     confidences: np.ndarray
     margins: np.ndarray
+    candidate_ids: np.ndarray | None = None
+    candidate_probabilities: np.ndarray | None = None
 
     def cpu(self):
         return self
@@ -127,7 +129,7 @@ class FakeDrafter:
             assert [positions[index] - positions[mine[0]] for index in mine] == list(range(len(mine)))
             self._windows[slot].write(positions[mine[0]], rows[mine])
 
-    def draft(self, slots, anchors, last_positions, depth=None, n_out=None):
+    def draft(self, slots, anchors, last_positions, depth=None, n_out=None, sampling=None):
         assert len(set(slots)) == len(slots), "a replay takes one step per request"
         assert depth in self.depths
         assert all(0 <= anchor < VOCAB for anchor in anchors)
@@ -140,11 +142,26 @@ class FakeDrafter:
             drafts.append(hashed_draft(context, anchor, last, depth))
         output = Output(*(np.array(column)[:, :n_out] for column in zip(*drafts, strict=True)))
         output.margins[[anchor == self.nan_anchor for anchor in anchors]] = np.nan
+        if sampling:
+            output.candidate_ids = np.stack([output.ids, output.ids ^ 1], -1)
+            output.candidate_probabilities = np.full(output.candidate_ids.shape, 0.5)
         return output
 
-    def step(self, slots, anchors, last_positions, *, tap_slots, tap_positions, taps, depth=None, n_out=None):
+    def step(
+        self,
+        slots,
+        anchors,
+        last_positions,
+        *,
+        tap_slots,
+        tap_positions,
+        taps,
+        depth=None,
+        n_out=None,
+        sampling=None,
+    ):
         self.insert(tap_slots, tap_positions, taps)
-        return self.draft(slots, anchors, last_positions, depth, n_out)
+        return self.draft(slots, anchors, last_positions, depth, n_out, sampling)
 
 
 def _load_for_serving(settings):
