@@ -31,14 +31,19 @@ def whole_numbers(name: str, values: Any, least: int, greatest: int, count: int 
 
 
 def whole_number(name: str, value: Any, least: int, greatest: int) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= greatest:
-        raise ValueError(f"{name} must be a whole number from {least} to {greatest}, not {value!r}")
-    return operator.index(value)
+    try:
+        if least <= (number := operator.index(value)) <= greatest:
+            return number
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be a whole number from {least} to {greatest}, not {value!r}")
 
 
 def tap_pieces(taps: Taps, width: int) -> list[Tensor]:
     given = [taps] if isinstance(taps, Tensor | np.ndarray) else taps
-    pieces = [torch.as_tensor(piece).detach() for piece in given]
+    if not isinstance(given, Sequence) or not all(isinstance(piece, Tensor | np.ndarray) for piece in given):
+        raise ValueError(f"taps must be a tensor or a list of tensors, not this {type(taps).__name__}")
+    pieces = [piece.detach() if isinstance(piece, Tensor) else torch.from_numpy(piece) for piece in given]
     for piece in pieces:
         if piece.ndim != 2 or piece.shape[1] != width or not piece.is_floating_point():
             raise ValueError(f"taps must be floats [rows, {width}], not {piece.dtype} {list(piece.shape)}")

@@ -1,5 +1,6 @@
 """Turns a step into something that repeats it: a CUDA graph on a GPU, the step itself elsewhere."""
 
+import gc
 import threading
 from collections.abc import Callable
 
@@ -24,6 +25,8 @@ class _CudaCapturer:
     """Its graphs share one memory pool, so they must be replayed one at a time."""
 
     def __init__(self, device: torch.device) -> None:
+        with _one_capture_at_a_time:
+            gc.collect()  # a dead graph that is collected in mid-capture would spoil the capture
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()

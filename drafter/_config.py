@@ -12,6 +12,8 @@ COMPACT_VERSION = 1
 QUANTIZED_KEY = "dspark_format_version"  # in the quantization_config that `dspark quantize` writes
 QUANTIZED_VERSION = 1
 MAX_DEPTH = 16
+MAX_GRAPH_BATCH = 64
+MAX_GRAPH_ROWS = 4096
 
 _MAX_SIZE = 1 << 24
 # The maths is written for these settings, so a config that asks for others must not load.

@@ -1,7 +1,7 @@
 """The drafter as its users see it: resident weights, windows, and a graph runner."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,7 @@ from ._arguments import Indices, Taps, whole_number, whole_numbers
 from ._buffers import Request, Rows
 from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint, Weights
-from ._config import MAX_DEPTH
+from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from ._info import DrafterInfo
 from ._loading import require_room, showing_progress
 from ._output import DraftOutput
@@ -30,8 +30,6 @@ from ._v41 import V41Model
 from ._windows import Windows
 
 _MAX_SLOTS = 1 << 16
-_MAX_GRAPH_BATCH = 64
-_MAX_GRAPH_ROWS = 4096
 
 
 class Drafter:
@@ -98,9 +96,10 @@ class Drafter:
         ring = torch.empty(
             config.stages, slots + 1, config.window, config.head_size, dtype=dtype, device="meta"
         )
-        require_room(device, {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes})
+        needs = {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes}
+        require_room(device, needs | {"the self-check's copy of the head": weights.matrix_nbytes("head")})
 
-        with self._on_device(), showing_progress(weights, progress):
+        with self._setting_up(), showing_progress(weights, progress):
             self._parts = LoadedParts(weights, backend, select_ops(backend.name), device, dtype, cache_bytes)
             self._model = V41Model(config, self._parts, self._kv_format)
             self._ring = torch.zeros_like(ring, device=device)
@@ -153,13 +152,13 @@ class Drafter:
             "depths", {max(block - 1, 1), block} if depths is None else depths, 1, MAX_DEPTH
         )
         keys = graph_keys(
-            whole_numbers("batch_sizes", batch_sizes, 1, _MAX_GRAPH_BATCH),
+            whole_numbers("batch_sizes", batch_sizes, 1, MAX_GRAPH_BATCH),
             depths,
             whole_numbers("n_outs", depths if n_outs is None else n_outs, 1, MAX_DEPTH),
-            whole_numbers("insert_rows", insert_rows, 1, _MAX_GRAPH_ROWS),
+            whole_numbers("insert_rows", insert_rows, 1, MAX_GRAPH_ROWS),
             sampled,
         )
-        with self._on_device():
+        with self._setting_up():
             self._runner = self._new_runner({*keys, *self._runner.keys})
 
     def has_graph(self, batch: int, depth: int, n_out: int) -> bool:
@@ -279,7 +278,7 @@ class Drafter:
 
         Raises `SelfCheckError`, naming what differs. Windows are kept.
         """
-        with self._on_device():
+        with self._setting_up():
             check_kernels(self._weights, self._parts, self._kv_format)
             check_replay(self._runner, self._ring, self._config)
 
@@ -287,6 +286,12 @@ class Drafter:
         # The reference back end reads expert ids on the host, which no graph can hold.
         capturer = uncaptured if self._backend_name == "reference" else capturer_for(self._device)
         return Runner(self._model, self._config, self._ring, self._last_position, keys, capturer)
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Engines often load under inference mode or a default device. Our buffers must inherit neither."""
+        with self._on_device(), torch.inference_mode(False), torch.device("cpu"):
+            yield
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton and graph replay use the current device, whichever one their tensors are on."""

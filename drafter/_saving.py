@@ -15,6 +15,10 @@ def require_vacant(folder: Path) -> None:
     """Call this before long work, so that its result has somewhere to go."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not an empty folder; nothing is overwritten")
+    if folder.resolve() == Path.cwd():
+        raise ValueError(
+            "the working directory can't be the destination, which is replaced whole; name a folder"
+        )
     folder.resolve().parent.mkdir(parents=True, exist_ok=True)
     if not os.access(folder.resolve().parent, os.W_OK):
         raise PermissionError(f"can't write in {folder.resolve().parent}")

@@ -29,6 +29,7 @@ from ._v41 import V41Model
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
 _RECORD_LIMIT = 3e-2  # a value may land on the other side of an FP8 rounding step
 _RECORD_OPS = ("store_context", "split_query_and_kv")
+_FEW_ROWS = 8  # products take other kernels above this
 _PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
 
 
@@ -70,15 +71,12 @@ def check_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> None:
 
 @torch.inference_mode()
 def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list[KernelCheck]:
-    """Runs one insert and draft, with each op and product beside its reference. Gives each one's worst."""
+    """Runs probe rounds with each op and product beside its reference. Gives each one's worst error."""
     config, device, dtype = weights.config, parts.device, parts.dtype
     errors: dict[str, float] = {}
-    settled: set[str] = set()
 
     def paired(name: str, fast: Product, pick: Callable[[Parts], Product]) -> Product:
         def run(*args: Any) -> Any:
-            if name in settled:
-                return fast(*args)
             # Built for this call and then dropped, so only one reference part is resident at a time.
             reference = pick(
                 _ReferenceParts(weights, ReferenceBackend(device, dtype), REFERENCE_OPS, device, dtype)
@@ -90,24 +88,32 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
 
         return fast if fast is getattr(REFERENCE_OPS, name, None) else run
 
-    model = V41Model(config, WrappedParts(parts, paired), kv_format)
-    rows, depth = min(config.window - 1, 9) or 1, config.block_size
-    ring = torch.zeros(config.stages, 2, config.window, config.head_size, dtype=dtype, device=device)
-    positions = _PROBE_POSITION + torch.arange(rows, device=device)
-    model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
-    context = Context(torch.ones_like(positions[:1]), positions[:1].clone(), positions[-1:].clone())
-    block = ring, context, context.slots * (config.vocab_size // 2), context.lasts + depth, depth
-    packed = torch.zeros(planes(sampled=True), 1, depth, dtype=torch.int32, device=device)
-    model.draft(*block, unpack_drafts(packed))
-    # Sampling repeats the block, and the products' references are slow.
-    settled.update(errors.keys() - vars(REFERENCE_OPS).keys())
-    controls = SamplingControls(context.lasts, 20 * context.slots, context.slots.double())
-    model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed))
+    _probe(V41Model(config, WrappedParts(parts, paired), kv_format), config, device, dtype)
 
     def limit(name: str) -> float:
         return _RECORD_LIMIT if name in _RECORD_OPS and kv_format != "none" else _LIMITS[dtype]
 
     return [KernelCheck(name, error, limit(name)) for name, error in errors.items()]
+
+
+def _probe(model: V41Model, config: V41Config, device: torch.device, dtype: torch.dtype) -> None:
+    """A greedy round with few rows, then a sampled one with more."""
+    ring = torch.zeros(config.stages, 2, config.window, config.head_size, dtype=dtype, device=device)
+    depth, stop = config.block_size, _PROBE_POSITION
+    for sampled, batch, rows in ((False, 1, 3), (True, _FEW_ROWS // depth + 1, _FEW_ROWS + 1)):
+        rows = min(rows, config.window)
+        positions, stop = torch.arange(stop, stop + rows, device=device), stop + rows
+        model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
+        ones = torch.ones(batch, dtype=torch.int64, device=device)
+        context = Context(ones, ones * max(_PROBE_POSITION, stop - config.window), ones * (stop - 1))
+        anchors = ones.cumsum(0) * (config.vocab_size // (batch + 1))
+        block = ring, context, anchors, ones[:1] * (stop + depth - 2), depth  # clamps the last row
+        packed = torch.zeros(planes(sampled), batch, depth, dtype=torch.int32, device=device)
+        if sampled:
+            controls = SamplingControls(anchors, 20 * ones, ones.double())
+            model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed))
+        else:
+            model.draft(*block, unpack_drafts(packed))
 
 
 def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
@@ -145,6 +151,8 @@ def _probe_taps(rows: int, config: V41Config) -> Tensor:
 
 def _relative_error(got: Tensor, expected: Tensor) -> float:
     """Of the worst row, so that one huge row can't hide the rest."""
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(got, expected) else torch.inf
     got, expected = (tensor.double().reshape(len(tensor), -1) for tensor in (got, expected))
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return errors.nan_to_num(nan=torch.inf).max().item()

@@ -48,7 +48,7 @@ class StoredTensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def read(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(raw_bytes(tensor)) != self.nbytes:

@@ -1,5 +1,6 @@
 """Command-line options that several commands share."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -11,3 +12,16 @@ Device = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(help="float32 or bfloat16.", show_default="bfloat16 on CUDA, float32 on a CPU")
 ]
+
+# The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
+_MOST = {"--batch-sizes": 64, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}
+
+
+def parse_counts(text: str, option: str) -> list[int]:
+    parts = re.split(r"[,\s]+", text.strip(", []()"))
+    if not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", part) and int(part) <= _MOST[option] for part in parts):
+        raise ValueError(
+            f"{option} takes positive integers up to {_MOST[option]} with commas between them, such as 4,5, "
+            f"not {text!r}"
+        )
+    return sorted({int(part) for part in parts})

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import signal
 import sys
 import time
@@ -58,15 +57,6 @@ class Settings:
     device: str | None = None
     metrics: str | None = None
     label: str = ""
-
-
-def parse_counts(text: str, option: str) -> list[int]:
-    parts = re.split(r"[,\s]+", text.strip(", []()"))
-    if not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", part) for part in parts):
-        raise ValueError(
-            f"{option} takes positive integers with commas between them, such as 4,5, not {text!r}"
-        )
-    return sorted({int(part) for part in parts})
 
 
 def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:

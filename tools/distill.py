@@ -32,7 +32,7 @@ def command(
     compiled: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Faster steps, after some minutes of compiling.")
     ] = True,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Train a small drafter for a target model."""

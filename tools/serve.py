@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ._options import parse_counts
+
 
 class Dtype(StrEnum):
     float32 = "float32"
@@ -120,7 +122,7 @@ def command(
 ) -> None:
     """Serve a drafter to inference engines."""
     from ..client._endpoints import split_list
-    from ._serving import Settings, parse_counts, serve
+    from ._serving import Settings, serve
 
     settings = Settings(
         checkpoint=checkpoint,

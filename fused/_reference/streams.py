@@ -25,7 +25,7 @@ def open_block(
     """
     offsets = torch.arange(depth, device=anchors.device)
     embedded = embedding[torch.where(offsets == 0, anchors[:, None], noise_token).flatten()].to(dtype)
-    combine = torch.eye(copies, device=anchors.device).repeat(len(embedded), 1, 1)
+    combine = torch.eye(copies, dtype=torch.float32, device=anchors.device).repeat(len(embedded), 1, 1)
     pre = combine[:, 0].contiguous()
     streams = Streams(embedded[:, None].repeat(1, copies, 1), pre, torch.zeros_like(pre), combine)
     positions = torch.minimum(lasts[:, None] + 1 + offsets, last_position).flatten()

@@ -38,6 +38,7 @@ def test_a_wrong_product_is_named(tiny, name, factor):
         ("attend", lambda op: lambda *args: op(*args[:-1], args[-1] + 1)),
         ("route", lambda op: lambda logits, *rest: op(logits.flip(1), *rest)),
         ("route", lambda op: lambda *args: (op(*args)[0] + 100, op(*args)[1])),
+        ("open_block", lambda op: lambda *args: (*op(*args)[:2], op(*args)[2] + 1)),
         ("store_context", lambda op: lambda *args: op(*args[:-1], args[-1] + 1)),
     ],
 )
@@ -46,6 +47,15 @@ def test_a_wrong_op_is_named(tiny, name, spoil):
     ops = drafter._parts.ops
     drafter._parts.ops = replace(ops, **{name: spoil(getattr(ops, name))})
     with pytest.raises(SelfCheckError, match=f"cpu: {name} is off by"):
+        drafter.self_check()
+
+
+@pytest.mark.parametrize("many_rows", [False, True])
+def test_the_kernels_for_few_and_for_many_rows_are_both_checked(tiny, many_rows):
+    drafter = Drafter.load(tiny)
+    sound = drafter._parts.built["head"]
+    drafter._parts.built["head"] = lambda x: sound(x) * (2 if (len(x) > 8) == many_rows else 1)
+    with pytest.raises(SelfCheckError, match="head is off by"):
         drafter.self_check()
 
 

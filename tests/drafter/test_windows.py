@@ -96,6 +96,8 @@ GOOD = {"slots": [0], "anchors": [9], "last_positions": [4], "tap_slots": [0, 0]
         ({"tap_positions": [3]}, "positions has 1 entries; expected 2"),
         ({"taps": torch.zeros(2, 5)}, r"taps must be floats \[rows, 384\]"),
         ({"taps": torch.zeros(2, 384, dtype=torch.int16)}, "taps must be floats"),
+        ({"taps": None}, "taps must be a tensor"),
+        ({"depth": torch.tensor(5.0)}, "depth must be"),
         ({"depth": 0}, "depth must be"),
         ({"depth": 3, "n_out": 4}, "n_out must be a whole number from 1 to 3"),
     ],
@@ -105,6 +107,19 @@ def test_a_bad_argument_is_named_and_changes_nothing(drafter, change, message):
     with pytest.raises(ValueError, match=message):
         drafter.step(**(GOOD | {"taps": random_taps(2)} | change))
     assert drafter.held_range(0) == range(3)
+
+
+@pytest.mark.parametrize(
+    "ambient", [torch.inference_mode(), torch.device("meta")], ids=["inference", "device"]
+)
+def test_set_up_ignores_the_callers_torch_modes(tiny, drafter, ambient):
+    with ambient:
+        other = Drafter.load(tiny, kv_format="none")
+        other.capture(batch_sizes=(1,), insert_rows=(5,))
+    other.set_query_clamp(99)
+    for each in (other, drafter):
+        feed(each, 0, random_taps(5))
+    assert_same_bits(fields(other.draft([0], [9], [4])), fields(drafter.draft([0], [9], [4])))
 
 
 def test_empty_calls_work(drafter):

@@ -46,6 +46,7 @@ def test_tables_and_a_plot(tmp_path):
         (["--synthetic", "v9"], "must be v41 or tiny"),
         (["--plot", "graphs.txt"], "--plot must end in"),
         (["--batch-sizes", "one"], "--batch-sizes"),
+        (["--batch-sizes", "65"], "--batch-sizes takes positive integers up to 64"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(options, message):

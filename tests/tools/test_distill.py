@@ -104,6 +104,14 @@ def test_bad_tap_layers_are_refused(target, tmp_path, layers):
         run("distill", tmp_path / "a", "--target", target, "--tap-layers", layers)
 
 
+@pytest.mark.parametrize("kind", ["sliding", "mixed"])
+def test_targets_that_the_writer_would_get_wrong_are_refused(kind, tmp_path):
+    tiny_target(kind).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="sliding_attention layers"):
+        Writer(str(tmp_path), "cpu", torch.float32)
+
+
 def test_openings_vary_and_are_closed_tidily():
     rng = random.Random(0)
     assert len({draw_opening(rng).text for _ in range(1000)}) > 500

@@ -39,6 +39,12 @@ def test_nothing_is_overwritten(source):
         run("quantize", source, source, "--bits", 4)
 
 
+def test_the_working_directory_is_not_replaced(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="working directory"):
+        run("quantize", source, ".", "--bits", 4)
+
+
 def test_an_impossible_rate_is_refused(source, tmp_path):
     with pytest.raises(ValueError, match=r"4\.5"):
         run("quantize", source, tmp_path / "exl3", "--bits", 4.5)

@@ -201,14 +201,16 @@ class _Bench:
         return dict(zip(groups, np.median(times, axis=1).tolist(), strict=True))
 
     def _bytes_read(self, call: _Call, key: GraphKey) -> int:
-        """Weights and windows, each counted once a call. The Markov matrix is counted in full."""
+        """Weights and windows, each counted once a call. A screened Markov head counts as its sketch."""
         config, weights, parts = self._config, self._drafter._weights, self._drafter._parts.built
         if call.name.endswith(".experts"):
             *routed, shared = expert_names(call.name.removesuffix(".experts"), config)
             used = [shared, *(routed[index] for index in call.args[1].unique().tolist())]
             return sum(weights.matrix_nbytes(f"{name}.{part}") for name in used for part in EXPERT_MATRICES)
         if call.name.endswith(".markov_head"):
-            return key.n_out * config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
+            whole = config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
+            sketch = getattr(parts[call.name], "_sketch", None)
+            return key.n_out * (sum(tensor.nbytes for tensor in sketch) if sketch else whole)
         if call.name == "attend":
             return key.batch * self._drafter._ring[0, 0].nbytes
         if call.name == "enter_sublayer":

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .._options import AsJson, Device, Dtype
+from .._options import AsJson, Device, Dtype, parse_counts
 
 
 def command(
@@ -30,7 +30,6 @@ def command(
 ) -> None:
     """Time graph replay against eager steps, key by key."""
     from .._machine import chosen_device
-    from .._serving import parse_counts
     from ._graph_report import check_plot_path, draw, show
     from ._graph_timing import Workload, benchmark, open_weights
 

@@ -68,7 +68,12 @@ class Writer:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
         model: Any = AutoModelForCausalLM.from_pretrained(target, dtype=dtype, attn_implementation=_ATTENTION)
         self.model = model.to(device).eval()
-        other_layers = set(getattr(model.config, "layer_types", None) or ()) - {"full_attention"}
+        layer_types = getattr(model.config, "layer_types", None) or ()
+        other_layers = set(layer_types) - {"full_attention"}
+        if not layer_types and getattr(model.config, "sliding_window", None):
+            other_layers.add("sliding_attention")
+        if not model._supports_attention_backend:
+            other_layers.add("non-standard attention")
         if other_layers:
             raise ValueError(f"cannot distil from {target}: it has {', '.join(sorted(other_layers))} layers")
         renamed = "cache" in inspect.signature(model.base_model.forward).parameters
