@@ -36,6 +36,8 @@ _ELEMENTWISE = {
     "min": np.fmin,
     "max": np.fmax,
     "ex2": np.exp2,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
     "mad": lambda a, b, c: a * b + c,
     "fma": lambda a, b, c: (a.astype(float) * b + c).astype(a.dtype),
     "rem": np.fmod,
@@ -184,13 +186,17 @@ class _Block:
 
     def elementwise(self, name, suffixes, target, *sources):
         kind = suffixes[-1]
-        assert not {"hi", "sat", "NaN", "cc"} & {*suffixes}
-        if kind == "f16x2":
+        assert not {"sat", "NaN", "cc"} & {*suffixes}
+        if "f16" in kind:
+            kind = kind.removesuffix("x2")
             result = _ELEMENTWISE[name](
-                *(_from_halves(self.read(s, "u32"), "f16").astype(float) for s in sources)
+                *(_from_halves(self.read(s, "u32"), kind).astype(float) for s in sources)
             )
-            return self.write(target, _to_half(result[:, 0], "f16") | _to_half(result[:, 1], "f16") << 16)
+            return self.write(target, _to_half(result[:, 0], kind) | _to_half(result[:, 1], kind) << 16)
         values = [self.read(source, kind) for source in sources]
+        if "hi" in suffixes:
+            left, right = (value.astype(object) for value in values)
+            return self.write(target, (left * right >> int(kind[1:])).astype(_TYPES[kind]))
         if "wide" in suffixes:
             wide = f"{kind[0]}{2 * int(kind[1:])}"
             values = [value.astype(_TYPES[wide]) for value in values[:2]] + [
@@ -215,11 +221,12 @@ class _Block:
 
     def cvt(self, suffixes, target, *sources):
         *rounding, to, kind = suffixes
-        assert rounding in ([], ["rn"])
         if kind in ("f16", "bf16"):
             values = [_from_halves(self.read(source, "u32"), kind)[:, 0] for source in sources]
         else:
             values = [self.read(source, kind) for source in sources]
+        for mode in {*rounding} - {"rn", "ftz"}:
+            values = [{"rmi": np.floor, "rzi": np.trunc}[mode](value) for value in values]
         if "f16" in to:
             halves = [_to_half(value, to.removesuffix("x2")) for value in reversed(values)]
             self.write(target, sum(half << 16 * index for index, half in enumerate(halves)))
@@ -230,7 +237,7 @@ class _Block:
         relation, kind = suffixes
         a, b = self.read(left, kind), self.read(right, kind)
         unordered = (a != a) | (b != b)
-        result = getattr(operator, relation[:2])(a, b)
+        result = True if relation == "num" else getattr(operator, relation[:2])(a, b)
         self.write(target, result | unordered if relation.endswith("u") else result & ~unordered)
 
     def selp(self, _, target, chosen, otherwise, predicate):
@@ -278,27 +285,30 @@ class _Block:
         )
 
     def shfl(self, suffixes, target, value, lane, clamp, _):
-        assert int(clamp, 0) == 31
+        assert int(clamp, 0) == (0 if suffixes[1] == "up" else 31)
         thread, lane = np.arange(self.threads), self.read(lane, "s64") & 31
-        source = {"bfly": thread ^ lane, "idx": thread & ~31 | lane}[suffixes[1]]
+        below = np.where(thread % 32 >= lane, thread - lane, thread)
+        source = {"bfly": thread ^ lane, "idx": thread & ~31 | lane, "up": below}[suffixes[1]]
         self.write(target, self.read(value, "u32")[source])
 
     def redux(self, suffixes, target, value, members):
         assert (self.read(members, "s32") == -1).all()
-        reduce = {"add": np.sum, "max": np.max}[suffixes[1]]
+        reduce = {"add": np.sum, "max": np.max, "min": np.min}[suffixes[1]]
         self.write(target, reduce(self.read(value, suffixes[2]).reshape(-1, 32), axis=1).repeat(32))
 
     def mma(self, suffixes, target, a, b, c):
-        assert suffixes[2:6] == ["m16n8k16", "row", "col", "f32"]
-        a, b = (_from_halves(np.stack([self.read(r, "u32") for r in side]), suffixes[6]) for side in (a, b))
-        # A warp's lanes are 8 rows of A (columns of B) by 4 pairs along k; the registers tile them.
-        a = a.reshape(2, 2, -1, 8, 8).transpose(2, 1, 3, 0, 4).reshape(-1, 16, 16)
-        b = b.reshape(2, -1, 8, 8).transpose(1, 0, 3, 2).reshape(-1, 16, 8)
+        a, b = (np.stack([self.read(register, "u32") for register in side]) for side in (a, b))
+        kind, depth = {"m16n8k16": ("f32", 16), "m16n8k32": ("s32", 32)}[suffixes[2]]
+        assert suffixes[-2] in ("f16", "bf16", "s8")
+        a, b = (side.view(np.int8) if kind == "s32" else _from_halves(side, suffixes[-2]) for side in (a, b))
+        # A warp's lanes are 8 rows of A (columns of B) by 4 words along k; the registers tile them.
+        a = a.reshape(2, 2, -1, 8, depth // 2).transpose(2, 1, 3, 0, 4).reshape(-1, 16, depth)
+        b = b.reshape(2, -1, 8, depth // 2).transpose(1, 0, 3, 2).reshape(-1, depth, 8)
         product = (a[..., None].astype(float) * b[:, None]).sum(2)
         product = product.reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1)
-        sums = product + [self.read(register, "f32") for register in c]
+        sums = product + [self.read(register, kind) for register in c]
         for register, values in zip(target, sums, strict=True):
-            self.write(register, values.astype(np.float32))
+            self.write(register, values.astype(_TYPES[kind]))
 
     def _access(self, space, operand, size, active):
         """Yields (threads, bytes, indices [threads, size]) for each tensor that the access touches."""

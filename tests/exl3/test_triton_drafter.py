@@ -1,0 +1,21 @@
+"""The whole drafter as a card would get it: every kernel compiled for sm_86, then run on the emulator."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+from dspark.drafter import Drafter
+from dspark.exl3 import _select
+from dspark.exl3._launch import intercept_launches
+from support.golden import CASES, VARIANTS, check_in_process, load_case
+from support.ptx_emulator import emulate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", CASES)
+def test_compiled_kernels_match_the_golden_drafter(shared, monkeypatch, index):
+    monkeypatch.setattr(_select, "_check_device", lambda choice, device: None)
+    folder = shared / "golden" / "v41-exl3"
+    with intercept_launches(emulate):
+        drafter = Drafter.load(folder, "cpu", "bfloat16", VARIANTS[""][0], slots=2, exl3_backend="triton")
+        check_in_process(drafter, load_case(folder, index), "")
