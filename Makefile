@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow soak lint install
+.PHONY: demo test test-slow test-vllm soak lint install
 
 demo: $(READY)
 	$(BIN)/dspark demo
@@ -13,6 +13,17 @@ test: $(READY)
 # Kernel compilation for sm_86 and sm_90, every golden case under the interpreter, and installs.
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow --ignore tests/server
+
+# The plugin in vLLM's official wheel, on the CPU. vLLM gets its own environment, and the sidecar uses ours.
+test-vllm: $(READY) .venv-vllm/.installed
+	tests/vllm/install .venv-vllm/bin/python
+	DSPARK_VLLM_PYTHON="$(CURDIR)/.venv-vllm/bin/python" $(BIN)/pytest -rP --show-capture=stdout tests/vllm
+
+.venv-vllm/.installed: tests/vllm/requirements.txt constraints.txt
+	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $<
+	.venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.35.0
+	touch $@
 
 # The long fuzz and soak runs.
 soak: $(READY)

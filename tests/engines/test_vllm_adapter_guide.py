@@ -44,7 +44,7 @@ class ToyTarget:
 class TwoRightDrafter(FakeDrafter):
     """Its first two drafts are right, if its window, anchor and position are."""
 
-    def draft(self, slots, anchors, last_positions, depth=None, n_out=None):
+    def draft(self, slots, anchors, last_positions, *_):
         [slot], [anchor], [last] = slots, anchors, last_positions
         rows = self._windows[slot].rows
         ids = np.array([continued([int(rows[last - 1][0]), int(rows[last][0]), anchor], last + 2, BLOCK)])

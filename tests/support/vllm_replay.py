@@ -1,0 +1,73 @@
+"""Replays recorded vLLM runs through the plugin, and works out the right drafts from their texts."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dspark.engines._fit import TargetShape
+from dspark.engines.vllm._proposer import Proposer
+from dspark.engines.vllm._setup import Options, Plan
+from support.fake_drafter import BLOCK, VOCAB, WIDTH, WINDOW, hashed_draft
+from support.vllm_passes import made_up_tap, replay_pass
+
+HIDDEN = WIDTH // 2
+LAYERS = (1, 2)
+SHAPE = TargetShape(hidden_size=HIDDEN, vocab_size=VOCAB, layers=2)
+
+
+def proposer_for(endpoint, *, timeout=60.0, num_drafts=BLOCK, device="cpu", group=None):
+    plan = Plan(target=SHAPE, layers=LAYERS, num_drafts=num_drafts)
+    return Proposer(Options(endpoint=endpoint, timeout=timeout), plan, torch.device(device), group)
+
+
+def name_of(request_id):
+    return request_id.rpartition("-")[0]
+
+
+class Recording:
+    """`mode` is sync or async. Token ids are folded into the fake drafter's vocabulary."""
+
+    def __init__(self, mode="async"):
+        lines = (Path(__file__).parents[1] / "vllm" / "recorded" / f"{mode}.jsonl").read_text().splitlines()
+        header, *self.events = map(json.loads, lines)
+        self.sequences = {name: np.array(tokens) % VOCAB for name, tokens in header["sequences"].items()}
+        self._first_position = {}
+        for record in self.events:
+            for field in {"input_ids", "last_sampled"} & record.keys():
+                record[field] = (np.array(record[field]) % VOCAB).tolist()
+            for request_id, start in zip(
+                record.get("req_ids", ()), record.get("query_start_loc_np", ()), strict=False
+            ):
+                self._first_position.setdefault(name_of(request_id), record["positions"][start])
+
+    def passes(self, name):
+        return [
+            record
+            for record in self.events
+            if name in map(name_of, record.get("req_ids", ())) and not record["dummy_run"]
+        ]
+
+    def expected(self, record, row, *, window=WINDOW, layers=LAYERS, depth=BLOCK):
+        """The drafts for the request's true window. [] inside a prompt, and None past the end of its text."""
+        if not record["num_sampled"][row]:
+            return []
+        name = name_of(record["req_ids"][row])
+        stop = (
+            record["positions"][record["query_start_loc_np"][row + 1] - 1 - record["num_rejected"][row]] + 1
+        )
+        tokens = self.sequences[name]
+        if stop >= len(tokens):
+            return None
+        positions = range(max(self._first_position[name], stop - window), stop)
+        taps = np.hstack([made_up_tap(tokens[positions], positions, layer, HIDDEN) for layer in layers])
+        return hashed_draft(dict(zip(positions, taps, strict=True)), tokens[stop], stop - 1, depth)[0]
+
+
+def play(proposer, record, *, count=None, **tensors):
+    """Gives the proposer one recorded event, as vLLM did. Returns the ids, if it was a pass."""
+    if "finished" in record:
+        return proposer.finish(record["finished"])
+    target = replay_pass(record, LAYERS, HIDDEN, **tensors)
+    return proposer.propose(target, count=count, dummy_run=record["dummy_run"]).tolist()
