@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# Two workers with a thread each: idle OpenMP threads would spin on the other's core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 .PHONY: demo test test-slow test-vllm soak lint install
 
@@ -8,11 +10,11 @@ demo: $(READY)
 	$(BIN)/dspark demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(PYTEST)
 
 # Kernel compilation for sm_86 and sm_90, every golden case under the interpreter, and installs.
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 -m slow --ignore tests/server
+	$(PYTEST) -m slow --ignore tests/server $(SLOW_TESTS)
 
 # The plugin in vLLM's official wheel, on the CPU. vLLM gets its own environment, and the sidecar uses ours.
 test-vllm: $(READY) .venv-vllm/.installed
@@ -42,4 +44,5 @@ install: $(READY)
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard exl3/_native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps exllamav3==1.6.5  # its sources, for tests and benchmarks
 	touch $@

@@ -24,9 +24,6 @@ TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the
 
 # Settings meant for a deployed sidecar, which would lock or misplace this one.
 _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE")
-# The engine and the sidecar take turns, so each may use every core, provided that the waiting one's OpenMP
-# threads go to sleep. By default they spin for milliseconds. This still bridges the gap between two ops.
-_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
 _SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 
@@ -60,17 +57,11 @@ class PrivateSidecar:
 
 @contextmanager
 def private_sidecar(checkpoint: str) -> Iterator[PrivateSidecar]:
-    """Starts `dspark serve` on a socket that only this user can reach, and doesn't wait for it.
-
-    Enter it before importing torch, which reads the OpenMP settings only once.
-    """
+    """Starts `dspark serve` on a socket that only this user can reach, and doesn't wait for it."""
     from ..client import Client
 
     for name in _DEPLOYMENT_VARIABLES:
         os.environ.pop(f"DSPARK_{name}", None)
-    if "OMP_WAIT_POLICY" not in os.environ:
-        for name, value in _SHORT_SPIN.items():
-            os.environ.setdefault(name, value)
     with ExitStack() as stack:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         stack.callback(signal.signal, signal.SIGTERM, previous)

@@ -1,10 +1,15 @@
 """The `dspark` command. Command modules import torch only when they run, so `--help` is quick."""
 
+import os
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
 
 import typer
+
+# An engine and a sidecar on one CPU take turns, so each may use every core, provided that the waiting one's
+# OpenMP threads go to sleep. By default they spin for milliseconds. This still bridges the gap between ops.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
 
 
 def _collect_commands(package_name: str, summary: str) -> typer.Typer:
@@ -23,6 +28,9 @@ app.add_typer(_collect_commands("dspark.tools.bench", "Benchmarks."), name="benc
 
 
 def main() -> None:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        for name, value in _SHORT_SPIN.items():
+            os.environ.setdefault(name, value)  # torch reads them once, when it is imported
     try:
         app(prog_name="dspark")
     except (ValueError, OSError) as error:

@@ -8,6 +8,6 @@ from dspark.drafter._recorder import record
 
 def capture_with_recorder(drafter, **sizes):
     """`drafter.capture(**sizes)`, with the recorder in place of CUDA graphs."""
-    with mock.patch.object(_drafter, "capturer_for", lambda device: record):
+    with mock.patch.object(_drafter, "capturer_for", return_value=record):
         drafter.capture(**sizes)
     return drafter
