@@ -66,7 +66,7 @@ class Client:
             raise ValueError("a client needs at least one endpoint")
         if whole_number(resend_bytes, "resend_bytes") < 0:
             raise ValueError(f"resend_bytes must not be negative, but is {resend_bytes}")
-        keys = read_client_keys(server_key, client_key)
+        keys = read_client_keys(server_key, client_key, len(parsed))
         self._dispatcher = Dispatcher(parsed, keys, _seconds(timeout), resend_bytes)
         # The garbage collector could finalise the context first, which would wait for the sockets forever.
         weakref.finalize(self, self._dispatcher.close).atexit = False
@@ -203,6 +203,7 @@ class Client:
         call = Call(timeout, depth, n_out, bool(margins), [])
         jobs = [self._copy(step, call, index) for index, step in enumerate(steps)]
         # The clock starts after the copies, which for a device tensor include waiting for the target itself.
+        dispatcher.drain()
         now = monotonic()
         call.started = now if started is None else started
         call.deadline = call.started + timeout

@@ -19,12 +19,13 @@ from ._steps import Draft
 
 _READABLE = int(zmq.POLLIN)
 _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a call past its deadline
+_ON_ITS_WAY = "a window is still on its way to the server"
 _SAME_DRAFTER = ("identity", "hidden_size", "vocab_size", "tap_layers", "block_size", "window")
 
 
 class Dispatcher:
     def __init__(
-        self, endpoints: Sequence[Endpoint], keys: ClientKeys | None, timeout: float, budget: int
+        self, endpoints: Sequence[Endpoint], keys: Sequence[ClientKeys | None], timeout: float, budget: int
     ) -> None:
         self.info: ServerInfo | None = None
         self.counts: Counter[Status] = Counter()
@@ -36,8 +37,8 @@ class Dispatcher:
         self._opened = 0
         self._context = zmq.Context()
         try:
-            for endpoint in endpoints:
-                self.links.append(Link(self._context, endpoint, keys, self))
+            for endpoint, own_keys in zip(endpoints, keys, strict=True):
+                self.links.append(Link(self._context, endpoint, own_keys, self))
         except ValueError:
             self.close()
             raise
@@ -72,6 +73,8 @@ class Dispatcher:
         for request in list(self._active):
             if (chosen := self._next_link(request, now)) and request.sent is None:
                 sendable.setdefault(chosen, []).append(request)
+            if len(request.jobs) > 1:
+                self._expire_queued(request, now)
         for link, requests in sendable.items():
             assert self.info
             send_missing_rows(link, requests, self.info)
@@ -116,15 +119,17 @@ class Dispatcher:
             elif now >= job.call.deadline:
                 self._finish(request, _explain_lateness(job, link), now)
             elif link and link.is_usable(now) and link not in job.full_links:
-                return link if link.session else None
+                if not link.in_flight or not link.is_behind_by(job.call.timeout, now):
+                    return link if link.session else None
+                # A slow link or a dead server: either way, it has had its one deadline.
+                self._finish(request, Draft(Status.CATCHING_UP, detail=_ON_ITS_WAY), now)
             elif usable := [
                 other for other in self.links if other.is_usable(now) and other not in job.full_links
             ]:
                 ready = [other for other in usable if other.session]
-                link = min(ready, key=lambda other: other.requests / other.slots, default=None)
-                if link:
-                    self._assign(request, link)
-                return link
+                if not ready:
+                    return None
+                self._assign(request, min(ready, key=lambda other: other.requests / other.slots))
             else:
                 self._finish(request, self._explain_absence(job), now)
         return None
@@ -148,10 +153,20 @@ class Dispatcher:
         job.is_written = True
         return None
 
+    def _expire_queued(self, request: Request, now: float) -> None:
+        """Answers steps whose deadline passes behind a more patient one. Their rows keep their turn."""
+        for job in request.jobs:
+            if now >= job.call.deadline:
+                self._answer(job, _explain_lateness(job, None), now)
+
+    def _answer(self, job: Job, draft: Draft, now: float) -> None:
+        if job.call.drafts[job.index] is None:
+            job.call.answer(job.index, draft, now)
+            self.counts[draft.status] += 1
+
     def _finish(self, request: Request, draft: Draft, now: float) -> None:
         job = request.jobs.popleft()
-        job.call.answer(job.index, draft, now)
-        self.counts[draft.status] += 1
+        self._answer(job, draft, now)
         if self.info is None:
             request.early.append(job)
             request.early_bytes += _weight(job)
@@ -288,5 +303,5 @@ def _explain_lateness(job: Job, link: Link | None) -> Draft:
     if link and not link.breaker.is_open and link.session:
         is_moving = link.heard_at > job.call.started or any(sent.is_heavy for sent in link.in_flight.values())
         if is_moving and not job.is_asked:
-            return Draft(Status.CATCHING_UP, detail="the window is still on its way to the server")
+            return Draft(Status.CATCHING_UP, detail=_ON_ITS_WAY)
     return Draft(Status.TIMEOUT, detail=f"no answer in {job.call.timeout:g} s")

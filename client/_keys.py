@@ -65,23 +65,30 @@ def read_public_keys(path: PathLike) -> list[bytes]:
     keys = [key for file in files for key in _read_keys(file, "public-key")]
     if not keys:
         raise ValueError(f"{path} holds no public key; `dspark keygen` writes one to a .key file")
-    return list(dict.fromkeys(keys))
+    return keys
 
 
-def read_client_keys(server_key: PathLike | None, client_key: PathLike | None) -> ClientKeys | None:
+def read_client_keys(
+    server_key: PathLike | None, client_key: PathLike | None, servers: int = 1
+) -> list[ClientKeys | None]:
+    """The keys for each of `servers` endpoints. The server file holds one for all, or one each in turn."""
     server_key = server_key or os.environ.get("DSPARK_SERVER_KEY")
     client_key = client_key or os.environ.get("DSPARK_CLIENT_KEY")
     if not server_key and not client_key:
-        return None
+        return [None] * servers
     if not server_key or not client_key:
         raise ValueError(
             "CURVE needs both the server's public key (DSPARK_SERVER_KEY) "
             "and this client's secret key (DSPARK_CLIENT_KEY)"
         )
-    server, *others = read_public_keys(server_key)
-    if others:
-        raise ValueError(f"{server_key} holds {1 + len(others)} public keys; give only the server's")
-    return ClientKeys(server, read_key_pair(client_key))
+    public, own = read_public_keys(server_key), read_key_pair(client_key)
+    if len(set(public)) == 1:
+        return [ClientKeys(public[0], own)] * servers
+    if len(public) != servers:
+        raise ValueError(
+            f"{server_key} holds {len(public)} public keys; give only the server's, or one for each endpoint"
+        )
+    return [ClientKeys(key, own) for key in public]
 
 
 def _create(path: Path, mode: int, text: str) -> None:

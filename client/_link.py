@@ -79,6 +79,8 @@ class Message:
 
 
 class Owner(Protocol):
+    info: ServerInfo | None
+
     def check_drafter(self, info: ServerInfo) -> None: ...
     def on_results(self, link: "Link", message: Message, reply: dict[str, Any], now: float) -> None: ...
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
@@ -112,6 +114,11 @@ class Link:
     def is_usable(self, now: float) -> bool:
         """Worth waiting for, though its handshake may still be under way."""
         return not self.breaker.is_open and self.refusal is None and now >= self.breaker.resume_at
+
+    def is_behind_by(self, seconds: float, now: float) -> bool:
+        """Whether a large piece has met this much silence. The breaker is more patient than a call may be."""
+        heavy = (message for message in self.in_flight.values() if message.is_heavy)
+        return any(now >= max(message.since, self.heard_at) + seconds for message in heavy)
 
     def send_step(self, message: Message, fields: dict[str, Any], frames: Sequence[Any] = ()) -> None:
         if self.releases:
@@ -183,7 +190,7 @@ class Link:
 
     def close(self) -> None:
         """Says goodbye, so that the slots are free at once, but doesn't wait long for that to leave."""
-        if self.session is None or self.breaker.is_open:
+        if self.session is None:
             self.socket.close()
             return
         self._send("bye", Message(0.0, inf), {"session": self.session})
@@ -213,8 +220,9 @@ class Link:
             self._give_up_before(inf)  # nothing but releases, whose loss no later reply will show
 
     def _trip(self, message: Message, now: float) -> None:
-        # Waiting for a server to start is no outage, and one that is always late must not fill the log.
-        is_news = bool(message.entries) and now >= self._quiet_until
+        # Waiting for the first server is no outage, and one that is always late must not fill the log.
+        is_outage = bool(message.entries) or (message.is_hello and self._owner.info is not None)
+        is_news = is_outage and now >= self._quiet_until
         if is_news:
             self._quiet_until = now + _QUIET_SECONDS
         text = "no answer from %s in %g s; not waiting for it again until it answers"

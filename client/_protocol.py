@@ -13,6 +13,7 @@ VERSION = 1
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5599"
 SAMPLING = "sampling"  # the feature's name in the handshake
 MAX_TOP_K = 32
+_LONGEST_NAME = 128
 MAX_SEED = (1 << 63) - 1
 
 # Plain ints: combining pyzmq's enum flags costs as much as sending a small frame.
@@ -74,6 +75,8 @@ class Limits:
             value = getattr(self, field.name)
             if type(value) is not int or value < 1:
                 raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+        if self.max_request_bytes < _LONGEST_NAME:
+            raise ValueError(f"max_request_bytes must be at least {_LONGEST_NAME}, which clients rely on")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,3 +29,8 @@ def check_fit(info: ServerInfo, target: TargetShape) -> None:
     if faults:
         made_for = f" (it was made for {info.target})" if info.target else ""
         raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")
+
+
+def served_depth(info: ServerInfo) -> int:
+    """The trained block drafts best, even if only its first drafts are used."""
+    return info.block_size if info.block_size in info.depths else max(info.depths, default=0)

@@ -26,9 +26,9 @@ def command(
     from ..client._protocol import DEFAULT_ENDPOINT
     from ..client._stats import fetch_stats
 
-    keys = read_client_keys(server_key, client_key)
+    parsed = [parse_endpoint(text) for text in split_list(endpoints) or [DEFAULT_ENDPOINT]]
     failures = []
-    for endpoint in [parse_endpoint(text) for text in split_list(endpoints) or [DEFAULT_ENDPOINT]]:
+    for endpoint, keys in zip(parsed, read_client_keys(server_key, client_key, len(parsed)), strict=True):
         try:
             report = fetch_stats(endpoint, keys, timeout)
         except OSError as error:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
-from .._fit import TargetShape, check_fit
+from .._fit import TargetShape, check_fit, served_depth
 from .._verification import DraftDistribution
 from ._request import Request
 
@@ -60,7 +60,10 @@ class Drafting:
             for request in requests
             if request.taps is not None
         }
-        replies = dict(zip(steps, self._client.step(list(steps.values())), strict=True)) if steps else {}
+        replies: dict[Request, Draft] = {}
+        if steps and self._info:
+            drafts = self._client.step(list(steps.values()), depth=served_depth(self._info))
+            replies = dict(zip(steps, drafts, strict=True))
         waited = perf_counter() - started
         for request in requests:
             request.completion.draft_seconds.append(waited)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Self
@@ -194,8 +195,8 @@ class Engine:
 
 def _check_positive(**values: int) -> None:
     for name, value in values.items():
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}")
+        if not isinstance(value, Integral) or value < 1:
+            raise ValueError(f"{name} must be at least 1, and whole, not {value}")
 
 
 def _id_set(ids: int | Iterable[int] | None) -> frozenset[int]:

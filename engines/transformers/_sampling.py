@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -50,12 +51,16 @@ class Sampling:
         for name, valid, rule in (
             ("temperature", 0 <= self.temperature < math.inf, "finite and at least 0"),
             ("draft_temperature", 0 <= self.draft_temperature < math.inf, "finite and at least 0"),
-            ("top_k", self.top_k >= 0, "at least 0"),
+            ("top_k", isinstance(self.top_k, Integral) and self.top_k >= 0, "whole and at least 0"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
             ("presence_penalty", math.isfinite(self.presence_penalty), "finite"),
             ("repetition_penalty", repetition is None or 0 < repetition < math.inf, "finite and above 0"),
-            ("seed", self.seed is None or self.seed >= 0, "at least 0"),
+            (
+                "seed",
+                self.seed is None or (isinstance(self.seed, Integral) and self.seed >= 0),
+                "whole and at least 0",
+            ),
         ):
             if not valid:
                 raise ValueError(f"{name} must be {rule}, not {getattr(self, name)}")

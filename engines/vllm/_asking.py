@@ -8,8 +8,9 @@ from time import perf_counter
 import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
+from .._fit import served_depth
 from ._rows import Kept, Pass, RowFetcher
-from ._setup import Plan, served_depth
+from ._setup import Plan
 from ._tally import Tally
 
 logger = logging.getLogger("dspark.engines")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ...client import Client, ServerInfo
 from ...client._protocol import DEFAULT_ENDPOINT
-from .._fit import TargetShape, check_fit
+from .._fit import TargetShape, check_fit, served_depth
 
 logger = logging.getLogger("dspark.engines")
 
@@ -78,11 +78,6 @@ class Plan:
                 f"the drafter needs a state of {self.target.hidden_size} values from each of the layers "
                 f"{list(self.layers)}, and this model gives states of shapes {shapes}"
             )
-
-
-def served_depth(info: ServerInfo) -> int:
-    """The trained block drafts best, even if only its first drafts are used."""
-    return info.block_size if info.block_size in info.depths else max(info.depths, default=0)
 
 
 def negotiate(options: Options, target: TargetShape, num_drafts: int | None) -> Plan:

@@ -1,5 +1,6 @@
 """The client against servers and links that fail."""
 
+import threading
 import time
 
 import pytest
@@ -44,6 +45,58 @@ def test_an_outage_costs_one_deadline(client, relay):
     relay.on_reply = lambda reply: [reply]
     assert recovers(sequence, client)
     assert len(relay.entries()) <= 4, "steps were queued for a silent server"
+
+
+def test_an_outage_that_meets_a_large_prompt_costs_one_deadline_too(monkeypatch):
+    sizes = {"width": 7680, "window": 128}
+    with ThreadSidecar(FakeDrafter(**sizes)) as sidecar, Client(sidecar.endpoint, BRIEF) as client:
+        client.wait_ready(PATIENCE)
+        sidecar.stop()
+        sequence = Sequence("a", **sizes)
+        sequence.step(client, 128)
+        with monkeypatch.context() as patch:
+            patch.setattr(client._dispatcher, "wait", lambda until: pytest.fail("a second call waited"))
+            statuses = {each.step(client) for each in (sequence, Sequence("b", **sizes), sequence)}
+        assert statuses <= {"catching_up", "unavailable"}
+        sidecar.start()
+        assert recovers(sequence, client)
+
+
+def test_a_step_behind_a_more_patient_one_keeps_its_own_deadline_and_its_rows(client, relay):
+    sequence = Sequence("a")
+    sequence.step(client)
+    relay.on_reply = lambda reply: []
+    patient = client.submit([sequence.next()], timeout=2.0)
+    assert sequence.step(client, timeout=BRIEF) == "timeout"
+    assert not patient.done()
+    patient.collect()
+    relay.on_reply = lambda reply: [reply]
+    assert recovers(sequence, client)
+    assert client.counts["timeout"] == 2
+
+
+def test_a_reply_that_came_while_taps_were_copied_counts(client, relay):
+    first, second = Sequence("a"), Sequence("b")
+    first.step(client)
+    copying = threading.Event()
+    relay.on_reply = lambda reply: [reply] if copying.wait(PATIENCE) else []
+    pending = client.submit([first.next()], timeout=BRIEF)
+
+    def slow_steps():
+        copying.set()
+        assert client._dispatcher.links[0].socket.poll(1000 * PATIENCE)
+        time.sleep(BRIEF)
+        yield second.next()
+
+    assert client.step(slow_steps())[0].status == pending.collect()[0].status == "ok"
+
+
+def test_closing_after_a_timeout_still_frees_the_slots(client, relay):
+    relay.on_reply = lambda reply: [reply] if "session" in reply else []
+    client.wait_ready(PATIENCE)
+    assert Sequence("a").step(client, timeout=BRIEF) == "timeout"
+    client.close()
+    assert wait_until(lambda: relay.seen[-1]["op"] == "bye")
 
 
 def test_a_late_reply_is_not_taken_for_the_next_step(client, relay):

@@ -167,6 +167,7 @@ def test_extreme_values_are_safe():
         {"top_k": -1},
         {"repetition_penalty": 0},
         {"draft_temperature": -1},
+        {"seed": 1.5},
     ],
 )
 def test_bad_settings_are_named(setting):

@@ -36,9 +36,9 @@ class WatchedClient(Client):
         self.longest, self.drafted_at, self.is_drafting = 0.0, None, False
         self._drafter, self._slots = drafter, {}
 
-    def step(self, steps):
+    def step(self, steps, **options):
         started = own_time()
-        drafts = super().step(steps)
+        drafts = super().step(steps, **options)
         self.longest = max(self.longest, own_time() - started)
         self.is_drafting = all(draft.status == "ok" for draft in drafts)
         for step, draft in zip(steps, drafts, strict=True):

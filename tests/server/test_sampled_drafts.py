@@ -97,6 +97,17 @@ def test_drafts_with_unusable_candidates_are_dropped(sidecar, change):
     assert (draft.status, draft.ids) == ("bad_reply", [])
 
 
+def test_the_engine_asks_for_a_depth_that_is_served(checkpoint):
+    drafter, model = (
+        Drafter.load(checkpoint),
+        tiny_target(vocab_size=32, hidden_size=128, num_hidden_layers=4),
+    )
+    drafter.capture(batch_sizes=(1,), depths=(3,))
+    with ThreadSidecar(drafter) as running, Client(running.endpoint, PATIENCE) as client:
+        [completion] = Engine(model, client=client).generate([[3, 4]], max_new_tokens=6)
+    assert (completion.rounds_without_drafts, len(completion.offered_by_position)) == ({}, 3)
+
+
 def test_the_engine_verifies_each_draft_against_its_own_candidates(sidecar, monkeypatch):
     verified, verify = [], _sampling.verify_draft
 

@@ -104,3 +104,19 @@ def test_nothing_on_the_wire_is_pickled():
     sources = [*root.glob("client/*.py"), *root.glob("server/*.py"), root / "tools/_replicas.py"]
     assert len(sources) > 10
     assert not [path for path in sources if re.search(r"pickle|pyobj|multiprocessing", path.read_text())]
+
+
+def test_replicas_may_have_keys_of_their_own(keys):
+    joined = keys / "replicas.key"
+    joined.write_text((keys / "server.key").read_text() + (keys / "stranger.key").read_text())
+    own = {"server_key": joined, "client_key": keys / "allowed/engine.key_secret"}
+    with (
+        ThreadSidecar(FakeDrafter(), key=keys / "server.key_secret", allow=keys / "allowed") as first,
+        ThreadSidecar(FakeDrafter(), key=keys / "stranger.key_secret", allow=keys / "allowed") as second,
+        Client([first.endpoint, second.endpoint], PATIENCE, **own) as client,
+    ):
+        wait_until(lambda: client.wait_ready() and all(link.session for link in client._dispatcher.links))
+        assert [Sequence(name).step(client) for name in "ab"] == ["ok", "ok"]
+        assert first.drafter.rows_inserted == second.drafter.rows_inserted == 2
+        with pytest.raises(ValueError, match="or one for each endpoint"):
+            Client(first.endpoint, **own)

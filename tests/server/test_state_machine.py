@@ -190,11 +190,12 @@ def test_a_full_size_window_is_resent_in_pieces_without_tripping_the_breaker(rat
         link.piece_bytes = 1 << 20  # undo what an infinitely fast link has taught it
         wire.restart()
         world.seen.clear()
-        carried = 0.0
+        carried = next_token_at = 0.0
         while not world.seen["ok"]:
             assert world.now < 2 * 3.9e6 / rate + 2 * TIMEOUT, world.seen
-            if not world.pending:
+            if not world.pending and world.now >= next_token_at:
                 world.submit(("a", 1, 0))
+                next_token_at = world.now + 0.02  # the target's pass, when a call returns at once
             world.now += 0.001
             carried = carried + 0.001 * rate if wire.outbound else 0.0
             if wire.outbound and carried >= (size := sum(map(len, wire.outbound[0]))):

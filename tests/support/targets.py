@@ -90,6 +90,8 @@ class ScriptedClient:
                 "target_layers": config.num_hidden_layers,
                 "tap_layers": (1, config.num_hidden_layers),
                 "window": 16,
+                "block_size": 5,
+                "depths": (4, 5),
                 **info,
             }
         )
@@ -105,7 +107,7 @@ class ScriptedClient:
             raise TimeoutError("no sidecar answered")
         return self.handshake
 
-    def step(self, steps):
+    def step(self, steps, depth=None):
         self.calls.append(steps)
         replies = [self.script(step) for step in steps]
         return [Draft(Status(each)) if isinstance(each, str) else Draft(Status.OK, each) for each in replies]
