@@ -1,5 +1,6 @@
 """Picks the matrix back end for a device."""
 
+import logging
 import os
 from importlib import import_module
 
@@ -18,7 +19,9 @@ def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str =
     if choice not in CHOICES:
         raise ValueError(f"unknown EXL3 back end {choice!r}; choose from {', '.join(CHOICES)}")
     if choice == "auto":
-        choice = _fastest(device)
+        choice = {"cuda": "triton", "cpu": "native"}.get(device.type, "reference")
+        if choice == "triton" and (backend := _built_exllamav3(device, dtype)):
+            return backend
     if choice == "reference":
         return ReferenceBackend(device, dtype)
     _check_device(choice, device)
@@ -29,10 +32,13 @@ def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str =
     return import_module("._exllamav3", __package__).Exllamav3Backend(device, dtype)
 
 
-def _fastest(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "exllamav3" if import_module("._exllamav3", __package__).extension_is_built() else "triton"
-    return "native" if device.type == "cpu" else "reference"
+def _built_exllamav3(device: torch.device, dtype: torch.dtype) -> Backend | None:
+    package = import_module("._exllamav3", __package__)
+    try:
+        return package.Exllamav3Backend(device, dtype) if package.extension_is_built() else None
+    except ValueError as error:
+        logging.getLogger("dspark.exl3").warning("using the triton back end: %s", error)
+        return None
 
 
 def _check_device(choice: str, device: torch.device) -> None:

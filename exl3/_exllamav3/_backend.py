@@ -10,6 +10,7 @@ import torch
 from .._format import BLOCK
 from .._interface import Expert, ExpertBank, Linear
 from .._matrices import Exl3Matrix, Matrix
+from .._random import random_matrix
 from .._triton import TritonBackend
 from ._extension import load_extension, log
 from ._products import Bank, Gemms, moved
@@ -29,6 +30,20 @@ class Exllamav3Backend:
         self._triton = TritonBackend(device, dtype)
         self._device, self._dtype = torch.empty(0, device=device).device, dtype
         self._logged: set[str] = set()
+        self._try_a_product()
+
+    def _try_a_product(self) -> None:
+        """A build made for the host's other card imports cleanly, and has no code for this one."""
+        matrix = moved(random_matrix("exl3", BLOCK, BLOCK, generator=torch.Generator()), self._device)
+        try:
+            with torch.cuda.device_of(matrix.trellis):
+                Gemms(self._extension, [matrix])(matrix.suh.repeat(5, 1)).cpu()
+        except (RuntimeError, TypeError, AttributeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(
+                f"exllamav3's extension doesn't run on {self._device} ({cause}); "
+                "build it again with this card visible, or use the triton back end"
+            ) from error
 
     def linear(self, matrices: Sequence[Matrix], *, wide_sums: bool = False) -> Linear:
         reason = "fp32 sums, which it lacks on sm_86" if wide_sums else self._objection(matrices)

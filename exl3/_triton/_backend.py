@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from subprocess import CalledProcessError
 
 import torch
+import triton
 from torch import Tensor
 
 from .._interface import Expert, ExpertBank, Linear
@@ -26,6 +28,8 @@ class TritonBackend:
             raise ValueError(f"the triton back end computes in float32 or bfloat16, not {dtype}")
         self._device = torch.empty(0, device=device).device  # with its index
         self._dtype = dtype
+        if self._device.type == "cuda":
+            _start_driver()
 
     def linear(self, matrices: Sequence[Matrix], *, wide_sums: bool = False) -> Linear:
         return _Linear(matrices, self._device, self._dtype, grouped=False)
@@ -35,6 +39,16 @@ class TritonBackend:
 
     def expert_bank(self, routed: Iterable[Expert], shared: Expert, swiglu_limit: float) -> ExpertBank:
         return Bank(routed, shared, swiglu_limit, self._device, self._dtype)
+
+
+def _start_driver() -> None:
+    """Triton compiles a C module at its first launch. Find out now, not after loading, if it can't."""
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, AssertionError, CalledProcessError) as error:
+        raise ValueError(
+            f"Triton can't start ({error}); it needs the CUDA driver, a C compiler and Python's headers"
+        ) from error
 
 
 class _Linear:

@@ -21,6 +21,8 @@ from support.products import EXACT, random_choices, random_expert, worst_row_err
 pytest.importorskip("triton")
 
 from dspark.exl3._exllamav3 import Exllamav3Backend, _extension, extension_is_built
+from dspark.exl3._select import _built_exllamav3
+from dspark.exl3._triton._backend import _start_driver
 
 
 def pretend_installed(monkeypatch, folder, version="1.6.5"):
@@ -205,6 +207,30 @@ def test_a_broken_build_is_reported_and_a_stale_one_ignored(sources_alone, caplo
     os.utime(sources_alone, (0, 0))
     assert not extension_is_built()
     assert not caplog.text
+
+
+def test_auto_passes_over_a_build_for_another_card(stand_in, monkeypatch, caplog):
+    cpu = torch.device("cpu")
+    assert _built_exllamav3(cpu, torch.bfloat16).name == "exllamav3"
+
+    def no_kernel(*args):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(exllamav3_stand_in, "exl3_gemm", no_kernel)
+    assert _built_exllamav3(cpu, torch.bfloat16) is None
+    assert "no kernel image" in caplog.text
+    with pytest.raises(ValueError, match="build it again"):
+        Exllamav3Backend(cpu, torch.bfloat16)
+
+
+def test_a_triton_that_cannot_start_says_what_it_needs(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=no_compiler))
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    with pytest.raises(ValueError, match="a C compiler and Python's headers"):
+        _start_driver()
 
 
 def test_only_a_known_series_is_used(stand_in, monkeypatch, tmp_path):
