@@ -6,24 +6,37 @@ from setuptools import Extension, find_packages, setup
 
 FOLDERS = ("client", "drafter", "engines", "exl3", "fused", "server", "tools")
 
-KERNELS = Extension(
-    "dspark.exl3._native._kernels",
-    sources=sorted(glob("exl3/_native/csrc/*.cpp")),
-    depends=sorted(glob("exl3/_native/csrc/*.h")),
-    language="c++",
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
-    # No -march: the instruction set is chosen at run time. No contraction: a row's bits must not
-    # depend on which of a kernel's instantiations the compiler chose to fuse.
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
-    extra_link_args=["-pthread"],
-)
+
+def extension(name: str, folder: str) -> Extension:
+    return Extension(
+        name,
+        sources=sorted(glob(f"{folder}/*.cpp")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        language="c++",
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        py_limited_api=True,
+        # No -march: the instruction set is chosen at run time. No contraction: a row's bits must not
+        # depend on which of a kernel's instantiations the compiler chose to fuse.
+        extra_compile_args=[
+            "-std=c++17",
+            "-O3",
+            "-g0",
+            "-ffp-contract=off",
+            "-fvisibility=hidden",
+            "-pthread",
+        ],
+        extra_link_args=["-pthread"],
+    )
+
 
 setup(
     package_dir={f"dspark.{folder}": folder for folder in FOLDERS},
     packages=[f"dspark.{name}" for name in find_packages() if name.split(".")[0] in FOLDERS],
     package_data={"": ["py.typed", "*.pyi"], "dspark.drafter": ["bundled/*"]},
     include_package_data=False,  # keeps the C++ sources out of wheels
-    ext_modules=[KERNELS],
+    ext_modules=[
+        extension("dspark.exl3._native._kernels", "exl3/_native/csrc"),
+        extension("dspark.fused._native._streams", "fused/_native"),
+    ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -159,9 +159,9 @@ def _relative_error(got: Tensor, expected: Tensor) -> float:
 
 
 def _compare_results(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[Any, float]:
-    result = fast(*args)
-    pairs = zip(tree_leaves(result), tree_leaves(reference(*args)), strict=True)
-    return result, max(_relative_error(got, expected) for got, expected in pairs)
+    result, expected = fast(*args), reference(*args)
+    error = max(map(_relative_error, tree_leaves(result), tree_leaves(expected)))
+    return result if error < torch.inf else expected, error  # a NaN would get every later kernel blamed
 
 
 def _compare_stores(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[None, float]:

@@ -44,9 +44,13 @@ REFERENCE_OPS = Ops(
 
 
 def select_ops(backend_name: str) -> Ops:
-    """The Triton ops go with the GPU's matrix back ends, and the torch ones with the rest."""
+    """The ops that go with a matrix back end."""
     if backend_name in ("triton", "exllamav3"):
         from ._triton import TRITON_OPS
 
         return TRITON_OPS
+    if backend_name.startswith("native"):
+        from ._native import NATIVE_OPS
+
+        return NATIVE_OPS
     return REFERENCE_OPS

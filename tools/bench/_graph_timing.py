@@ -218,14 +218,16 @@ class _Bench:
         return parts[call.name].nbytes if call.name in parts else 0
 
     def _kernel_share(self, key: GraphKey) -> float:
-        """On a CPU every launch is a matrix product, and the rest is torch."""
+        """Timed inside whole steps, so the rest includes Python and every other op."""
         in_kernels: list[float] = []
 
         def timed(launch: Launch) -> None:
-            in_kernels.append(milliseconds(launch.run, self._device))
+            spent = milliseconds(launch.run, self._device)
+            if launch.name not in vars(self._drafter._parts.ops):
+                in_kernels.append(spent)
 
         with intercept_launches(timed):
             steps = take_turns(
-                [self._runner.graphs[key]], self._device, self._seconds, lambda _: self._fill(key)
+                [self._runner.graphs[key]], self._device, 3 * self._seconds, lambda _: self._fill(key)
             )
         return sum(in_kernels) / float(steps.sum())
