@@ -136,13 +136,23 @@ def run(request, prompts, sidecar):
                 vllm.finish()
             rounds[scene] = Counter(vllm.call("rounds")) - before
         vllm.step()  # vLLM tells the plugin of a request's end one step late
-        stats = fetch_stats(parse_endpoint(sidecar.endpoint), None, PATIENCE)["stats"]
+        stats = stats_after_releases(sidecar)
         vllm.call("stop")
         if os.environ.get("DSPARK_RECORD") == "1":
             write_recording(request.param, vllm, prompts)
         return SimpleNamespace(
             mode=request.param, started=started, rounds=rounds, stats=stats, vllm=vllm, log=vllm.log()
         )
+
+
+def stats_after_releases(sidecar):
+    """A release isn't awaited, so our question can overtake it. This waits far less than a slot's expiry."""
+    deadline = time.monotonic() + 3
+    while True:
+        stats = fetch_stats(parse_endpoint(sidecar.endpoint), None, PATIENCE)["stats"]
+        if not stats["slots_used"] or time.monotonic() > deadline:
+            return stats
+        time.sleep(0.05)
 
 
 def write_recording(mode, vllm, prompts):
