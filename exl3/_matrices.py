@@ -8,6 +8,8 @@ from torch import Tensor
 
 Codebook = Literal["3inst", "mcg", "mul1"]
 
+FP4_GROUP = 32  # inputs that share a scale
+
 
 @dataclass(frozen=True)
 class _Stored:
@@ -63,8 +65,20 @@ class Fp8Matrix(_OutByIn):
 
 
 @dataclass(frozen=True)
+class Fp4Matrix(_OutByIn):
+    """W[r, c] = e2m1(code) * 2 ** (scale[r, c // 32] - 127). Input 2j's code is byte j's low nibble."""
+
+    weight: Tensor  # uint8 [out, in / 2]
+    scale: Tensor  # uint8 [out, ceil(in / 32)]
+
+    @property
+    def in_features(self) -> int:
+        return 2 * self.weight.shape[1]
+
+
+@dataclass(frozen=True)
 class DenseMatrix(_OutByIn):
     weight: Tensor  # bf16, fp16 or fp32 [out, in]
 
 
-Matrix = Exl3Matrix | Fp8Matrix | DenseMatrix
+Matrix = Exl3Matrix | Fp8Matrix | Fp4Matrix | DenseMatrix

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ._format import CODEBOOK_RMS, TILE, check_rate, padded
-from ._matrices import Codebook, DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from ._matrices import FP4_GROUP, Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 
-Format = Literal["exl3", "fp8", "dense"]
+Format = Literal["exl3", "fp8", "fp4", "dense"]
 
 _CHUNK = 1 << 16  # elements drawn at a time, so that no large temporary exists
 _INT8_RMS = 73.9
 _FP8_RMS = 0.839  # of e4m3 values whose exponent field is 4..7
+_FP4_RMS = 2.926  # of all e2m1 values
 
 
 def random_matrix(
@@ -40,17 +41,22 @@ def random_matrix(
         return _random_exl3(rng, in_features, out_features, bits, codebook)
     if format == "fp8":
         weight = _random_bits(rng, (out_features, in_features), torch.uint8)
-        exponent = 127 - math.log2(_FP8_RMS * math.sqrt(in_features))
         blocks = (-(-out_features // block), -(-in_features // block))
-        scale = torch.from_numpy((exponent + rng.random(blocks)).astype(np.uint8))
+        scale = _random_scales(rng, blocks, _FP8_RMS * math.sqrt(in_features))
         return Fp8Matrix(weight.bitwise_and_(0x9F).bitwise_or_(0x20), scale, block)
+    if format == "fp4":
+        if in_features % 2:
+            raise ValueError(f"an FP4 matrix takes an even number of inputs, not {in_features}")
+        weight = _random_bits(rng, (out_features, in_features // 2), torch.uint8)
+        groups = (out_features, -(-in_features // FP4_GROUP))
+        return Fp4Matrix(weight, _random_scales(rng, groups, _FP4_RMS * math.sqrt(in_features)))
     if format == "dense":
         weight = torch.empty(out_features, in_features, dtype=dtype)
         for chunk in weight.view(-1).split(_CHUNK):
             levels = _random_bits(rng, (len(chunk),), torch.int8) + 0.5
             chunk.copy_(levels.div_(_INT8_RMS * math.sqrt(in_features)))
         return DenseMatrix(weight)
-    raise ValueError(f"unknown matrix format {format!r}; choose from exl3, fp8, dense")
+    raise ValueError(f"unknown matrix format {format!r}; choose from exl3, fp8, fp4, dense")
 
 
 def _random_exl3(
@@ -64,6 +70,11 @@ def _random_exl3(
     trellis = _random_bits(rng, (k // TILE, n // TILE, round(16 * bits)), torch.int16)
     svh = scales(n, 1 / (CODEBOOK_RMS[codebook] * math.sqrt(in_features)))
     return Exl3Matrix(trellis, scales(k, 1), svh, codebook, in_features, out_features)
+
+
+def _random_scales(rng: np.random.Generator, shape: tuple[int, int], divisor: float) -> Tensor:
+    """E8M0 codes of the two powers of two around 1 / divisor."""
+    return torch.from_numpy((127 - math.log2(divisor) + rng.random(shape)).astype(np.uint8))
 
 
 def _random_bits(rng: np.random.Generator, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

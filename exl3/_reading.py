@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._format import BLOCK, MULTIPLIERS, TILE, check_rate, padded
-from ._matrices import Codebook, DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from ._matrices import FP4_GROUP, Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FP8_BLOCKS = (32, 128)
@@ -30,12 +30,12 @@ def read_matrix(
         raise ValueError(f"{key} is missing, and there is no {name}.trellis")
     weight = tensors[key]
     if weight.dtype == torch.int8:
-        raise ValueError(f"{key} holds FP4 weights, which are not supported; use an EXL3 checkpoint")
-    _check(key, weight, (*_DENSE_DTYPES, torch.float8_e4m3fn), (out_features, in_features))
+        return _read_fp4(tensors, name, weight, in_features, out_features)
+    _check(key, weight, (*_DENSE_DTYPES, torch.float8_e4m3fn, torch.int8), (out_features, in_features))
     if weight.dtype == torch.float8_e4m3fn:
         return _read_fp8(tensors, name, weight.view(torch.uint8))
     if f"{name}.scale" in tensors:
-        raise ValueError(f"{key} is {weight.dtype}, but {name}.scale goes with torch.float8_e4m3fn")
+        raise ValueError(f"{key} is {weight.dtype}, but {name}.scale goes with FP8 or FP4 weights")
     return DenseMatrix(weight)
 
 
@@ -51,6 +51,11 @@ def matrix_tensors(matrix: Matrix, name: str) -> dict[str, Tensor]:
         case Fp8Matrix():
             parts = {
                 "weight": matrix.weight.view(torch.float8_e4m3fn),
+                "scale": matrix.scale.view(torch.float8_e8m0fnu),
+            }
+        case Fp4Matrix():
+            parts = {
+                "weight": matrix.weight.view(torch.int8),
                 "scale": matrix.scale.view(torch.float8_e8m0fnu),
             }
         case DenseMatrix():
@@ -72,8 +77,8 @@ def split_outputs(matrix: Matrix, parts: int) -> list[Matrix]:
 def slice_outputs(matrix: Matrix, start: int, stop: int) -> Matrix:
     """A view of outputs start..stop-1. `stop` may lie past the end."""
     stop = min(stop, matrix.out_features)
-    if isinstance(matrix, DenseMatrix):
-        return DenseMatrix(matrix.weight[start:stop])
+    if isinstance(matrix, DenseMatrix | Fp4Matrix):
+        return matrix.map_tensors(lambda tensor: tensor[start:stop])
     unit = matrix.block if isinstance(matrix, Fp8Matrix) else BLOCK
     if start % unit:
         raise ValueError(f"this matrix can be cut only at multiples of {unit} outputs, not at {start}")
@@ -143,16 +148,37 @@ def _read_scales(tensors: Mapping[str, Tensor], legacy_key: str, size: int) -> T
 
 def _read_fp8(tensors: Mapping[str, Tensor], name: str, weight: Tensor) -> Fp8Matrix:
     key = f"{name}.scale"
-    scale = _fetch(tensors, key, (torch.float8_e8m0fnu, torch.uint8), (None, None)).view(torch.uint8)
+    scale = _read_exponents(tensors, key, (None, None))
     shapes = [[-(-size // block) for size in weight.shape] for block in _FP8_BLOCKS]
     if list(scale.shape) not in shapes:
         raise ValueError(f"{key} has shape {list(scale.shape)}; expected {shapes[0]} or {shapes[1]}")
-    if not scale.is_meta and scale.max() == 0xFF:
-        raise ValueError(f"{key} holds NaN")
     # 0x7F and 0xFF are e4m3's only NaNs. Refusing them here spares every kernel a special case.
     if not weight.is_meta and (weight.max() == 0xFF or weight.view(torch.int8).max() == 0x7F):
         raise ValueError(f"{name}.weight holds NaN")
     return Fp8Matrix(weight, scale, _FP8_BLOCKS[shapes.index(list(scale.shape))])
+
+
+def _read_fp4(
+    tensors: Mapping[str, Tensor],
+    name: str,
+    weight: Tensor,
+    in_features: int | None,
+    out_features: int | None,
+) -> Fp4Matrix:
+    key = f"{name}.weight"
+    if in_features and in_features % 2:
+        raise ValueError(f"{key} is FP4, which takes an even number of inputs, not {in_features}")
+    _check(key, weight, (torch.int8,), (out_features, in_features and in_features // 2))
+    scale = _read_exponents(tensors, f"{name}.scale", (len(weight), -(-2 * weight.shape[1] // FP4_GROUP)))
+    return Fp4Matrix(weight.view(torch.uint8), scale)
+
+
+def _read_exponents(tensors: Mapping[str, Tensor], key: str, shape: tuple[int | None, ...]) -> Tensor:
+    """E8M0 scales, as bytes."""
+    scale = _fetch(tensors, key, (torch.float8_e8m0fnu, torch.uint8), shape).view(torch.uint8)
+    if not scale.is_meta and scale.max() == 0xFF:
+        raise ValueError(f"{key} holds NaN")
+    return scale
 
 
 def _fetch(

@@ -77,7 +77,10 @@ def poisoned(tensor, value):
         ("fp8", "scale", lambda t: poisoned(t, 0xFF), "NaN"),
         ("fp8", "weight", lambda t: poisoned(t, 0x7F), "NaN"),
         ("fp8", "weight", lambda t: poisoned(t, 0xFF), "NaN"),
-        ("fp8", "weight", lambda t: t.view(torch.int8), "FP4 .* not supported"),
+        ("fp4", "weight", lambda t: t[0], "shape"),
+        ("fp4", "scale", lambda t: None, "missing"),
+        ("fp4", "scale", lambda t: stored("fp8")["layer.scale"], "shape"),
+        ("fp4", "scale", lambda t: poisoned(t, 0xFF), "NaN"),
         ("bf16", "weight", lambda t: t.double(), "float64"),
         ("bf16", "weight", lambda t: t[0], "shape"),
         ("bf16", "scale", lambda t: stored("fp8")["layer.scale"], "goes with"),
@@ -129,7 +132,8 @@ def test_random_matrices_keep_unit_rms(name):
 @pytest.mark.parametrize(
     ("arguments", "options", "reason"),
     [
-        (("fp4", 8, 8), {}, "format"),
+        (("int4", 8, 8), {}, "format"),
+        (("fp4", 7, 8), {}, "even"),
         (("dense", 0, 8), {}, "positive"),
         (("exl3", 8, 8), {"bits": 9}, "not 9"),
     ],

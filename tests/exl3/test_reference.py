@@ -4,7 +4,7 @@ from torch.nn.functional import silu
 
 from dspark.exl3 import Exl3Linear, _reference
 from dspark.exl3._dequantize import dequantize
-from dspark.exl3._matrices import DenseMatrix, Fp8Matrix
+from dspark.exl3._matrices import DenseMatrix, Fp4Matrix, Fp8Matrix
 from dspark.exl3._reading import matrix_tensors
 from dspark.exl3._reference import ReferenceBackend
 from dspark.exl3._select import select_backend
@@ -25,6 +25,12 @@ def test_fp8_values_follow_the_format():
     weight = torch.tensor([[0x38, 0xC0, 0x7E, 0x01] + [0] * 28 + [0x3C]], dtype=torch.uint8)
     decoded = dequantize(Fp8Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8), 32))
     assert decoded[0, [0, 1, 2, 3, 32]].tolist() == [1, -2, 448, 2**-9, 1.5 / 8]
+
+
+def test_fp4_values_follow_the_format():
+    weight = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0xF9] + [0] * 11 + [0x0D]], dtype=torch.uint8)
+    decoded = dequantize(Fp4Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8)))
+    assert decoded[0, [*range(10), 32]].tolist() == [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -6, -3 / 8]
 
 
 @pytest.mark.parametrize(("name", "rounding"), [("k2", torch.float16), ("fp8", torch.bfloat16)])

@@ -16,6 +16,7 @@ FORMATS = {
     "mcg": {"format": "exl3", "bits": 3, "codebook": "mcg"},
     "fp8": {"format": "fp8"},
     "fp8-128": {"format": "fp8", "block": 128},
+    "fp4": {"format": "fp4"},
     "bf16": {"format": "dense"},
     "fp16": {"format": "dense", "dtype": torch.float16},
     "fp32": {"format": "dense", "dtype": torch.float32},
