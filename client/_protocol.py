@@ -102,6 +102,8 @@ class ServerInfo:
     limits: Limits
     idle_timeout: float
     features: tuple[str, ...] = ()
+    calibration: tuple[float, ...] | None = None
+    """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
 
     @cached_property
     def tap_width(self) -> int:

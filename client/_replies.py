@@ -46,6 +46,8 @@ def read_info(info: Any) -> ServerInfo:
         "idle_timeout": type(info.get("idle_timeout")) in (int, float) and info["idle_timeout"] > 0,
         "features": type(info.get("features")) is list
         and all(type(name) is str for name in info["features"]),
+        "calibration": info.get("calibration") is None
+        or _all_within(info["calibration"], float, _LEAST_CHANCE, 1e300),
     }
     if wrong := [name for name, passed in checks.items() if not passed]:
         raise ValueError(f"the handshake has no valid {', '.join(wrong)}")

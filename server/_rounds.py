@@ -1,6 +1,7 @@
 """Applies step messages to the windows, with as few replays as their order allows."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
@@ -10,6 +11,7 @@ import torch
 
 from ..client._protocol import OK, PARTIAL, ServerInfo, Status, held_after
 from ..drafter import Drafter, DraftOutput, DraftSampling
+from ._calibration import calibrate
 from ._faults import DeviceFault
 from ._messages import Entry, Refusal, StepMessage, read_taps
 from ._sessions import Request, Session, Sessions
@@ -189,15 +191,14 @@ class Rounds:
             seconds = perf_counter() - started
             self.replays.append((len(slots), seconds))
             total += seconds
-            _fill_results(
-                batch.members, output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
-            )
+            _fill_results(batch.members, output, self._info.calibration)
             if sampling:
                 _fill_candidates(batch.members, output)
         return total
 
 
-def _fill_results(members: list[_Member], ids: list[Any], confidences: list[Any], margins: list[Any]) -> None:
+def _fill_results(members: list[_Member], output: DraftOutput, temperatures: Sequence[float] | None) -> None:
+    ids, confidences, margins = output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
     for row, member in enumerate(members):
         result, count = member.result, member.message.n_out
         chances, gaps = confidences[row][:count], margins[row][:count]
@@ -205,6 +206,8 @@ def _fill_results(members: list[_Member], ids: list[Any], confidences: list[Any]
         if not isfinite(sum(chances) + sum(gaps)):
             result.update(status=Status.NON_FINITE, detail="the drafter's output was NaN or infinite")
             continue
+        if temperatures:
+            calibrate(chances, temperatures)
         result["ids"], result["confidences"] = ids[row][:count], chances
         if member.message.margins:
             result["margins"] = gaps

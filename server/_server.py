@@ -24,6 +24,7 @@ from ..client._protocol import (
     Status,
     unpack_header,
 )
+from ._calibration import read_calibration
 from ._listener import Listener
 from ._messages import Refusal, StepMessage, check_header, read_step
 from ._metrics import Metrics
@@ -47,6 +48,7 @@ class Server:
 
     Beyond loopback and socket files it needs `key` (its secret key file) with `allow` (its clients' public
     key files, or folders of them), or else `insecure`. A request idle for `idle_timeout` s loses its slot.
+    `calibration` is a file from `dspark calibrate`, which is then applied to the confidences.
     """
 
     def __init__(
@@ -59,10 +61,11 @@ class Server:
         insecure: bool = False,
         idle_timeout: float = 30.0,
         limits: Limits | None = None,
+        calibration: PathLike | None = None,
     ) -> None:
         from ._rounds import Rounds  # imports torch, which a mistyped option should not have to wait for
 
-        self.info = _describe(drafter, limits or Limits(), idle_timeout)
+        self.info = _describe(drafter, limits or Limits(), idle_timeout, calibration)
         self._limits = self.info.limits
         self._announcement = asdict(self.info)
         self._sessions = Sessions(self.info.slots, self._limits.max_sessions, idle_timeout)
@@ -295,15 +298,25 @@ def _take_turn(session: Session, max_entries: int) -> list[StepMessage]:
     return taken
 
 
-def _describe(drafter: "Drafter", limits: Limits, idle_timeout: float) -> ServerInfo:
+def _describe(
+    drafter: "Drafter", limits: Limits, idle_timeout: float, calibration_file: PathLike | None
+) -> ServerInfo:
     check_idle_timeout(idle_timeout)
-    own = {"depths", "limits", "idle_timeout", "features"}
+    calibration = None if calibration_file is None else read_calibration(calibration_file)
+    if calibration:
+        calibration.check_drafter(drafter.info.identity)
+    own = {"depths", "limits", "idle_timeout", "features", "calibration"}
     copied = {
         field.name: getattr(drafter.info, field.name) for field in fields(ServerInfo) if field.name not in own
     }
     depths = tuple(drafter.depths) or (drafter.info.block_size,)
     info = ServerInfo(
-        **copied, depths=depths, limits=limits, idle_timeout=float(idle_timeout), features=(SAMPLING,)
+        **copied,
+        depths=depths,
+        limits=limits,
+        idle_timeout=float(idle_timeout),
+        features=(SAMPLING,),
+        calibration=calibration.temperatures if calibration else None,
     )
     if 4 * info.tap_width > min(limits.max_frame_bytes, limits.max_message_bytes - limits.max_header_bytes):
         raise ValueError(f"the limits leave no room for one row of {4 * info.tap_width} bytes")

@@ -16,6 +16,7 @@ from ..client import Limits
 from ..client._endpoints import Endpoint, parse_endpoint
 from ..client._protocol import DEFAULT_ENDPOINT
 from ..server import DeviceFault, Server
+from ..server._calibration import read_calibration
 from ..server._listener import Listener
 from ..server._monitor import Monitor, parse_address
 from ..server._sessions import check_idle_timeout
@@ -43,6 +44,7 @@ class Settings:
     max_model_len: int | None
     exl3_backend: str
     markov_cache_mib: int
+    calibration: str | None
     self_check: bool
     key: str | None
     allow: Sequence[str]
@@ -62,6 +64,8 @@ class Settings:
 def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
     """Runs until told to stop, and returns the exit code."""
     check_idle_timeout(settings.idle_timeout)
+    if settings.calibration:
+        read_calibration(settings.calibration)  # a slip should not have to wait for the weights
     replicas = plan_replicas(settings, devices, binds, metrics)
     for replica in replicas:
         # Fail now rather than after loading. The real bind comes last, so that an open port means ready.
@@ -108,6 +112,7 @@ def run_replica(settings: Settings) -> int:
             allow=settings.allow,
             insecure=settings.insecure,
             idle_timeout=settings.idle_timeout,
+            calibration=settings.calibration,
         )
         cleanup.enter_context(server)
         on_stop_signal(server.stop)
@@ -211,6 +216,8 @@ def _announce(server: Server, monitor: Monitor | None, settings: Settings) -> No
         log.warning(
             "no keys: whoever can reach %s can use it, and can read taps off the network", server.endpoint
         )
+    if info.calibration:
+        log.info("confidences are calibrated with temperatures %s", list(info.calibration))
     if monitor:
         log.info("metrics at %s/metrics", monitor.url)
     summary = f"{info.family} {info.identity[:12]} on {info.device} ({info.backend}, {info.dtype})"

@@ -23,7 +23,7 @@ DrafterOption = Annotated[str, typer.Option(help="The drafter's checkpoint: a fo
 TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the one the drafter names.")]
 
 # Settings meant for a deployed sidecar, which would lock or misplace this one.
-_DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE")
+_DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE", "CALIBRATION")
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
 _SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 

@@ -88,6 +88,9 @@ def command(
     markov_cache_mib: Annotated[
         int, _option("markov-cache-mib", _DRAFTER, "Memory for precomputed Markov rows.", min=0)
     ] = 0,
+    calibration: Annotated[
+        Path | None, _option("calibration", _DRAFTER, "A file from `dspark calibrate`, for the confidences.")
+    ] = None,
     self_check: Annotated[
         bool,
         _option("self-check/--no-self-check", _DRAFTER, "Compare the kernels with their references first."),
@@ -135,6 +138,7 @@ def command(
         max_model_len=max_model_len,
         exl3_backend=exl3_backend.value,
         markov_cache_mib=markov_cache_mib,
+        calibration=None if calibration is None else str(calibration),
         self_check=self_check,
         key=None if key is None else str(key),
         allow=[str(path) for path in allow or ()],
