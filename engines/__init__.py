@@ -1,1 +1,23 @@
-"""The target's side of a round. Each engine is a subpackage, so importing this one loads none of them."""
+"""The target's side of a round: shadow mode, the acceptance log and verify length.
+
+Each engine is a subpackage. Names load on first use, because every vLLM process imports this package.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._costs import CostTable
+    from ._log import AcceptanceLog
+    from ._policies import FixedLength, Scheduler, Threshold, VerifyPolicy
+    from ._shadow import Shadow
+
+__all__ = ["AcceptanceLog", "CostTable", "FixedLength", "Scheduler", "Shadow", "Threshold", "VerifyPolicy"]
+
+_HOMES = {"AcceptanceLog": "_log", "CostTable": "_costs", "Shadow": "_shadow"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, '_policies')}"), name)

@@ -1,10 +1,8 @@
 """`dspark generate`: the transformers engine on a file of prompts."""
 
 import json
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +14,9 @@ from ._generation import (
     TargetDtype,
     as_record,
     configure_output,
-    describe_missed_rounds,
-    summarise,
 )
 from ._prompts import read_prompts
+from ._speculation import Speculation
 
 if TYPE_CHECKING:
     from ..engines.transformers import Completion, Token
@@ -36,7 +33,10 @@ def command(
     dtype: Annotated[
         TargetDtype | None, typer.Option(help="Default: float32 on a CPU, else the checkpoint's.")
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for a round's drafts.")] = 1.0,
+    timeout: Annotated[
+        float | None,
+        typer.Option(help="Seconds to wait for a round's drafts.", show_default="1, or 10 with --shadow"),
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts that share a drafter call.")] = 1,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="0 keeps every token.")] = 0,
@@ -46,14 +46,36 @@ def command(
     repetition_penalty: Annotated[float | None, typer.Option(help="Default: the target's own.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeat exactly.")] = None,
     draft_temperature: Annotated[float, typer.Option(help="Above 0, the sidecar samples its drafts.")] = 0.0,
+    shadow: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="Decode plainly, and score the drafts into this log.")
+    ] = None,
+    log: Annotated[Path | None, typer.Option(help="Speculate, and add each round to this log.")] = None,
+    log_token_ids: Annotated[
+        bool, typer.Option("--log-token-ids", help="Log the drafts and tokens too, which reveal the answers.")
+    ] = False,
+    verify_length: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|auto",
+            help="Drafts to verify in a round. `auto` picks by confidence and cost.",
+            show_default="all",
+        ),
+    ] = None,
+    verify_threshold: Annotated[
+        float | None, typer.Option(help="Verify the drafts with at least this chance of becoming output.")
+    ] = None,
+    costs: Annotated[
+        Path | None,
+        typer.Option(help="A cost table to use. If the file is missing, it is measured and saved."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
     texts = [prompt.text for prompt in read_prompts(prompts)]
+    options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs)
 
     import torch
 
-    from ..client import Client
     from ..engines.transformers import Engine, Sampling
 
     configure_output()
@@ -67,17 +89,14 @@ def command(
         seed=seed,
         draft_temperature=draft_temperature,
     )
-    with ExitStack() as stack:
-        client = None if drafter is None else stack.enter_context(Client(drafter, timeout=timeout))
+    with options.connect(timeout) as parts:
         torch_dtype = getattr(torch, dtype) if dtype else None
-        engine = Engine.load(target, device=device, dtype=torch_dtype, client=client, batch_size=batch_size)
+        engine = Engine.load(target, device=device, dtype=torch_dtype, batch_size=batch_size, **parts)
         tokens = engine.stream(texts, max_new_tokens=max_new_tokens, sampling=sampling)
+        options.prepare(engine, sampling)
         completions = _print_answers(_in_prompt_order(tokens), as_json)
-    if drafter is not None:
-        summary = summarise(completions)
-        print(f"accepted length {summary['accepted_length']:.2f}", file=sys.stderr)
-        if summary["rounds_without_drafts"]:
-            print(f"WARNING: {describe_missed_rounds(summary)}", file=sys.stderr)
+        options.log_costs(engine, sampling, completions)
+    options.print_summary(completions)
 
 
 def _in_prompt_order(tokens: Iterable["Token"]) -> Iterator["Token"]:

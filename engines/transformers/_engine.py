@@ -1,6 +1,7 @@
 """The decoding loop."""
 
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from os import PathLike, fspath
@@ -10,13 +11,20 @@ from typing import Any, Self
 import torch
 
 from ...client import Client
+from .._costs import CostTable
+from .._log import AcceptanceLog
+from .._policies import VerifyPolicy
+from .._records import RunRecords
+from .._shadow import Shadow
 from ._drafting import Drafting, Proposal
 from ._loading import load_target, pack_linears
 from ._request import Request
 from ._results import Completion, Token
 from ._sampling import Sampler, Sampling, warn_of_unapplied_settings
+from ._shadowing import Shadowing
 from ._target import Target
 from ._text import TextStream, decode, encode_prompt
+from ._timing import measure_costs
 
 
 class Engine:
@@ -25,6 +33,9 @@ class Engine:
     The drafter decides only the speed: the text is the target's own, whatever happens to the sidecar.
     Up to `batch_size` prompts share each drafter call. The target reads them one at a time, and reads a
     prompt `prefill_chunk` tokens at a time. The client stays the caller's to close. Not thread-safe.
+
+    `policy` picks how many drafts to verify, by default all, and `log` takes a line for each round. With a
+    `shadow` in place of the client, it decodes plainly and the drafts are only scored.
     """
 
     def __init__(
@@ -35,15 +46,37 @@ class Engine:
         client: Client | None = None,
         batch_size: int = 4,
         prefill_chunk: int = 512,
+        policy: VerifyPolicy | None = None,
+        log: AcceptanceLog | None = None,
+        shadow: Shadow | None = None,
     ) -> None:
+        if shadow and (client or log):
+            raise ValueError("a shadow has its own client and log, so give the engine neither")
+        if client is None and (policy or log):
+            raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
         _check_positive(batch_size=batch_size, prefill_chunk=prefill_chunk)
         self.model, self.tokenizer = model, tokenizer
         self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
         self._target = Target(model)
         warn_of_unapplied_settings(model.generation_config)
-        if client is not None:
+        if client or shadow:
             self._target.check_speculation()
-        self._drafting = Drafting(client, self._target.shape)
+        name, shape = model.name_or_path or None, self._target.shape
+        records = RunRecords(log, "live", "transformers", name) if log else None
+        self._drafting = (
+            Shadowing(shadow, shape, name) if shadow else Drafting(client, shape, policy, records)
+        )
+
+    @property
+    def policy(self) -> VerifyPolicy | None:
+        """It may change between any two tokens."""
+        return self._drafting.policy if isinstance(self._drafting, Drafting) else None
+
+    @policy.setter
+    def policy(self, policy: VerifyPolicy | None) -> None:
+        if not isinstance(self._drafting, Drafting):
+            raise ValueError("shadow mode verifies no drafts, so it takes no policy")
+        self._drafting.policy = policy
 
     @classmethod
     def load(
@@ -90,21 +123,55 @@ class Engine:
         if isinstance(prompts, str):
             raise ValueError("prompts must be a list of prompts, not one string")
         _check_positive(max_new_tokens=max_new_tokens)
-        config = self.model.generation_config
-        stops = _id_set(config.eos_token_id if stop_ids is None else stop_ids)
+        sampling = sampling or Sampling()
+        if sampling.temperature and sampling.draft_temperature and isinstance(self._drafting, Shadowing):
+            raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
+        stops = _id_set(self.model.generation_config.eos_token_id if stop_ids is None else stop_ids)
         encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
         return self._run(
-            Request(
-                prompt_index=index,
-                prompt=prompt,
-                max_new_tokens=min(max_new_tokens, self._target.context_length + 1 - len(prompt)),
-                stop_ids=stops,
-                sampler=Sampler(sampling or Sampling(), config, prompt, index),
-                cache=self._target.new_cache(),
-                text=TextStream(self.tokenizer),
-                completion=Completion(prompt_tokens=len(prompt)),
-            )
+            self._new_request(index, prompt, max_new_tokens, stops, sampling)
             for index, prompt in enumerate(encoded)
+        )
+
+    def measure_costs(
+        self, *, context: int = 256, repeats: int = 9, sampling: Sampling | None = None
+    ) -> CostTable:
+        """Times rounds of every verify length on made-up text of about `context` tokens, and logs the table.
+
+        It takes `repeats` rounds of each length. Its `draft_seconds` is None unless a client gave drafts.
+        """
+        _check_positive(context=context, repeats=repeats)
+        info = self._drafting.info
+        if info is None:
+            raise ValueError("cannot measure costs until a sidecar has said which layers to tap")
+        costs = measure_costs(
+            self._target,
+            lambda prompt: self._new_request(0, prompt, sys.maxsize, frozenset(), sampling or Sampling()),
+            self._drafting,
+            info,
+            context=context,
+            repeats=repeats,
+            chunk=self._prefill_chunk,
+        )
+        self.record_costs(costs)
+        return costs
+
+    def record_costs(self, costs: CostTable) -> None:
+        """Puts a table in the log, if there is one. A report projects the speed-up from it."""
+        self._drafting.record_costs(costs)
+
+    def _new_request(
+        self, index: int, prompt: list[int], max_new_tokens: int, stops: frozenset[int], sampling: Sampling
+    ) -> Request:
+        return Request(
+            prompt_index=index,
+            prompt=prompt,
+            max_new_tokens=min(max_new_tokens, self._target.context_length + 1 - len(prompt)),
+            stop_ids=stops,
+            sampler=Sampler(sampling, self.model.generation_config, prompt, index),
+            cache=self._target.new_cache(),
+            text=TextStream(self.tokenizer),
+            completion=Completion(prompt_tokens=len(prompt)),
         )
 
     def _run(self, waiting: Iterator[Request]) -> Iterator[Token]:
@@ -130,7 +197,7 @@ class Engine:
     @torch.inference_mode()
     def _prefill(self, request: Request) -> list[Token]:
         started = perf_counter()
-        tap_layers, window = self._drafting.wanted_taps()
+        tap_layers, window = self._wanted_taps()
         result = self._target.prefill(request.cache, request.prompt, self._prefill_chunk, tap_layers, window)
         request.extend(result.logits, drafts=())
         request.taps = result.taps
@@ -141,18 +208,25 @@ class Engine:
     def _round(self, request: Request, proposal: Proposal) -> list[Token]:
         """Verifies one request's drafts in one pass, and leaves its cache and taps at the last token kept."""
         started, remaining = perf_counter(), request.remaining
-        drafts = request.usable(proposal.drafts)
+        drafts = proposal.drafts
         # A draft for the last allowed token is judged by the row before it, so it is never read.
         inputs = [request.anchor, *drafts][:remaining]
-        tap_layers, _ = self._drafting.wanted_taps()
+        tap_layers, _ = self._wanted_taps()
         result = self._target.verify(request.cache, inputs, tap_layers)
         accepted = request.extend(result.logits, drafts, proposal.sources)
         kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
         request.cache.commit(len(inputs), kept)
         request.taps = None if result.taps is None else result.taps[:kept]
         request.count_round(len(drafts), accepted)
-        request.completion.target_seconds += perf_counter() - started
+        seconds = perf_counter() - started
+        request.completion.target_seconds += seconds
+        self._drafting.record(request, proposal, accepted, kept, seconds)
         return self._newest_tokens(request, kept, accepted)
+
+    def _wanted_taps(self) -> tuple[tuple[int, ...], int]:
+        """The layers to tap in the next pass, and how many of the latest rows the drafter can use."""
+        info = self._drafting.info
+        return (info.tap_layers, info.window) if info else ((), 0)
 
     def _newest_tokens(self, request: Request, count: int, accepted: int) -> list[Token]:
         completion = request.completion

@@ -31,6 +31,10 @@ class Request:
         return self.completion.token_ids[-1]
 
     @property
+    def first_tap_position(self) -> int:
+        return self.cache.length - (0 if self.taps is None else len(self.taps))
+
+    @property
     def remaining(self) -> int:
         return self.max_new_tokens - len(self.completion.token_ids)
 
@@ -61,6 +65,10 @@ class Request:
             if self.finished or self.anchor != draft:
                 break
         return accepted
+
+    def count_round_without_drafts(self, reason: str) -> None:
+        counts = self.completion.rounds_without_drafts
+        counts[reason] = counts.get(reason, 0) + 1
 
     def count_round(self, offered: int, accepted: int) -> None:
         completion = self.completion

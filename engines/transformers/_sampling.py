@@ -80,7 +80,7 @@ class Sampler:
     """One request's choice of tokens. Its randomness is keyed by position, not by round."""
 
     def __init__(self, sampling: Sampling, config: Any, prompt: Sequence[int], prompt_index: int) -> None:
-        self._sampling = sampling
+        self._sampling, self.temperature = sampling, float(sampling.temperature)
         self._prompt = list(prompt)
         self._seed = np.random.SeedSequence(sampling.seed).entropy
         self._prompt_index = prompt_index

@@ -9,9 +9,9 @@ import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
 from .._fit import served_depth
+from .._tally import Tally
 from ._rows import Kept, Pass, RowFetcher
 from ._setup import Plan
-from ._tally import Tally
 
 logger = logging.getLogger("dspark.engines")
 

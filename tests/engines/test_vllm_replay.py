@@ -8,9 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dspark.client import Draft, Status
+from dspark.engines._tally import Tally
 from dspark.engines.vllm._proposer import PADDING
 from dspark.engines.vllm._rows import RowFetcher
-from dspark.engines.vllm._tally import Tally
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, WINDOW, FakeDrafter
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
 from support.vllm_passes import replay_pass

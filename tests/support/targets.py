@@ -84,6 +84,7 @@ class ScriptedClient:
         self.handshake = SimpleNamespace(
             **{
                 "identity": "scripted",
+                "calibration": None,
                 "target": None,
                 "hidden_size": config.hidden_size,
                 "vocab_size": config.vocab_size,

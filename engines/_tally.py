@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
 
-from ...client import Draft, Status
+from ..client import Draft, Status
 
 logger = logging.getLogger("dspark.engines")
 
@@ -23,10 +23,11 @@ _OUTAGES = (
 
 
 class Tally:
-    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
-        self.rounds: Counter[Status] = Counter()  # since the start
+    def __init__(self, clock: Callable[[], float] = monotonic, *, is_shadow: bool = False) -> None:
+        self._is_shadow = is_shadow
+        self.rounds: Counter[str] = Counter()  # since the start
         self._clock = clock
-        self._reported: Counter[Status] = Counter()
+        self._reported: Counter[str] = Counter()
         self._report_at = clock() + _INTERVAL
         self._accepted: Counter[int] = Counter()  # verified blocks since the last summary, by drafts accepted
         self._calls, self._waited = 0, 0.0
@@ -52,6 +53,15 @@ class Tally:
     def count_verified(self, accepted: int) -> None:
         self._accepted[accepted] += 1
 
+    def count_shadowed(self, reply: Draft | str, accepted: int | None) -> None:
+        """`reply` is just a status if no call was made."""
+        if isinstance(reply, str):
+            self.rounds[reply] += 1
+        else:
+            self.count_call([reply], reply.seconds)
+        if accepted is not None:
+            self.count_verified(accepted)
+
     def report_if_due(self) -> None:
         if self._clock() >= self._report_at:
             self.report()
@@ -64,8 +74,11 @@ class Tally:
         parts = ["rounds: " + ", ".join(f"{count} {status}" for status, count in recent.most_common())]
         if blocks := self._accepted.total():
             length = 1 + sum(accepted * count for accepted, count in self._accepted.items()) / blocks
-            parts.append(f"accepted length {length:.2f} over {blocks} verified blocks")
-        parts.append(f"mean wait {1000 * self._waited / self._calls:.2f} ms")
+            # Drafting at every position overstates the accepted length, so only a report gives that.
+            shadowed = f"{length - 1:.2f} drafts matched at each of {blocks} positions"
+            verified = f"accepted length {length:.2f} over {blocks} verified blocks"
+            parts.append(shadowed if self._is_shadow else verified)
+        parts.append(f"mean wait {1000 * self._waited / max(self._calls, 1):.2f} ms")
         logger.info("sidecar %s", "; ".join(parts))
         self._accepted.clear()
         self._calls, self._waited = 0, 0.0
@@ -81,9 +94,7 @@ class Tally:
         cause = f"{draft.status}: {draft.detail}" if draft.detail else str(draft.status)
         if draft.status in _OUTAGES:
             self._outage = self._outage or (now, self._lost())
-            logger.warning(
-                "sidecar outage (%s). Decoding goes on without drafts, which vLLM reports as low acceptance",
-                cause,
-            )
+            effect = "" if self._is_shadow else ", which vLLM reports as low acceptance"
+            logger.warning("sidecar outage (%s). Decoding goes on without drafts%s", cause, effect)
         else:
             logger.warning("a request got no drafts from the sidecar (%s)", cause)

@@ -1,0 +1,73 @@
+"""What an engine's step costs, by the number of drafts that it verifies."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from math import inf
+from numbers import Real
+from pathlib import Path
+from typing import Any, Self
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """`verify_seconds[k]` is one pass of the target over an anchor and k drafts, with sampling and rollback.
+
+    If `batched`, a step's requests share one pass, and k is its rows less one. Otherwise each has a pass of
+    its own. `draft_seconds` is the step's call to the sidecar. The rest is for reports: `plain_seconds` is a
+    step without speculation, and `context` the length at which all were measured.
+    """
+
+    verify_seconds: Sequence[float]
+    draft_seconds: float | None = None
+    plain_seconds: float | None = None
+    context: int | None = None
+    batched: bool = False
+
+    def __post_init__(self) -> None:
+        times = self.verify_seconds
+        if not isinstance(times, Sequence) or len(times) < 2 or not all(_is_time(t) and t for t in times):
+            raise ValueError("verify_seconds must list positive times for 0 drafts, 1 draft and so on")
+        object.__setattr__(self, "verify_seconds", tuple(map(float, times)))
+        for name in ("draft_seconds", "plain_seconds"):
+            if (value := getattr(self, name)) is not None and not _is_time(value):
+                raise ValueError(f"{name} must be a number of seconds, not {value!r}")
+        if not isinstance(self.batched, bool):
+            raise ValueError(f"batched must be true or false, not {self.batched!r}")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            stored = json.loads(Path(path).expanduser().read_bytes())
+            if not isinstance(stored, dict) or type(stored.get("version")) is not int:
+                raise ValueError('it is not an object with a "version"')
+            if stored["version"] != _VERSION:
+                raise ValueError(f"its version is {stored['version']}, and this release reads {_VERSION}")
+            known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+            return cls(known.pop("verify_seconds", ()), **known)
+        except OSError as error:
+            raise OSError(f"cannot read the cost table {path}: {error.strerror}") from None
+        except ValueError as error:
+            raise ValueError(f"cannot read the cost table {path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        final = Path(path).expanduser()
+        draft = final.with_name(f".{final.name}.{os.getpid()}")
+        try:
+            final.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps({"version": _VERSION, **self.as_fields()}, indent=2) + "\n")
+            draft.replace(final)
+        except OSError as error:
+            if draft.exists():
+                draft.unlink()
+            raise OSError(f"cannot write the cost table {path}: {error.strerror}") from None
+
+    def as_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def _is_time(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < inf

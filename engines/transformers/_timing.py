@@ -1,0 +1,93 @@
+"""Measures what a round costs at each verify length."""
+
+import random
+from collections.abc import Callable, Sequence
+from statistics import median
+from time import perf_counter
+
+import torch
+
+from ...client import ServerInfo
+from .._costs import CostTable
+from .._fit import served_depth
+from ._drafting import Drafting
+from ._request import Request
+from ._shadowing import Shadowing
+from ._target import Target
+
+_PLAIN = -1  # in place of a verify length: a step that takes no taps either
+
+
+@torch.inference_mode()
+def measure_costs(
+    target: Target,
+    new_request: Callable[[list[int]], Request],
+    drafting: Drafting | Shadowing,
+    info: ServerInfo,
+    *,
+    context: int,
+    repeats: int,
+    chunk: int,
+) -> CostTable:
+    """Each sweep runs every length once, in a new order. The first sweep only warms up."""
+    depth, rng = served_depth(info), random.Random(0)
+    lengths = list(range(_PLAIN, depth + 1))
+    growth = (repeats + 1) * len(lengths)  # a round keeps one token
+
+    def made_up(count: int) -> list[int]:
+        return [rng.randrange(target.shape.vocab_size) for _ in range(count)]
+
+    def start(size: int) -> Request:
+        request = new_request(made_up(size))
+        result = target.prefill(request.cache, request.prompt, chunk, info.tap_layers, info.window)
+        request.extend(result.logits, ())
+        request.taps = result.taps
+        return request
+
+    first = max(1, min(context - growth // 2, target.context_length - growth - depth))
+    request, calls = start(first), []
+    sweeps: list[dict[int, float]] = []
+    try:
+        for _ in range(repeats + 1):
+            if request.cache.length + len(lengths) + depth > target.context_length:
+                drafting.release(request)
+                request = start(first)
+            sweeps.append({})
+            for length in rng.sample(lengths, len(lengths)):
+                layers = () if length == _PLAIN else info.tap_layers
+                # As in a real round, the call comes first and leaves the processor's caches to the drafter.
+                if layers and request.taps is not None:
+                    calls.append(drafting.time_call(request))
+                taps = request.taps
+                sweeps[-1][length] = _time_round(target, request, made_up(max(length, 0)), layers)
+                if not layers and taps is not None:  # the window must stay unbroken, with rows of any value
+                    request.taps = torch.cat([taps, taps[-1:]])
+    finally:
+        drafting.release(request)
+    seconds = _typical(sweeps[1:])
+    answered = [each for each in calls[depth + 1 :] if each is not None]
+    return CostTable(
+        [seconds[length] for length in range(depth + 1)],
+        draft_seconds=median(answered) if answered else None,
+        plain_seconds=seconds[_PLAIN],
+        context=first + growth // 2,
+    )
+
+
+def _time_round(target: Target, request: Request, drafts: list[int], tap_layers: Sequence[int]) -> float:
+    """Choosing the token waits for the device, so the time is the whole pass's."""
+    started = perf_counter()
+    result = target.verify(request.cache, [request.anchor, *drafts], tap_layers)
+    request.extend(result.logits, ())
+    request.cache.commit(len(drafts) + 1, 1)
+    request.taps = None if result.taps is None else result.taps[:1]
+    return perf_counter() - started
+
+
+def _typical(sweeps: Sequence[dict[int, float]]) -> dict[int, float]:
+    """Medians, taken relative to each sweep's own, so that a machine's drift favours no length."""
+    levels = [median(sweep.values()) for sweep in sweeps]
+    return {
+        length: median(levels) * median(sweep[length] / at for sweep, at in zip(sweeps, levels, strict=True))
+        for length in sweeps[0]
+    }
