@@ -1,12 +1,13 @@
 """Floats to EXL3: scale and rotate until the weights look Gaussian, then search each tile's trellis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ._dequantize import dequantize
 from ._format import (
     BLOCK,
     CODEBOOK_RMS,
@@ -18,90 +19,130 @@ from ._format import (
     padded,
     tile_cells,
 )
-from ._matrices import Codebook, Exl3Matrix
+from ._hessians import PIECE, damped_metric, feedback_matrix, float_pieces, refit_scales
+from ._matrices import Codebook, DenseMatrix, Exl3Matrix, Matrix
 from ._native._viterbi import nearest_states
+from ._reading import slice_outputs
 
-_DAMPING = 0.025  # of the Hessian's mean diagonal
+# Targets [tiles, 256] in ring order, bits and codebook, to each tile's int32 states. All on the CPU.
+Search = Callable[[Tensor, float, Codebook], Tensor]
+
 _FEEDBACK_GROWTH = {1: 1.08, 1.5: 1.04, 2: 1.018}  # by rate: how error feedback inflates the targets
-_TILES_PER_THREAD = 128  # between progress reports, which is also when Ctrl-C is seen
 
 
 @torch.no_grad()
 def quantize_matrix(
-    weight: Tensor,
+    weight: Tensor | Matrix,
     bits: float,
     *,
     codebook: Codebook = "mul1",
     seed: int = 0,
     hessian: Tensor | None = None,
+    search: Search = nearest_states,
     progress: Callable[[int], None] | None = None,
 ) -> Exl3Matrix:
-    """Quantises `weight` [out, in] on the CPU. The result depends on the seed, not on the thread count.
+    """Quantises a tensor [out, in] or a stored matrix, a piece of its outputs at a time.
 
     `hessian` [in, in] is the mean of x^T x over typical inputs. With it, each band of inputs makes up for
     the errors of those before it (LDLQ), which lowers the error in the outputs rather than the weights.
-    `progress` is called with the number of weights just finished; the calls add up to `weight.numel()`.
+    `progress` is called with the number of weights just finished; the calls add up to out * in.
     """
     check_rate(bits, codebook)
-    _check_inputs(weight, hessian)
-    out_features, in_features = weight.shape
+    source = _checked_source(weight, hessian)
     generator = torch.Generator().manual_seed(seed)
-    inner, suh, svh = _rotate(weight.to("cpu", torch.float32).T, generator)
-    feedback = None if hessian is None else _feedback(hessian, suh)
-    growth = 1 if feedback is None else _FEEDBACK_GROWTH.get(bits, 1)
-    gain = _best_gain(growth * _tiles(inner), bits, codebook, generator)
-    suh, svh = _fit_fp16(suh / gain, svh)
+    suh, svh = _line_scales(source, generator)
+    metric = None if hessian is None else damped_metric(hessian, suh)
+    feedback = None if metric is None else feedback_matrix(metric)
 
-    bands = len(inner) // TILE
-    trellis = torch.empty(bands, inner.shape[1] // TILE, round(16 * bits), dtype=torch.int16)
-    inner *= gain
-    reported = 0
-    for band in reversed(range(bands)):
+    def rotated(start: int) -> Tensor:
+        piece = dequantize(slice_outputs(source, start, start + PIECE))
+        return _rotate(piece, suh, svh[start : start + PIECE])
+
+    starts = range(0, len(svh), PIECE)
+    fullest = max(starts, key=lambda start: int(svh[start : start + PIECE].count_nonzero()))
+    growth = 1 if feedback is None else _FEEDBACK_GROWTH.get(bits, 1)
+    gain = _best_gain(growth * _tiles(rotated(fullest)), bits, codebook, search, generator)
+    stored_suh, stored_svh = _fit_fp16(suh / gain, svh)
+
+    trellis = torch.empty(len(suh) // TILE, len(svh) // TILE, round(16 * bits), dtype=torch.int16)
+    searched = reported = 0
+    for start in starts:
+        for band, states in _search_bands(rotated(start).mul_(gain), feedback, bits, codebook, search):
+            trellis[band, start // TILE : (start + PIECE) // TILE] = pack_states(states, bits)
+            searched += states.numel()
+            if progress is not None:
+                finished = searched * source.in_features * source.out_features // (len(suh) * len(svh))
+                progress(finished - reported)
+                reported = finished
+    del feedback
+    copy = Exl3Matrix(trellis, stored_suh, stored_svh, codebook, source.in_features, source.out_features)
+    return copy if metric is None else refit_scales(source, copy, metric)
+
+
+def _checked_source(weight: Tensor | Matrix, hessian: Tensor | None) -> Matrix:
+    if isinstance(weight, Tensor):
+        if weight.ndim != 2 or not weight.numel() or not weight.is_floating_point():
+            raise ValueError(f"expected float weights [out, in], not {weight.dtype} {list(weight.shape)}")
+        weight = DenseMatrix(weight.cpu())
+    if hessian is not None:
+        if hessian.shape != (weight.in_features,) * 2:
+            expected = [weight.in_features] * 2
+            raise ValueError(f"the Hessian has shape {list(hessian.shape)}; expected {expected}")
+        if not all(extreme.isfinite() for extreme in hessian.aminmax()):
+            raise ValueError("the Hessian holds NaN or infinity")
+    return weight
+
+
+def _line_scales(source: Matrix, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Padded (suh, svh): random signs, and sizes that bring the rotated matrix to unit RMS."""
+    k, n = padded(source.in_features), padded(source.out_features)
+    output_scales, input_energy = [], torch.zeros(k, dtype=torch.float64)
+    for piece in map(_padded, float_pieces(source)):
+        if not piece.isfinite().all():
+            raise ValueError("the weights hold NaN or infinity")
+        scales = _signed(torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) / k**0.5, generator)
+        output_scales.append(scales)
+        # The transform along the outputs keeps each input's energy, so it can be left out here.
+        input_energy += (piece / _nonzero(scales)[:, None]).square_().sum(0)
+    svh, suh = torch.cat(output_scales), _signed((input_energy / n).sqrt(), generator)
+    typical = svh.abs().sum() / svh.count_nonzero() if svh.any() else 1
+    return suh * typical, svh / typical
+
+
+def _signed(rms: Tensor, generator: torch.Generator) -> Tensor:
+    # The transform spreads a block's energy over its empty lines too, so the others start larger.
+    filled = (rms > 0).view(-1, BLOCK).float().mean(1).repeat_interleave(BLOCK)
+    signs = torch.randint(2, rms.shape, generator=generator) * 2 - 1
+    return (signs * rms * filled.sqrt()).float()
+
+
+def _nonzero(scales: Tensor) -> Tensor:
+    return scales.where(scales != 0, 1)
+
+
+def _padded(piece: Tensor) -> Tensor:
+    n, k = piece.shape
+    return pad(piece, (0, padded(k) - k, 0, padded(n) - n))
+
+
+def _rotate(piece: Tensor, suh: Tensor, svh: Tensor) -> Tensor:
+    """[out, in] to the padded inner matrix [k, n], such that piece^T = diag(suh) H inner H diag(svh)."""
+    scaled = (_padded(piece) / _nonzero(svh)[:, None]).div_(_nonzero(suh))
+    return hadamard(hadamard(scaled).T.contiguous())
+
+
+def _search_bands(
+    inner: Tensor, feedback: Tensor | None, bits: float, codebook: Codebook, search: Search
+) -> Iterator[tuple[int, Tensor]]:
+    """Each band of 16 inputs with its states, last first. `inner` is overwritten with the errors."""
+    for band in reversed(range(len(inner) // TILE)):
         start, stop = band * TILE, (band + 1) * TILE
         targets = inner[start:stop]
         if feedback is not None:
             targets = targets + feedback[stop:, start:stop].T @ inner[stop:]
-        batches = _tiles(targets).split(_TILES_PER_THREAD * torch.get_num_threads())
-        states = torch.cat([nearest_states(batch, bits, codebook) for batch in batches])
-        trellis[band] = pack_states(states, bits)
-        inner[start:stop] -= _band(codebook_values(codebook)[states])  # finished bands hold their errors
-        if progress is not None:
-            finished = weight.numel() * (bands - band) // bands
-            progress(finished - reported)
-            reported = finished
-    return Exl3Matrix(trellis, suh, svh, codebook, in_features, out_features)
-
-
-def _check_inputs(weight: Tensor, hessian: Tensor | None) -> None:
-    if weight.ndim != 2 or not weight.numel() or not weight.is_floating_point():
-        raise ValueError(f"expected float weights [out, in], not {weight.dtype} {list(weight.shape)}")
-    if not weight.float().isfinite().all():
-        raise ValueError("the weights hold NaN or infinity")
-    if hessian is None:
-        return
-    if hessian.shape != (weight.shape[1],) * 2:
-        raise ValueError(f"the Hessian has shape {list(hessian.shape)}; expected {[weight.shape[1]] * 2}")
-    if not hessian.isfinite().all():
-        raise ValueError("the Hessian holds NaN or infinity")
-
-
-def _rotate(matrix: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded (inner, suh, svh) with matrix [in, out] = diag(suh) H inner H diag(svh), at unit RMS."""
-    k, n = matrix.shape
-    matrix = pad(matrix, (0, padded(n) - n, 0, padded(k) - k))
-    matrix, svh = _rotate_columns(matrix, generator)
-    matrix, suh = _rotate_columns(matrix.T, generator)
-    typical = svh.abs().sum() / svh.count_nonzero() if svh.any() else 1
-    return matrix.T.contiguous(), suh * typical, svh / typical
-
-
-def _rotate_columns(matrix: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    rms = torch.linalg.vector_norm(matrix, dim=0, dtype=torch.float64) / math.sqrt(len(matrix))
-    # The transform spreads a block's energy over its empty columns too, so the others start larger.
-    filled = (rms > 0).view(-1, BLOCK).float().mean(1).repeat_interleave(BLOCK)
-    signs = torch.randint(2, rms.shape, generator=generator) * 2 - 1
-    scales = (signs * rms * filled.sqrt()).float()
-    return hadamard(matrix / scales.where(scales != 0, 1)), scales
+        states = search(_tiles(targets), bits, codebook)
+        inner[start:stop] -= _band(codebook_values(codebook)[states])
+        yield band, states
 
 
 def _fit_fp16(suh: Tensor, svh: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,7 +168,9 @@ def _band(tiles: Tensor) -> Tensor:
     return tiles[:, tile_cells().argsort()].view(-1, TILE, TILE).transpose(0, 1).flatten(1)
 
 
-def _best_gain(tiles: Tensor, bits: float, codebook: Codebook, generator: torch.Generator) -> float:
+def _best_gain(
+    tiles: Tensor, bits: float, codebook: Codebook, search: Search, generator: torch.Generator
+) -> float:
     """The global scale with the least error on a sample: a coarse grid, a fine one, then a parabola."""
 
     filled = tiles.any(1).nonzero().flatten()
@@ -138,7 +181,7 @@ def _best_gain(tiles: Tensor, bits: float, codebook: Codebook, generator: torch.
     def errors(gains: Tensor, sample: Tensor) -> Tensor:
         scales = (gains * CODEBOOK_RMS[codebook])[:, None]
         targets = (scales * sample.flatten()).clamp(lowest, highest)
-        decoded = values[nearest_states(targets.view(-1, 256), bits, codebook)].view_as(targets)
+        decoded = values[search(targets.view(-1, 256), bits, codebook)].view_as(targets)
         # Clipping is rare but decides the high rates, so it is summed over every tile, not the sample.
         clipping = [
             (scaled - scaled.clamp(lowest, highest)).square().sum() for scaled in (s * tails for s in scales)
@@ -160,21 +203,3 @@ def _best_gain(tiles: Tensor, bits: float, codebook: Codebook, generator: torch.
         below, at, above = fine_errors[best - 1 : best + 2].tolist()
         gain += step * (below - above) / (2 * (below - 2 * at + above))
     return gain * CODEBOOK_RMS[codebook]
-
-
-def _feedback(hessian: Tensor, suh: Tensor) -> Tensor | None:
-    """L of the rotated Hessian's L D L^T, with unit 16 x 16 blocks on its diagonal. None if it is zero."""
-    hessian = hessian.to("cpu", torch.float64, copy=True)
-    if not hessian.any() or not suh.any():
-        return None
-    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean())
-    hessian = pad(hessian, (0, len(suh) - len(hessian)) * 2)
-    rotated = hadamard(hadamard(hessian * suh).T * suh)
-    rotated.diagonal().add_(0.01 * rotated.diagonal().mean())  # empty inputs leave it singular
-    lower, failed = torch.linalg.cholesky_ex(rotated)
-    if failed:
-        raise ValueError("the Hessian is not positive semi-definite")
-    for start in range(0, len(lower), TILE):
-        columns = lower[start:, start : start + TILE]
-        columns.copy_(torch.linalg.solve_triangular(columns[:TILE], columns, upper=False, left=False))
-    return lower.float()

@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from dspark.exl3 import _hessians, _quantize
 from dspark.exl3._dequantize import dequantize
 from dspark.exl3._format import CODEBOOK_RMS, codebook_values, pack_states, unpack_states
+from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._native._tiers import TIERS
 from dspark.exl3._native._viterbi import nearest_states
 from dspark.exl3._quantize import quantize_matrix
 from dspark.exl3._reading import matrix_tensors, read_matrix
-from support.matrices import EXL3_KINDS, make_input, relative_error, seeded
+from support.matrices import EXL3_KINDS, make_input, make_matrix, relative_error, seeded
 
 # Bits per weight: (MSE over variance, best input RMS) of an exact search on Gaussian tiles with mul1.
 OPTIMUM = {
@@ -114,6 +118,39 @@ def test_a_hessian_lowers_the_error_on_fresh_inputs_of_its_kind():
         for hessian in (None, calibration.T @ calibration / 1000)
     )
     assert calibrated < plain / 3
+
+
+def test_huge_inputs_that_the_weights_scale_back_do_not_drown_the_rest():
+    sizes = torch.ones(128).index_fill(0, torch.tensor([3, 70]), 1000)
+    weight = make_input(128, 128) / sizes
+    x = (make_input(1000, 10, 1) @ make_input(10, 128, 2) + 0.3 * make_input(1000, 128, 3)) * sizes
+    copy = quantize_matrix(weight, 6, hessian=x.T @ x / 1000)
+    assert squared_error(x @ dequantize(copy).T, x @ weight.T) < OPTIMUM[6][0] / 5
+
+
+def test_the_refit_repairs_both_scales(monkeypatch):
+    monkeypatch.setattr(_hessians, "PIECE", 128)
+    exact, x = make_matrix("k6", 100, 200), make_input(300, 100)
+    source, hessian = DenseMatrix(dequantize(exact)), x.T @ x
+    suh, svh = (s * (1 + 0.05 * make_input(1, len(s), len(s))[0]).half() for s in (exact.suh, exact.svh))
+    spoiled = replace(exact, suh=suh, svh=svh)
+    refitted = _hessians.refit_scales(source, spoiled, _hessians.damped_metric(hessian, suh))
+    expected = squared_error(x @ dequantize(spoiled).T, x @ source.weight.T) ** 0.5
+    assert _hessians.relative_error(source, spoiled, hessian) == pytest.approx(expected, rel=1e-3)
+    assert _hessians.relative_error(source, refitted, hessian) < expected / 20
+
+
+def test_a_wide_matrix_is_never_floats_whole_and_loses_nothing_by_it(monkeypatch):
+    weight, x, widths = make_input(300, 128).bfloat16(), make_input(200, 128, 1), []
+    options = {"bits": 8, "hessian": x.T @ x}
+    whole = dequantize(quantize_matrix(weight, **options))
+    for module in (_quantize, _hessians):
+        monkeypatch.setattr(module, "PIECE", 128)
+        monkeypatch.setattr(module, "dequantize", lambda m: widths.append(m.out_features) or dequantize(m))
+    pieces = dequantize(quantize_matrix(weight, **options))
+    assert max(widths) == 128
+    errors = [squared_error(x @ decoded.T, x @ weight.float().T) for decoded in (pieces, whole)]
+    assert errors[0] < 1.15 * errors[1]
 
 
 @pytest.mark.parametrize(
