@@ -6,12 +6,13 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._format import TILE, check_rate, padded
-from .._matrices import Exl3Matrix, Fp8Matrix, Matrix
+from .._matrices import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 from ._arena import Arena
 
-_RUN = 32  # FP8 and dense inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN
+_RUN = 32  # but for EXL3, inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN
 
 
 class Kind(IntEnum):
@@ -21,10 +22,11 @@ class Kind(IntEnum):
     FLOAT16 = 1
     BFLOAT16 = 2
     FP8 = 3
-    THREE_INST = 4
-    MCG = 5
-    MUL1 = 6
-    MUL1_INTEGER = 7
+    FP4 = 4
+    THREE_INST = 5
+    MCG = 6
+    MUL1 = 7
+    MUL1_INTEGER = 8
 
 
 FLOAT_KINDS = {torch.float32: Kind.FLOAT32, torch.float16: Kind.FLOAT16, torch.bfloat16: Kind.BFLOAT16}
@@ -57,6 +59,8 @@ class MatrixTable:
         elif isinstance(matrix, Fp8Matrix):
             scales = self._pack_scales(matrix)
             record = [Kind.FP8, *sizes, 0, self._pack_plain(matrix.weight.view(torch.uint8)), scales, 0, 0, 0]
+        elif isinstance(matrix, Fp4Matrix):
+            record = [Kind.FP4, *sizes, 0, *self._pack_fp4(matrix), 0, 0, 0]
         else:
             weight = matrix.weight.detach()
             if weight.dtype not in FLOAT_KINDS:
@@ -75,16 +79,25 @@ class MatrixTable:
         words = words.view(bands, tiles * TILE // self._panel, self._lanes, -1)
         return self._copy(words.permute(1, 0, 3, 2))
 
-    def _pack_plain(self, weight: Tensor) -> int:
+    def _pack_plain(self, weight: Tensor, run: int = _RUN) -> int:
         """[panel][input][output within the panel], padded with zeros."""
         outputs, inputs = weight.shape
         whole, rest = divmod(outputs, self._panel)
-        packed = self._zeros((whole + bool(rest), inputs + -inputs % _RUN, self._panel), weight.dtype)
+        packed = self._zeros((whole + bool(rest), inputs + -inputs % run, self._panel), weight.dtype)
         panels = packed.transpose(1, 2)[:, :, :inputs]
         panels[:whole] = weight[: outputs - rest].unflatten(0, (whole, self._panel))
         if rest:
             panels[whole, :rest] = weight[-rest:]
         return packed.data_ptr()
+
+    def _pack_fp4(self, matrix: Fp4Matrix) -> tuple[int, int]:
+        """The weights, in words of eight inputs, and their scales."""
+        if matrix.scale.shape != (matrix.out_features, -(-matrix.in_features // _RUN)):
+            raise ValueError(f"FP4 scales {list(matrix.scale.shape)} don't fit {matrix.in_features} inputs")
+        weight = matrix.weight.contiguous()
+        if missing := -weight.shape[1] % 4:
+            weight = pad(weight, (0, missing))
+        return self._pack_plain(weight.view(torch.int32), _RUN // 8), self._pack_plain(matrix.scale, 1)
 
     def _pack_scales(self, matrix: Fp8Matrix) -> int:
         """[outputs / 32][inputs / 32], covering the padded panels."""

@@ -12,7 +12,7 @@ from dspark.exl3._dequantize import dequantize
 from dspark.exl3._format import CODEBOOKS, codebook_values, hadamard, pack_states
 from dspark.exl3._interface import Expert
 from dspark.exl3._launch import intercept_launches
-from dspark.exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix
+from dspark.exl3._matrices import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix
 from dspark.exl3._native import NativeBackend, _tiers
 from dspark.exl3._random import random_matrix
 from dspark.exl3._reference import ReferenceBackend
@@ -56,7 +56,7 @@ def set_threads():
 
 def mixed_bank(backend, limit=2.0):
     """Five routed experts and a shared one, which differ in format, rate and width."""
-    names = [("k2",) * 3, ("k3.5", "k6", "mcg"), ("fp8",) * 3, ("bf16", "fp32", "fp16"), ("k2", "bf16", "k6")]
+    names = [("k2",) * 3, ("k3.5", "k6", "mcg"), ("fp4",) * 3, ("bf16", "fp32", "fp16"), ("k2", "bf16", "fp8")]
     routed = (make_expert(formats, HIDDEN, 150, seed) for seed, formats in enumerate(names))
     return backend.expert_bank(routed, make_expert(("k6", "k2", "fp8-128"), HIDDEN, 290, seed=9), limit)
 
@@ -104,6 +104,14 @@ def test_every_fp8_byte_and_scale_decodes_exactly(tier):
     assert torch.equal(y, dequantize(matrix).T)
 
 
+def test_every_fp4_byte_and_scale_decodes_exactly(tier):
+    scales = torch.arange(253, dtype=torch.uint8)  # past these, 6 times the scale overflows
+    codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
+    matrix = Fp4Matrix(codes, torch.stack([scales.roll(group) for group in range(16)], 1))
+    y = NativeBackend(torch.float32, tier=tier).linear([matrix])(torch.eye(512))
+    assert torch.equal(y, dequantize(matrix).T)
+
+
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 def test_every_16_bit_input_is_widened_exactly(tier, half):
     x = torch.arange(1 << 16).to(torch.int16).view(half)[:, None]
@@ -123,6 +131,7 @@ def test_every_16_bit_input_is_widened_exactly(tier, half):
 def test_awkward_sizes_match_the_reference(
     tier, names, in_features, out_features, rows, input_dtype, grouped
 ):
+    in_features += in_features % 2 if "fp4" in names else 0
     matrices = [make_matrix(name, in_features, out_features + i, i) for i, name in enumerate(names)]
     width = in_features * len(names) if grouped else in_features
     surroundings = torch.full((rows, width + 2), torch.nan, dtype=input_dtype)
@@ -261,6 +270,7 @@ def test_matrices_that_would_be_read_out_of_bounds_are_refused():
         ([replace(exl3, in_features=129)], "don't fit"),
         ([replace(exl3, bias=exl3.svh[:5])], "don't fit"),
         ([replace(fp8, block=128)], "don't fit"),
+        ([Fp4Matrix(fp8.weight, fp8.scale)], "don't fit"),
         ([DenseMatrix(torch.ones(2, 2, dtype=torch.float64))], "float64"),
     ]:
         with pytest.raises(ValueError, match=reason):

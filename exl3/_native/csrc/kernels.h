@@ -36,6 +36,8 @@ void multiply(const Matrix& matrix, int64_t block, const Staged* x, int rows, Bl
             return multiply_plain<BFloat16>(matrix, block, x, rows, out);
         case Kind::Fp8:
             return multiply_plain<Fp8>(matrix, block, x, rows, out);
+        case Kind::Fp4:
+            return multiply_plain<Fp4>(matrix, block, x, rows, out);
         case Kind::ThreeInst:
         case Kind::Mcg:
             return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows,

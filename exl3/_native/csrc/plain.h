@@ -1,62 +1,91 @@
-// Products with FP8 and dense weights, which are stored as [panel][input][output within the panel].
+// Products with FP8, FP4 and dense weights, which are stored as [panel][input][output within the panel].
+// An FP4 element is a 32-bit word of eight inputs.
 
-constexpr int kRun = 32;  // inputs are padded to this, the side of an FP8 scale's block
-
-struct Float32 {
-    static constexpr int kBytes = 4;
-    static INLINE F32 read(const uint8_t* source) { return load<F32>(source); }
-};
-
-struct Float16 {
-    static constexpr int kBytes = 2;
-    static INLINE F32 read(const uint8_t* source) { return load_fp16(source); }
-};
-
-struct BFloat16 {
-    static constexpr int kBytes = 2;
-    static INLINE F32 read(const uint8_t* source) { return load_bf16(source); }
-};
-
-// e4m3 is read as fp16 bits, whose conversion takes subnormals at full speed.
-struct Fp8 {
-    static constexpr int kBytes = 1;
-    static INLINE F32 read(const uint8_t* source) { return load_fp8_over_256(source); }
-    static INLINE F32 scale(uint8_t exponent) { return F32(U32{} + (exponent ? exponent << 23 : 1 << 22)); }
-};
+constexpr int kRun = 32;  // inputs are padded to this, the number that share an FP8 or FP4 scale
 
 struct PlainChunk {
     const uint8_t* weights;
     int runs;
-    const uint8_t* scales;  // FP8: of the first run and the panel's first output
-    int64_t scale_stride;   // to those of the next kRun outputs
+    const uint8_t* scales;  // of the first run and the panel's first output
+    int64_t scale_stride;   // FP8: to those of the next kRun outputs
+};
+
+// A format's element has kBytes and holds kInputs. `scaled` finishes the sums of a run's vector of outputs.
+template <int Bytes>
+struct Unscaled {
+    static constexpr int kBytes = Bytes, kInputs = 1;
+    static const uint8_t* scales_at(const Matrix&, int64_t, int64_t, int64_t) { return nullptr; }
+    static INLINE F32 scaled(F32 sums, const PlainChunk&, int, int) { return sums; }
+};
+
+struct Float32 : Unscaled<4> {
+    static INLINE F32 read(const uint8_t* source, int) { return load<F32>(source); }
+};
+
+struct Float16 : Unscaled<2> {
+    static INLINE F32 read(const uint8_t* source, int) { return load_fp16(source); }
+};
+
+struct BFloat16 : Unscaled<2> {
+    static INLINE F32 read(const uint8_t* source, int) { return load_bf16(source); }
+};
+
+// e4m3 is read as fp16 bits, whose conversion takes subnormals at full speed.
+struct Fp8 {
+    static constexpr int kBytes = 1, kInputs = 1;
+    static INLINE F32 read(const uint8_t* source, int) { return load_fp8_over_256(source); }
+    static const uint8_t* scales_at(const Matrix& matrix, int64_t output, int64_t run, int64_t runs) {
+        return matrix.scales + output / kRun * runs + run;
+    }
+    static INLINE F32 scaled(F32 sums, const PlainChunk& chunk, int output, int run) {
+        const uint8_t exponent = chunk.scales[output / kRun * chunk.scale_stride + run];
+        return sums * 256.f * F32(U32{} + (exponent ? exponent << 23 : 1 << 22));
+    }
+};
+
+// Its scales are stored as [panel][run][output within the panel].
+struct Fp4 {
+    static constexpr int kBytes = 4, kInputs = 8;
+    static INLINE F32 read(const uint8_t* source, int input) {
+        return lowest_fp4(load<U32>(source) >> 4 * input);
+    }
+    static const uint8_t* scales_at(const Matrix& matrix, int64_t output, int64_t run, int64_t runs) {
+        return matrix.scales + output * runs + run * kPanel;
+    }
+    static INLINE F32 scaled(F32 sums, const PlainChunk& chunk, int output, int run) {
+        const uint8_t* source = chunk.scales + run * kPanel + output;
+        if (output == 0) __builtin_prefetch(source + 1024);
+        return sums * larger(F32(load_bytes(source) << 23), splat(0x1p-127f));
+    }
 };
 
 template <class Format, int Rows>
 void add_plain_chunk(const PlainChunk& chunk, const Staged* x, float* totals) {
     constexpr int kColumns = 4 * Rows <= kAccumulators ? 4 : 2;
-    constexpr int kVectorBytes = kLanes * Format::kBytes;
+    constexpr int kVectorBytes = kLanes * Format::kBytes, kElements = kRun / Format::kInputs;
     for (int run = 0; run < chunk.runs; ++run) {
         for (int column = 0; column < 4; column += kColumns) {
             F32 sums[Rows][kColumns] = {};
-            const uint8_t* source = chunk.weights + (4 * kRun * run + column) * kVectorBytes;
+            const uint8_t* source = chunk.weights + (4 * kElements * run + column) * kVectorBytes;
             const float* inputs = x->real.values + run * kRun;
-            NO_UNROLL for (int i = 0; i < kRun; ++i, source += 4 * kVectorBytes) {
-                UNROLL for (int c = 0; c < kColumns; ++c) {
-                    if (c * kVectorBytes % 64 == 0) __builtin_prefetch(source + c * kVectorBytes + 8192);
-                    const F32 weights = Format::read(source + c * kVectorBytes);
-                    UNROLL for (int r = 0; r < Rows; ++r)
-                        sums[r][c] = multiply_add(weights, splat(inputs[r * kBlock + i]), sums[r][c]);
+            NO_UNROLL for (int i = 0; i < kRun; i += Format::kInputs, source += 4 * kVectorBytes) {
+                UNROLL for (int j = 0; j < Format::kInputs; ++j) {
+                    UNROLL for (int c = 0; c < kColumns; ++c) {
+                        const uint8_t* vector = source + c * kVectorBytes;
+                        if (j == 0 && c * kVectorBytes % 64 == 0) __builtin_prefetch(vector + 8192);
+                        const F32 weights = Format::read(vector, j);
+                        UNROLL for (int r = 0; r < Rows; ++r)
+                            sums[r][c] = multiply_add(weights, splat(inputs[r * kBlock + i + j]), sums[r][c]);
+                    }
                 }
             }
             UNROLL for (int c = 0; c < kColumns; ++c) {
                 const int output = (column + c) * kLanes;
-                UNROLL for (int r = 0; r < Rows; ++r) {
-                    F32 sum = sums[r][c];
-                    if constexpr (Format::kBytes == 1)
-                        sum =
-                            sum * 256.f * Fp8::scale(chunk.scales[output / kRun * chunk.scale_stride + run]);
-                    store(totals + r * kBlock + output, load<F32>(totals + r * kBlock + output) + sum);
-                }
+                F32 scaled[Rows];  // before any store, which might alias the scales
+                UNROLL for (int r = 0; r < Rows; ++r)
+                    scaled[r] = Format::scaled(sums[r][c], chunk, output, run);
+                UNROLL for (int r = 0; r < Rows; ++r)
+                    store(totals + r * kBlock + output, load<F32>(totals + r * kBlock + output) + scaled[r]);
             }
         }
     }
@@ -78,9 +107,9 @@ void multiply_plain(const Matrix& matrix, int64_t block, const Staged* x, int ro
         const int64_t output = block * kBlock + panel;
         for (int64_t run = 0; run < runs; run += kRunsPerBlock) {
             const PlainChunk chunk = {
-                matrix.weights + (output * runs + run * kPanel) * kRun * Format::kBytes,
+                matrix.weights + (output * runs + run * kPanel) * (kRun / Format::kInputs * Format::kBytes),
                 int(runs - run < kRunsPerBlock ? runs - run : kRunsPerBlock),
-                matrix.scales ? matrix.scales + output / kRun * runs + run : nullptr,
+                Format::scales_at(matrix, output, run, runs),
                 runs,
             };
             for (int row = 0; row < rows; row += pass) {

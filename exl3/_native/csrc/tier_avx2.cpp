@@ -49,6 +49,16 @@ INLINE F32 load_fp8_over_256(const uint8_t* source) {
     return _mm256_cvtph_ps(_mm_slli_epi16(extended, 7) & _mm_set1_epi16(~0x4000));
 }
 
+INLINE U32 load_bytes(const uint8_t* source) {
+    return U32(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+}
+
+// The last step sets the sign and flips the three bits below it, which the table has flipped already.
+INLINE F32 lowest_fp4(U32 words) {
+    const U32 table = U32(F32{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ lane_numbers() << 28;
+    return F32(U32(_mm256_permutevar8x32_epi32(Int(table), Int(words))) ^ words << 28);
+}
+
 INLINE F32 load_spread(const float* source, U32 index) {
     return _mm256_permutevar8x32_ps(load<F32>(source), Int(index));
 }

@@ -52,6 +52,13 @@ INLINE F32 load_fp8_over_256(const uint8_t* source) {
     return _mm512_cvtph_ps(_mm256_slli_epi16(extended, 7) & _mm256_set1_epi16(~0x4000));
 }
 
+INLINE U32 load_bytes(const uint8_t* source) { return U32(_mm512_cvtepu8_epi32(load<__m128i>(source))); }
+
+INLINE F32 lowest_fp4(U32 words) {
+    const F32 values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps(Int(words), values);
+}
+
 INLINE F32 load_spread(const float* source, U32 index) {
     return _mm512_permutexvar_ps(Int(index), load<F32>(source));
 }

@@ -39,9 +39,17 @@ INLINE U32 load_halves(const void* source) {
 INLINE F32 load_bf16(const void* source) { return F32(load_halves(source) << 16); }
 INLINE F32 load_fp16(const void* source) { return widen_halves(load_halves(source)); }
 
+INLINE U32 load_bytes(const uint8_t* source) { return U32{source[0], source[1], source[2], source[3]}; }
+
 INLINE F32 load_fp8_over_256(const uint8_t* source) {
-    const U32 bytes = {source[0], source[1], source[2], source[3]};
+    const U32 bytes = load_bytes(source);
     return widen_halves((bytes & 0x7F) << 7 | (bytes & 0x80) << 8);
+}
+
+// Read as normal numbers, the two subnormal codes give 0.5 and 0.75, which 2x - 1 puts right.
+INLINE F32 lowest_fp4(U32 words) {
+    const F32 normal = F32(((words & 7) << 22) + 0x3F000000);
+    return F32(U32(smaller(normal, normal + normal - 1.f)) | (words & 8) << 28);
 }
 
 INLINE F32 load_spread(const float* source, U32 index) {
