@@ -1,0 +1,58 @@
+"""`dspark report`: what a drafter buys, from its acceptance logs."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ._options import AsJson
+from .reporting._options import Logs, OnlyDrafter
+
+_COSTS = "Costs, in place of those in the logs"
+
+
+def command(
+    logs: Logs,
+    html: Annotated[Path | None, typer.Option(help="Also write a self-contained page with plots.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Try a file from `dspark calibrate` on these logs.")
+    ] = None,
+    drafter: OnlyDrafter = None,
+    verify_ms: Annotated[
+        str | None,
+        typer.Option(
+            help="A target round with 0, 1, 2... drafts, as in 20,21,22.5. One value stands for all.",
+            rich_help_panel=_COSTS,
+        ),
+    ] = None,
+    plain_ms: Annotated[
+        float | None, typer.Option(help="A decode step without speculation.", rich_help_panel=_COSTS)
+    ] = None,
+    draft_ms: Annotated[
+        float | None, typer.Option(help="A call to the sidecar.", rich_help_panel=_COSTS)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Acceptance, calibration and projected speed-up from logs, and whether to switch speculation on."""
+    from ..server._calibration import read_calibration
+    from .reporting._analysis import analyse
+    from .reporting._costs import parse_costs
+    from .reporting._output import check_destination, write_whole
+    from .reporting._rounds import Log
+    from .reporting._terminal import print_report
+
+    costs = parse_costs(verify_ms, plain_ms, draft_ms)
+    if html:
+        check_destination(html, logs)
+    report = analyse(Log(logs, drafter), costs, read_calibration(calibration) if calibration else None)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    if html:
+        from .reporting._page import render_page
+
+        write_whole(html, render_page(report))
+        print(f"Wrote {html}", file=sys.stderr)

@@ -1,0 +1,223 @@
+"""The report in words and tables, for the terminal and the page alike. Everything here is plain text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Report = dict[str, Any]
+
+_LONGEST_NAME = 80
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    title: str
+    note: str
+    headings: Sequence[str]
+    rows: list[Sequence[str]]
+    chosen_row: int | None = None
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """Spells out what a terminal would obey, or what would reorder or hide a page's text."""
+    if limit and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def describe_source(report: Report) -> list[tuple[str, str]]:
+    modes = " and ".join(report["modes"]) or "shadow"
+    counts = ", ".join(_count(report[f"{name}s"], name) for name in ("round", "request", "run"))
+    return [
+        ("Target", _names(report["targets"])),
+        ("Drafter", _names([identity[:12] for identity in report["drafters"]])),
+        ("Logs", _names(report["logs"])),
+        ("Read", f"{counts} ({modes}; {_names(report['engines'])})"),
+    ]
+
+
+def describe_lengths(report: Report) -> list[tuple[str, str]]:
+    labels = {"shadow": "Accepted length, replayed", "live": "Accepted length, live"}
+    return [(labels[mode], _spread(row, "accepted_length", _number)) for mode, row in report["modes"].items()]
+
+
+def describe_skipped(skipped: dict[str, dict[str, Any]]) -> list[str]:
+    lines = []
+    for kind, entry in skipped.items():
+        name = kind.replace("_", " ")
+        if entry["count"] == 1:
+            name = name.replace("lines", "line").replace("files", "file").replace("rounds", "round")
+        first = "" if entry["count"] == 1 else "first: "
+        lines.append(f"Skipped {entry['count']:,} {name} ({first}{printable(entry['first'], 300)}).")
+    return lines
+
+
+def sections(report: Report) -> list[Section]:
+    builders = (_speed, _positions, _contexts, _margins, _calibration, _latency, _undrafted, _worst)
+    return [section for build in builders if (section := build(report)).rows]
+
+
+def label_range(row: dict[str, Any]) -> str:
+    start, stop = row["from"], row["below"]
+    if type(start) is int:
+        return f"{start:,}+" if stop is None else f"{start:,} to {stop - 1:,}"
+    return f"{start:g}+" if stop is None else f"{start:g} to {stop:g}"
+
+
+def _speed(report: Report) -> Section:
+    note = "Accepted length is 1 + accepted drafts / rounds, so the target's own token counts. "
+    if report["basis"] == "shadow":
+        note += "Each row replays the jumps that live speculation would make."
+    else:
+        note += "A live log cannot be replayed, so shorter lengths reuse its anchors and are approximate."
+    if costs := report["costs"]:
+        note += (
+            f" Costs are {costs['source']}: a plain step takes {_milliseconds(costs['plain_seconds'])} ms, "
+            f"and each round includes a draft call of {_milliseconds(costs['draft_seconds'])} ms."
+        )
+    rows: list[Sequence[str]] = [
+        [str(row["verify_length"]), _spread(row, "accepted_length", _number)]
+        + ([_milliseconds(row["round_seconds"]), _spread(row, "speedup", _number, "x")] if costs else [])
+        for row in report["by_verify_length"]
+        if report["by_position"]
+    ]
+    headings = ["Drafts verified", "Accepted length", *(["Round, ms", "Speed-up"] if costs else [])]
+    title = f"{'Speed-up' if costs else 'Accepted length'} by verify length"
+    return Section("speed", title, note, headings, rows, report["recommendation"]["verify_length"])
+
+
+def _positions(report: Report) -> Section:
+    return Section(
+        "positions",
+        "Acceptance by draft position",
+        "Acceptance is among drafts whose predecessors were all accepted. Survival is among all that were "
+        "offered. Drafts past a request's end are in neither.",
+        ["Draft", "Offered", "Acceptance", "Survival"],
+        [
+            [
+                str(row["position"]),
+                f"{row['offered']:,}",
+                _spread(row, "acceptance", _percent, "%"),
+                _spread(row, "survival", _percent, "%"),
+            ]
+            for row in report["by_position"]
+        ],
+    )
+
+
+def _contexts(report: Report) -> Section:
+    return Section(
+        "contexts",
+        "Acceptance by context length",
+        "A steep fall means that the drafter does not cope with long contexts.",
+        ["Tokens", "Rounds", "First draft", "Accepted length"],
+        [
+            [
+                label_range(row),
+                f"{row['offered']:,}",
+                _spread(row, "acceptance", _percent, "%"),
+                _spread(row, "accepted_length", _number),
+            ]
+            for row in report["by_context"]
+        ],
+    )
+
+
+def _margins(report: Report) -> Section:
+    return Section(
+        "margins",
+        "Acceptance by margin",
+        "A margin is a draft's logit less the runner-up's. In a healthy drafter, acceptance rises with it.",
+        ["Margin", "Drafts", "Acceptance"],
+        [
+            [label_range(row), f"{row['reached']:,}", _spread(row, "acceptance", _percent, "%")]
+            for row in report["by_margin"]
+        ],
+    )
+
+
+def _calibration(report: Report) -> Section:
+    headings = ["Draft", "Predicted", "Observed", "Error", "Noise", "AUC"]
+    rows: list[Sequence[str]] = [
+        [str(row["position"])]
+        + [f"{_percent(row[name])}%" for name in ("predicted", "observed", "error", "noise")]
+        + ["-" if row["auc"] is None else f"{row['auc']:.3f}"]
+        for row in report["calibration"]
+    ]
+    if trial := report["calibration_with_file"]:
+        headings.append("Error with file")
+        rows = [[*row, f"{_percent(other['error'])}%"] for row, other in zip(rows, trial, strict=True)]
+    note = (
+        "Predicted survival is the running product of confidences. Error is its mean gap from the observed "
+        "one over ten bins, and noise is the error that chance alone would show. AUC is 0.5 for a guess."
+    )
+    return Section("calibration", "Calibration", note, headings, rows)
+
+
+def _latency(report: Report) -> Section:
+    latency, names = report["latency_seconds"], ("mean", "p50", "p90", "p99", "max")
+    rows: list[Sequence[str]] = []
+    if latency:
+        rows.append([f"{latency['calls']:,}", *(_milliseconds(latency[name]) for name in names)])
+    note = "As the engine saw it, the link and any queue included."
+    return Section("latency", "Draft call latency, ms", note, ["Calls", *names], rows)
+
+
+def _undrafted(report: Report) -> Section:
+    return Section(
+        "undrafted",
+        "Rounds without drafts",
+        "Each counts as a round of one token, except those dropped: only shadow mode drops, under load.",
+        ["Reason", "Rounds", "Share"],
+        [
+            [printable(reason), f"{count:,}", f"{count / report['rounds']:.1%}"]
+            for reason, count in report["rounds_without_drafts"].items()
+        ]
+        or [["none", "0", "0.0%"]],
+    )
+
+
+def _worst(report: Report) -> Section:
+    return Section(
+        "worst",
+        "Requests that gain least",
+        "By the engine's request id.",
+        ["Request", "Rounds", "Accepted length"],
+        [
+            [printable(row["request"], _LONGEST_NAME), f"{row['rounds']:,}", _number(row["accepted_length"])]
+            for row in report["worst_requests"]
+        ],
+    )
+
+
+def _spread(row: dict[str, Any], name: str, show: Callable[[float], str], unit: str = "") -> str:
+    value, interval = row[name], row[f"{name}_interval"]
+    if value is None:
+        return "-"
+    if not interval or interval[0] == interval[1]:
+        return f"{show(value)}{unit}"
+    return f"{show(value)}{unit} [{show(interval[0])}, {show(interval[1])}]"
+
+
+def _number(value: float) -> str:
+    return f"{value:.2f}"
+
+
+def _percent(value: float) -> str:
+    return f"{100 * value:.1f}"
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1000 * seconds:,.{2 if seconds < 0.01 else 1}f}"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _names(names: Iterable[str]) -> str:
+    shown = [printable(name, _LONGEST_NAME) for name in names]
+    more = f" and {len(shown) - _MOST_NAMES:,} more" if len(shown) > _MOST_NAMES else ""
+    return ", ".join(shown[:_MOST_NAMES]) + more or "unknown"
