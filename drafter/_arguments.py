@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..fused._types import KvFormat
-from ._config import V41Config
+from ._config import Config
+from ._deepseek.config import DeepSeekConfig
 
 Indices = Tensor | np.ndarray | Sequence[int]
 Taps = Tensor | Sequence[Tensor]
@@ -75,7 +76,11 @@ def activation_dtype(dtype: torch.dtype | str | None, device: torch.device) -> t
     return known
 
 
-def record_format(kv_format: str | None, config: V41Config) -> KvFormat:
+def record_format(kv_format: str | None, config: Config) -> KvFormat:
+    if not isinstance(config, DeepSeekConfig):
+        if kv_format not in (None, "none"):
+            raise ValueError(f"a {config.family} drafter's KV format must be none, not {kv_format!r}")
+        return "none"
     match kv_format:
         case "none":
             return "none"

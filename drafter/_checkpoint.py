@@ -2,58 +2,38 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..exl3._matrices import DenseMatrix, Matrix
 from ..exl3._reading import read_matrix
-from ._config import Compact, V41Config, parse_config
+from ._borrowing import Lender
+from ._conventions import Conventions
 from ._errors import CheckpointError
+from ._families import layout_of, parse_config, tensor_filter
 from ._folders import ModelFolder
-from ._layout import DRAFT_TO_TARGET, EMBEDDING, is_drafter_tensor, v41_layout
-from ._tensor_files import StoredTensor, list_tensors, raw_bytes
+from ._keys import Keys
+from ._layout import DRAFT_TO_TARGET, KEPT_TOKENS
+from ._tensor_files import StoredTensor, raw_bytes
 
 _TOP_TOKENS = "markov_top_tokens.json"
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Weights(Protocol):
-    """A source of a drafter's weights, on the CPU, under the layout's names. Any may be read again."""
-
-    config: V41Config
-    on_read: Callable[[int], None]  # told each weight's bytes, the first time it is read
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def matrix_nbytes(self, name: str) -> int: ...
-
-    def tensor(self, name: str) -> Tensor: ...
-
-    def matrix(self, name: str) -> Matrix: ...
-
-    def target_ids(self) -> Tensor | None:
-        """Each draft id's target id, if the vocabulary is pruned."""
-
-    def frequent_tokens(self) -> list[int]:
-        """The tokens whose Markov rows are worth caching, most useful first."""
-
-    def identity(self) -> str: ...
-
-
 class _Lookup(Mapping[str, Tensor]):
     """Stored tensors as a mapping that fetches on access, and notes what was asked for."""
 
-    def __init__(self, stored: dict[str, StoredTensor], fetch: Callable[[StoredTensor], Tensor]) -> None:
+    def __init__(self, stored: dict[str, StoredTensor], fetch: Callable[[str], Tensor]) -> None:
         self._stored, self._fetch = stored, fetch
         self.used: set[str] = set()
 
     def __getitem__(self, name: str) -> Tensor:
         self.used.add(name)
-        return self._fetch(self._stored[name])
+        return self._fetch(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored
@@ -66,32 +46,58 @@ class _Lookup(Mapping[str, Tensor]):
 
 
 class Checkpoint:
-    """Opening one checks every name, dtype, shape and length from the headers, before any weight is read."""
+    """Opening one checks every name, dtype, shape and length from the headers, before any weight is read.
 
-    def __init__(self, location: str | Path) -> None:
-        self.folder = ModelFolder(location)
-        self.document = self.folder.read_json("config.json")
-        if self.document is None:
-            raise CheckpointError(f"{location} has no config.json")
-        self.config = parse_config(self.document)
-        self.layout = v41_layout(self.config)
+    With `headers_only`, a hub's weights are not downloaded, so nothing but their outlines can be had.
+    """
+
+    def __init__(
+        self,
+        location: str | Path,
+        *,
+        target: str | Path | None = None,
+        block_layout: str | None = None,
+        tap_ids: str | None = None,
+        headers_only: bool = False,
+    ) -> None:
+        given = Conventions(block_layout=block_layout, tap_ids=tap_ids)
+        self.folder, self._headers_only = ModelFolder(location, headers_only=headers_only), headers_only
+        self.document = self.folder.read_config()
+        if not isinstance(self.document, dict):
+            raise CheckpointError("config.json must hold a JSON object")
+        self._conventions = given.over(Keys(self.document))
+        self.config = parse_config(self.document, self._conventions)
         self.on_read: Callable[[int], None] = lambda nbytes: None
 
-        found = list_tensors(self.folder.shards_holding(is_drafter_tensor), is_drafter_tensor)
+        found = self.folder.tensors(tensor_filter(self.config))
+        self.layout = layout_of(self.config, found)
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
-        self.borrows_embedding = self.config.compact is not None and EMBEDDING not in self._stored
-        if self.config.compact and self.borrows_embedding:
-            self._stored[EMBEDDING] = target_embedding(self.config.compact)
+        self._kept_tokens = found.get(KEPT_TOKENS)
         self._digests: dict[str, bytes] = {}
         self._tensors = _Lookup(self._stored, self._read)
-        self._check_headers()
+        self.borrowed: set[str] = set()  # the layout's names for what came from the target
+        self.target = self._conventions.target or self.config.target
+        checked = self._check_own_headers()
+        self._borrow(target)
+        self._check_other_headers(checked)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._stored.values())
 
+    def portable_document(self) -> dict[str, Any]:
+        """config.json for a copy, which must load from anywhere and without this one's options."""
+        target = None if self.target == self.config.target else self.target
+        return self.document | replace(self._conventions, target=target).saved()
+
+    def tensor_outline(self, name: str) -> Tensor:
+        return self._stored[name].outline()
+
+    def matrix_outline(self, name: str) -> Matrix:
+        return self._matrix(_Lookup(self._stored, self.tensor_outline), name)
+
     def matrix_nbytes(self, name: str) -> int:
-        return self._matrix(_Lookup(self._stored, StoredTensor.outline), name).nbytes
+        return self.matrix_outline(name).nbytes
 
     def tensor(self, name: str) -> Tensor:
         return _require_finite(name, self._tensors[name])
@@ -103,12 +109,19 @@ class Checkpoint:
         return matrix
 
     def target_ids(self) -> Tensor | None:
-        if not self.config.compact:
+        if DRAFT_TO_TARGET not in self._stored:
             return None
-        ids = self._tensors[DRAFT_TO_TARGET] + torch.arange(self.config.draft_vocab_size)
+        ids = torch.arange(self.config.draft_vocab_size)
+        if self._headers_only:
+            return ids.to("meta")
+        ids += self._tensors[DRAFT_TO_TARGET]
         # Ascending order makes the lowest draft id of a tie the lowest target id too.
         if ids[0] < 0 or ids[-1] >= self.config.vocab_size or (ids[1:] <= ids[:-1]).any():
             raise CheckpointError(f"{DRAFT_TO_TARGET} must map to ascending ids within the vocabulary")
+        if self._kept_tokens and not torch.equal(self._kept_tokens.read().flatten().nonzero()[:, 0], ids):
+            raise CheckpointError(
+                f"{KEPT_TOKENS} marks other tokens than the offsets in {DRAFT_TO_TARGET} give"
+            )
         return ids
 
     def frequent_tokens(self) -> list[int]:
@@ -130,12 +143,11 @@ class Checkpoint:
             combined.update(f"{name} {stored.dtype} {stored.shape}\n".encode() + self._digests[name])
         return combined.hexdigest()
 
-    def _read(self, stored: StoredTensor) -> Tensor:
-        tensor = stored.read()
-        name = EMBEDDING if stored is self._stored[EMBEDDING] else stored.name
+    def _read(self, name: str) -> Tensor:
+        tensor = self._stored[name].read()
         if name not in self._digests:
             self._digests[name] = hashlib.sha256(raw_bytes(tensor)).digest()
-            self.on_read(stored.nbytes)
+            self.on_read(tensor.nbytes)
         return tensor
 
     def _matrix(self, tensors: Mapping[str, Tensor], name: str) -> Matrix:
@@ -144,32 +156,75 @@ class Checkpoint:
         except ValueError as error:
             raise CheckpointError(str(error)) from None
 
-    def _check_headers(self) -> None:
-        if not any(name.startswith("mtp.") for name in self._stored):
-            raise CheckpointError(f"{self.folder.name} holds no drafter: it has no mtp.* tensors")
-        outlines = _Lookup(self._stored, StoredTensor.outline)
-        for name, shape in self.layout.tensors.items():
+    def _check_own_headers(self) -> set[str]:
+        """All but the embedding and the head, so that a bad checkpoint costs no download from its target."""
+        layout, outlines = self.layout, _Lookup(self._stored, self.tensor_outline)
+        tensors = {name: shape for name, shape in layout.tensors.items() if name != layout.embedding}
+        if not tensors.keys() & self._stored.keys():
+            raise CheckpointError(
+                f"{self.folder.name} holds no drafter, though its config describes one: it has none of the "
+                f"drafter's tensors, such as {next(iter(tensors))}"
+            )
+        for name, shape in tensors.items():
             _require(outlines, name, _FLOAT_DTYPES, shape)
-        if self.config.compact:
+        if layout.pruned:
             _require(outlines, DRAFT_TO_TARGET, (torch.int64,), (self.config.draft_vocab_size,))
-        for name in self.layout.linears:
-            self._matrix(outlines, name)
-        # EXL3 allows a bias, but no linear of this family has one.
-        biases = {f"{name}.bias" for name in self.layout.linears} - self.layout.tensors.keys()
-        if unexpected := sorted(self._stored.keys() - (outlines.used - biases)):
+        for name in layout.linears:
+            if name != layout.head:
+                self._check_linear(outlines, name)
+        return outlines.used
+
+    def _check_other_headers(self, checked: set[str]) -> None:
+        layout, outlines = self.layout, _Lookup(self._stored, self.tensor_outline)
+        try:
+            _require(outlines, layout.embedding, _FLOAT_DTYPES, layout.tensors[layout.embedding])
+            self._check_linear(outlines, layout.head)
+        except CheckpointError as error:
+            lent = f" (is {self.target} the right target?)" if self.borrowed else ""
+            raise CheckpointError(f"{error}{lent}") from None
+        if unexpected := sorted(self._stored.keys() - checked - outlines.used):
             more = f" (and {len(unexpected) - 1} more)" if len(unexpected) > 1 else ""
             raise CheckpointError(f"{unexpected[0]} is unexpected{more}: config.json has no place for it")
 
+    def _check_linear(self, outlines: _Lookup, name: str) -> None:
+        if getattr(self._matrix(outlines, name), "bias", None) is not None:
+            raise CheckpointError(f"{name}.bias is unexpected: no quantised linear of a drafter has a bias")
 
-def target_embedding(compact: Compact) -> StoredTensor:
-    wanted = compact.embedding_tensor.__eq__
-    try:
-        found = list_tensors(ModelFolder(compact.target).shards_holding(wanted), wanted)
-        if not found:
-            raise CheckpointError(f"{compact.embedding_tensor} is missing from {compact.target}")
-    except CheckpointError as error:
-        raise CheckpointError(f"this drafter takes its embedding from its target, but {error}") from None
-    return found[compact.embedding_tensor]
+    def _borrow(self, given: str | Path | None) -> None:
+        """Takes what the checkpoint lacks from its target, and its layer count if that is unknown."""
+        layout, config = self.layout, self.config
+        needs_head = not any(name.startswith(f"{layout.head}.") for name in self._stored)
+        needs = {"embedding": layout.embedding not in self._stored, "head": needs_head}
+        what = " and ".join(part for part, needed in needs.items() if needed)
+        if not what and given is None:
+            return
+        if given is None and not self.target:
+            raise CheckpointError(
+                f"{layout.embedding if needs['embedding'] else layout.head} is missing, and config.json "
+                f"names no target to take the {what} from; name it with --target"
+            )
+        try:
+            if given is None:
+                folder = self.folder.named_inside(self.target or "")
+            else:
+                folder = ModelFolder(given, headers_only=self._headers_only)
+            lender = Lender(folder, config.vocab_size)
+            if needs["embedding"]:
+                self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
+                self.borrowed.add(layout.embedding)
+            if needs_head:
+                self._stored |= {f"{layout.head}.{k}": v for k, v in lender.head(self.target_ids()).items()}
+                self.borrowed.add(layout.head)
+        except CheckpointError as error:
+            use = f"takes its {what} from its target" if what else "was given a target"
+            advice = "; name the target with --target" if given is None else ""
+            raise CheckpointError(f"this drafter {use}, but {error}{advice}") from None
+        self.target = folder.location
+        self.config = replace(config, target_layers=config.target_layers or lender.layers)
+        if max(config.tap_layers) > (layers := lender.layers or max(config.tap_layers)):
+            raise CheckpointError(
+                f"this drafter taps layer {max(config.tap_layers)}, and {self.target} has {layers} layers"
+            )
 
 
 def _require(

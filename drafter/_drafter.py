@@ -17,19 +17,18 @@ from . import _arguments as arguments
 from ._arguments import Indices, Taps, whole_number, whole_numbers
 from ._buffers import Request, Rows
 from ._capture import capturer_for, uncaptured
-from ._checkpoint import Checkpoint, Weights
+from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
+from ._families import build_model
 from ._info import DrafterInfo
-from ._loading import require_room, showing_progress
+from ._loading import require_room, ring_outline, showing_progress, sized_config
 from ._output import DraftOutput
 from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, graph_keys
 from ._sampling import DraftSampling, with_sampling
 from ._self_check import check_kernels, check_replay
-from ._v41 import V41Model
+from ._weights import Weights
 from ._windows import Windows
-
-_MAX_SLOTS = 1 << 16
 
 
 class Drafter:
@@ -49,6 +48,10 @@ class Drafter:
         slots: int = 16,
         max_model_len: int | None = None,
         *,
+        window: int | None = None,
+        target: str | Path | None = None,
+        block_layout: str | None = None,
+        tap_ids: str | None = None,
         exl3_backend: str = "auto",
         markov_cache_mib: int = 0,
         progress: bool = False,
@@ -56,18 +59,22 @@ class Drafter:
         """Loads a folder, a hub id, or "demo" for the bundled drafter.
 
         `dtype` defaults to float32 on a CPU and bfloat16 on CUDA, and `kv_format` to the family's own.
+        `window` limits a dense drafter's context rows per slot. `target` is the folder or hub id that lends a
+        missing embedding or head. `block_layout` ("anchor" or "mask") and `tap_ids` ("input" or "output")
+        settle what a config leaves open; the error says when one is needed.
         """
         device = arguments.usable_device(device)
         dtype = arguments.activation_dtype(dtype, device)
         backend = select_backend(device, dtype, exl3_backend)
         return cls(
-            Checkpoint(checkpoint),
+            Checkpoint(checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids),
             backend,
             device,
             dtype,
             kv_format=kv_format,
             slots=slots,
             max_model_len=max_model_len,
+            window=window,
             markov_cache_mib=markov_cache_mib,
             progress=progress,
         )
@@ -82,40 +89,44 @@ class Drafter:
         kv_format: str | None = None,
         slots: int = 16,
         max_model_len: int | None = None,
+        window: int | None = None,
         markov_cache_mib: int = 0,
         progress: bool = False,
     ) -> None:
         """Private: use `Drafter.load`."""
-        config = self._config = weights.config
+        self._config = weights.config
+        length = self._checked_length(max_model_len)
+        config = self._config = sized_config(weights.config, window, length)
         self._weights, self._device, self._backend_name = weights, device, backend.name
         self._kv_format: KvFormat = arguments.record_format(kv_format, config)
-        slots = whole_number("slots", slots, 1, _MAX_SLOTS)
-        length = self._checked_length(max_model_len)
         cache_bytes = whole_number("markov_cache_mib", markov_cache_mib, 0, 1 << 20) << 20
-        # One slot more than asked for: padding rows write to the last.
-        ring = torch.empty(
-            config.stages, slots + 1, config.window, config.head_size, dtype=dtype, device="meta"
-        )
+        if cache_bytes and not weights.layout.markov:
+            raise ValueError("only a vanilla Markov head has rows to cache; leave out --markov-cache-mib")
+        ring = ring_outline(config, slots, dtype)
+        slots = ring.shape[1] - 1
         needs = {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes}
-        require_room(device, needs | {"the self-check's copy of the head": weights.matrix_nbytes("head")})
+        head_bytes = weights.matrix_nbytes(weights.layout.head)
+        require_room(device, needs | {"the self-check's copy of the head": head_bytes})
 
         with self._setting_up(), showing_progress(weights, progress):
             self._parts = LoadedParts(weights, backend, select_ops(backend.name), device, dtype, cache_bytes)
-            self._model = V41Model(config, self._parts, self._kv_format)
+            self._model = build_model(config, self._parts, self._kv_format)
             self._ring = torch.zeros_like(ring, device=device)
             self._last_position = torch.tensor([length - 1], device=device)
             self._runner = self._new_runner(())
         self._windows = Windows(slots, config.window)
         self._info = DrafterInfo(
-            family="deepseek_v41",
+            family=config.family,
             identity=weights.identity(),
-            target=config.compact.target if config.compact else None,
+            target=weights.target,
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
             tap_layers=config.tap_layers,
             target_layers=config.target_layers,
             block_size=config.block_size,
+            first_draft_row=config.first_draft_row,
             window=config.window,
+            window_is_limit=config.reach is None or config.window < config.reach,
             max_model_len=length,
             slots=slots,
             device=str(device),
@@ -144,19 +155,20 @@ class Drafter:
     ) -> None:
         """Captures a graph per (batch, depth, n_out) and per insert size, adding to any earlier ones.
 
-        `depths` defaults to the trained block and one less, and `n_outs` to the depths. `sampled` captures
+        `depths` defaults to the trained block and one less, and `n_outs` to their drafts. `sampled` captures
         each key for sampled drafts as well. Windows are kept.
         """
-        block = self._config.block_size
-        depths = whole_numbers(
-            "depths", {max(block - 1, 1), block} if depths is None else depths, 1, MAX_DEPTH
-        )
+        block, first = self._config.block_size, self._config.first_draft_row
+        depths = [max(block - 1, first + 1), block] if depths is None else depths
+        depths = whole_numbers("depths", depths, first + 1, MAX_DEPTH)
+        n_outs = [depth - first for depth in depths] if n_outs is None else n_outs
         keys = graph_keys(
             whole_numbers("batch_sizes", batch_sizes, 1, MAX_GRAPH_BATCH),
             depths,
-            whole_numbers("n_outs", depths if n_outs is None else n_outs, 1, MAX_DEPTH),
+            whole_numbers("n_outs", n_outs, 1, MAX_DEPTH),
             whole_numbers("insert_rows", insert_rows, 1, MAX_GRAPH_ROWS),
             sampled,
+            first,
         )
         with self._setting_up():
             self._runner = self._new_runner({*keys, *self._runner.keys})
@@ -225,23 +237,24 @@ class Drafter:
     ) -> dict[str, Tensor]:
         """Drafts eagerly on the serving kernels, and returns the intermediate tensors by name.
 
-        Each is [batch, depth, ...], but for `stageS.context_kv`: [batch, window, head size], oldest
+        Each is [batch, rows, ...], but for `stageS.context_kv`: [batch, window, ring width], oldest
         position first, with zeros where the window has no row.
         """
-        depth, _ = self._checked_lengths(depth, None)
+        depth, n_out = self._checked_lengths(depth, None)
         requests = self._clip(self._checked_requests(slots, anchors, last_positions, context_start))
         batch = whole_number("the number of traced requests", len(requests), 1, self._runner.inputs.batch)
-        key, seen = GraphKey(batch, depth, depth), {}
+        key, seen = GraphKey(batch, depth, n_out), {}
 
         def observe(name: str, value: Tensor) -> None:
-            seen[name] = value.unflatten(0, (batch, depth))
+            seen[name] = value.unflatten(0, (batch, -1))
 
         with self._on_device():
             self._runner.inputs.fill(requests, Rows())
             self._runner.run_eagerly(key, observe)
-            out = self._runner.output(key, batch, depth)
-            before = torch.cat([self._runner.inputs.anchors[:batch, None], out.ids[:, :-1]], 1)
-            observe("logits", self._model.biased_logits(seen["base_logits"].flatten(0, 1), before.flatten()))
+            out = self._runner.output(key, batch, n_out)
+            base, hidden = (seen[name].flatten(0, 1) for name in ("base_logits", "head_hidden"))
+            anchors = self._runner.inputs.anchors[:batch]
+            observe("logits", self._model.biased_logits(base, hidden, anchors, out.ids))
         for stage, rows in enumerate(torch.stack([self._context_rows(r) for r in requests], 1)):
             seen[f"stage{stage}.context_kv"] = rows
         seen |= {"ids": out.ids, "confidences": out.confidences, "margins": out.margins}
@@ -344,8 +357,9 @@ class Drafter:
         return whole_numbers("slots", slots, 0, self._info.slots - 1, count)
 
     def _checked_lengths(self, depth: int | None, n_out: int | None) -> tuple[int, int]:
-        depth = self._config.block_size if depth is None else whole_number("depth", depth, 1, MAX_DEPTH)
-        return depth, depth if n_out is None else whole_number("n_out", n_out, 1, depth)
+        block, first = self._config.block_size, self._config.first_draft_row
+        depth = block if depth is None else whole_number("depth", depth, first + 1, MAX_DEPTH)
+        return depth, depth - first if n_out is None else whole_number("n_out", n_out, 1, depth - first)
 
     def _checked_length(self, max_model_len: int | None) -> int:
         if max_model_len is None:

@@ -4,27 +4,44 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from ._errors import CheckpointError
+from ._tensor_files import GGUF_ADVICE, Header, StoredTensor, list_tensors, read_header, refuse_stand_in
 
 BUNDLED = Path(__file__).with_name("bundled")
+_CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelFolder:
-    """A folder, a hub id or "demo". Hub files are downloaded one by one, when they are asked for."""
+    """A folder, a hub id or "demo". Hub files are downloaded one by one, when they are asked for.
 
-    def __init__(self, location: str | Path) -> None:
-        self.name = str(location)
+    With `headers_only`, weights are never downloaded, and so their tensors can't be read.
+    """
+
+    def __init__(self, location: str | Path, *, headers_only: bool = False) -> None:
+        self.name, self._headers_only = str(location), headers_only
         path = BUNDLED if location == "demo" else Path(location).expanduser()
         self.local = path if path.is_dir() else None
         if self.local is None and path.exists():
-            raise CheckpointError(f"{location} is a file; give the folder that holds config.json")
+            if path.is_file():
+                refuse_stand_in(path)
+            raise CheckpointError(f"{location} is a file; give the folder that holds {_CONFIG}")
         if self.local is None and (isinstance(location, Path) or not _HUB_ID.fullmatch(location)):
             raise CheckpointError(f"{location} is neither a folder nor a hub id such as owner/name")
+
+    @property
+    def location(self) -> str:
+        """A name for it that works from any working directory."""
+        return str(self.local.resolve()) if self.local else self.name
+
+    def named_inside(self, location: str) -> Self:
+        """A model that this one's config names. A relative path starts from this folder, if it can."""
+        nearby = self.local and self.local / location
+        return type(self)(nearby if nearby and nearby.is_dir() else location, headers_only=self._headers_only)
 
     def find(self, file_name: str) -> Path | None:
         if self.local:
@@ -36,45 +53,89 @@ class ModelFolder:
         try:
             return Path(hf_hub_download(self.name, file_name))
         except LocalEntryNotFoundError as error:
-            if file_name != "config.json":
+            if file_name != _CONFIG:
                 return None  # offline, and the cache holds the model without this file
-            failure: Exception = error
+            raise self._hub_failure(file_name, error) from None
         except EntryNotFoundError:
             return None
         except Exception as error:  # the hub's HTTP client, and so its errors, vary between releases
-            failure = error
-        reason = " ".join(str(failure).split())
-        raise CheckpointError(f"{self.name} is not a folder, and the hub gave no {file_name}: {reason}")
+            raise self._hub_failure(file_name, error) from None
 
     def read_json(self, file_name: str) -> Any:
         """None if there is no such file. Bytes go to the parser, which handles BOMs and UTF-16."""
-        path = self.find(file_name)
+        if (path := self.find(file_name)) is None:
+            return None
+        refuse_stand_in(path)
         try:
-            return None if path is None else json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from None
 
-    def shards_holding(self, wanted: Callable[[str], bool]) -> list[Path]:
-        """The files with the wanted tensors. With an index, no other shard is fetched or opened."""
+    def read_config(self) -> Any:
+        if (document := self.read_json(_CONFIG)) is None:
+            raise self._lacks(f"has no {_CONFIG}")
+        return document
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
+        """Reads headers only. With an index, no shard without a wanted tensor is fetched or opened."""
         index = self.read_json(_INDEX)
         if index is None:
-            return self._unindexed_shards()
+            return list_tensors(self._unindexed_shards(), wanted)
         shard_of = index.get("weight_map") if isinstance(index, dict) else None
         if not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
             raise CheckpointError(f"{_INDEX} in {self.name} has no weight_map from tensors to files")
         examples = {shard: tensor for tensor, shard in shard_of.items() if wanted(tensor)}
-        return [self._indexed_shard(shard, tensor) for shard, tensor in sorted(examples.items())]
+        for shard, tensor in examples.items():
+            path = PurePosixPath(shard.replace("\\", "/"))
+            if path.is_absolute() or ".." in path.parts:
+                raise CheckpointError(f"{_INDEX} puts {tensor} in {shard}, outside the checkpoint's folder")
+        return list_tensors((self._indexed_shard(*example) for example in sorted(examples.items())), wanted)
 
-    def _indexed_shard(self, shard: str, tensor: str) -> Path:
-        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
-            raise CheckpointError(f"{_INDEX} puts {tensor} in {shard}, outside the checkpoint's folder")
-        if path := self.find(shard):
-            return path
+    def _indexed_shard(self, shard: str, tensor: str) -> Header:
+        if header := self._header(shard):
+            return header
         raise CheckpointError(f"{shard} is missing from {self.name}; it holds {tensor}")
 
-    def _unindexed_shards(self) -> list[Path]:
-        if path := self.find(_SINGLE):
-            return [path]
+    def _unindexed_shards(self) -> list[Header]:
+        if header := self._header(_SINGLE):
+            return [header]
         if self.local and (shards := sorted(self.local.glob("[!.]*.safetensors"))):
-            return shards
-        raise CheckpointError(f"{self.name} has neither {_SINGLE} nor {_INDEX}")
+            return [read_header(shard) for shard in shards]
+        raise self._lacks(f"has neither {_SINGLE} nor {_INDEX}")
+
+    def _header(self, file_name: str) -> Header | None:
+        if self._headers_only and not self.local:
+            return self._remote_header(file_name)
+        path = self.find(file_name)
+        return read_header(path) if path else None
+
+    def _remote_header(self, file_name: str) -> Header | None:
+        from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
+        from huggingface_hub.errors import EntryNotFoundError
+
+        if isinstance(cached := try_to_load_from_cache(self.name, file_name), str):
+            return read_header(Path(cached))
+        try:
+            tensors = parse_safetensors_file_metadata(self.name, file_name).tensors
+        except EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise self._hub_failure(file_name, error) from None
+        return Header(
+            Path(self.name, file_name), {name: vars(info) for name, info in tensors.items()}, 0, None
+        )
+
+    def _lacks(self, problem: str) -> CheckpointError:
+        """Says what the folder holds in place of a missing file, where that explains it."""
+        suffixes = {path.suffix.lower() for path in self.local.iterdir()} if self.local else set()
+        if ".gguf" in suffixes or (not self.local and "gguf" in self.name.lower()):
+            problem += f": it holds {GGUF_ADVICE}"
+        elif suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
+            problem += ": its weights are pickled, and pickles are never loaded; convert them to safetensors"
+        elif self.local and (snapshots := sorted(self.local.glob(f"snapshots/*/{_CONFIG}"))):
+            problem += f": it is an entry of the hub's cache; give {snapshots[-1].parent}"
+        return CheckpointError(f"{self.name} {problem}")
+
+    def _hub_failure(self, file_name: str, error: Exception) -> CheckpointError:
+        reason = " ".join(str(error).split())
+        return CheckpointError(f"{self.name} is not a folder, and the hub gave no {file_name}: {reason}")

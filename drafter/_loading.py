@@ -1,29 +1,56 @@
 """What surrounds a load: the check that it will fit, and its progress bar."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
-from ._checkpoint import Weights
+from ._arguments import whole_number
+from ._config import MAX_WINDOW, Config
+from ._weights import Weights
 
-_WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
+_MAX_SLOTS = 1 << 16
+WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
 _one_bar_at_a_time = threading.Lock()  # replicas load in parallel, and two live bars garble a terminal
+
+
+def sized_config(config: Config, window: int | None, max_model_len: int | None) -> Config:
+    """The config with the window that a drafter will keep: none longer than it can use."""
+    rows = config.window if window is None else whole_number("window", window, 1, MAX_WINDOW)
+    if config.window_is_adjustable:
+        return replace(config, window=min(rows, config.reach or rows, max_model_len or config.max_positions))
+    if rows < config.window:
+        raise ValueError(f"this drafter's window is fixed at {config.window} rows; leave out --window")
+    return config
+
+
+def ring_outline(config: Config, slots: int, dtype: torch.dtype) -> torch.Tensor:
+    """It has one slot more than asked for: padding rows write to the last."""
+    slots = whole_number("slots", slots, 1, _MAX_SLOTS) + 1
+    return torch.empty(config.stages, slots, config.window, config.ring_width, dtype=dtype, device="meta")
 
 
 def require_room(device: torch.device, needs: dict[str, int]) -> None:
     """Refuses before anything is read, rather than running out of memory minutes later."""
-    if device.type != "cuda":
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = f"{free >> 20:,} of {total >> 20:,} MiB are free"
+    elif device.type == "cpu":
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = f"the machine has {free >> 20:,} MiB"
+    else:
         return
-    needs = needs | {"working memory": _WORKING_BYTES}
-    free, total = torch.cuda.mem_get_info(device)
-    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    needs = needs | {"working memory": WORKING_BYTES}
     if sum(needs.values()) > free:
         parts = ", ".join(f"{name} {size >> 20:,}" for name, size in needs.items() if size)
+        advice = "; lower --slots or --window" if sum(needs.values()) - needs.get("windows", 0) < free else ""
         raise ValueError(
             f"the drafter won't fit {device}: it needs {sum(needs.values()) >> 20:,} MiB ({parts}), "
-            f"and {free >> 20:,} of {total >> 20:,} MiB are free"
+            f"and {room}{advice}"
         )
 
 

@@ -12,8 +12,8 @@ from ..exl3._interface import Backend, Expert, ExpertBank, Linear
 from ..exl3._reading import split_outputs
 from ..fused._ops import Ops
 from ..fused._types import MarkovHead, MarkovWeights
-from ._checkpoint import Weights
-from ._layout import DRAFT_TO_TARGET, EMBEDDING, EXPERT_MATRICES, component_of, expert_names
+from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD
+from ._weights import Weights
 
 _Part = TypeVar("_Part", bound=Tensor | Linear | ExpertBank | MarkovHead)
 Product = Callable[..., Tensor]
@@ -29,7 +29,8 @@ class Parts(Protocol):
     def tensor(self, name: str) -> Tensor:
         """A small weight, in fp32."""
 
-    def embedding(self) -> Tensor: ...
+    def table(self, name: str) -> Tensor:
+        """A weight whose rows are looked up, in its stored dtype."""
 
     def linear(self, *names: str, wide_sums: bool = False) -> Product: ...
 
@@ -37,9 +38,9 @@ class Parts(Protocol):
 
     def expert_bank(self, prefix: str) -> Product: ...
 
-    def markov_head(self, prefix: str) -> Callable[..., None]: ...
+    def markov_head(self) -> Callable[..., None]: ...
 
-    def markov_bias(self, prefix: str) -> Product: ...
+    def markov_bias(self) -> Product: ...
 
     def target_ids(self) -> Tensor | None: ...
 
@@ -65,8 +66,8 @@ class LoadedParts:
     def tensor(self, name: str) -> Tensor:
         return self._once(name, lambda: self._weights.tensor(name).to(self.device, torch.float32))
 
-    def embedding(self) -> Tensor:
-        return self._once(EMBEDDING, lambda: self._weights.tensor(EMBEDDING).to(self.device))
+    def table(self, name: str) -> Tensor:
+        return self._once(name, lambda: self._weights.tensor(name).to(self.device))
 
     def linear(self, *names: str, wide_sums: bool = False) -> Linear:
         return self._once(
@@ -80,26 +81,25 @@ class LoadedParts:
         )
 
     def expert_bank(self, prefix: str) -> ExpertBank:
-        config = self._weights.config
-        *routed, shared = expert_names(prefix, config)
+        routed, shared, swiglu_limit = self._weights.layout.banks[prefix]
         return self._once(
             f"{prefix}.experts",
             lambda: self._backend.expert_bank(
                 (read_expert(self._weights, name) for name in routed),
                 read_expert(self._weights, shared),
-                config.swiglu_limit,
+                swiglu_limit,
             ),
         )
 
-    def markov_head(self, prefix: str) -> MarkovHead:
+    def markov_head(self) -> MarkovHead:
         def build() -> MarkovHead:
-            weights = replace(read_markov(self._weights, prefix), cached_tokens=self._cached_tokens)
+            weights = replace(read_markov(self._weights), cached_tokens=self._cached_tokens)
             return self.ops.markov_head(weights, self._backend, self.device, self.dtype)
 
-        return self._once(f"{prefix}.markov_head", build)
+        return self._once(MARKOV_HEAD, build)
 
-    def markov_bias(self, prefix: str) -> Product:
-        return self.markov_head(prefix).bias
+    def markov_bias(self) -> Product:
+        return self.markov_head().bias
 
     def target_ids(self) -> Tensor | None:
         ids = self._weights.target_ids()
@@ -108,7 +108,7 @@ class LoadedParts:
     def memory_table(self) -> dict[str, int]:
         table: Counter[str] = Counter()
         for name, part in self.built.items():
-            table[component_of(name)] += part.nbytes
+            table[self._weights.layout.component_of(name)] += part.nbytes
             table["markov cache"] += getattr(part, "cache_nbytes", 0)
         return dict(table.most_common())
 
@@ -122,14 +122,21 @@ def read_expert(weights: Weights, name: str) -> Expert:
     return Expert(*(weights.matrix(f"{name}.{matrix}") for matrix in EXPERT_MATRICES))
 
 
-def read_markov(weights: Weights, prefix: str) -> MarkovWeights:
-    embedding, target_ids = weights.tensor(f"{prefix}.markov_head.embed.weight"), weights.target_ids()
-    if target_ids is not None:  # tokens outside a pruned vocabulary bias nothing
-        everything = embedding.new_zeros(weights.config.vocab_size, embedding.shape[1])
+def read_markov(weights: Weights) -> MarkovWeights:
+    config, names, target_ids = weights.config, weights.layout.markov, weights.target_ids()
+    assert names
+    embedding = weights.tensor(names.embedding)
+    if target_ids is not None and len(embedding) < config.vocab_size:  # the other tokens bias nothing
+        everything = embedding.new_zeros(config.vocab_size, embedding.shape[1])
         embedding = everything.index_copy_(0, target_ids, embedding)
-    projection = weights.tensor(f"{prefix}.markov_head.head.weight")
-    confidence = weights.tensor(f"{prefix}.confidence_head.proj.weight")[0]
-    return MarkovWeights(embedding, projection, confidence, target_ids)
+    confidence = embedding.new_zeros(config.hidden_size + config.markov_rank, dtype=torch.float32)
+    if names.confidence:
+        stored = weights.tensor(names.confidence)[0]
+        confidence[: len(stored)] = stored  # a head that doesn't read the Markov embedding is shorter
+    bias = weights.tensor(names.confidence_bias) if names.confidence_bias else None
+    return MarkovWeights(
+        embedding, weights.tensor(names.projection), confidence, target_ids, confidence_bias=bias
+    )
 
 
 # Given a part's or op's name, the callable, and how to get its twin from other parts.
@@ -142,7 +149,7 @@ class WrappedParts:
     def __init__(self, inner: Parts, wrap: Wrapper) -> None:
         self._inner, self._wrap = inner, wrap
         self.device, self.dtype = inner.device, inner.dtype
-        self.tensor, self.embedding, self.target_ids = inner.tensor, inner.embedding, inner.target_ids
+        self.tensor, self.table, self.target_ids = inner.tensor, inner.table, inner.target_ids
         names = (field.name for field in fields(Ops) if field.name not in ("name", "markov_head"))
         wrapped: dict[str, Any] = {name: self._op(name) for name in names}
         self.ops = replace(inner.ops, **wrapped)
@@ -156,11 +163,11 @@ class WrappedParts:
     def expert_bank(self, prefix: str) -> Product:
         return self._part(f"{prefix}.experts", lambda parts: parts.expert_bank(prefix))
 
-    def markov_head(self, prefix: str) -> Callable[..., None]:
-        return self._part(f"{prefix}.markov_head", lambda parts: parts.markov_head(prefix))
+    def markov_head(self) -> Callable[..., None]:
+        return self._part(MARKOV_HEAD, lambda parts: parts.markov_head())
 
-    def markov_bias(self, prefix: str) -> Product:
-        return self._part(f"{prefix}.markov_head.bias", lambda parts: parts.markov_bias(prefix))
+    def markov_bias(self) -> Product:
+        return self._part(f"{MARKOV_HEAD}.bias", lambda parts: parts.markov_bias())
 
     def _op(self, name: str) -> Callable[..., Any]:
         return self._part(name, lambda parts: getattr(parts.ops, name))

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ._buffers import Inputs, Request, Rows
 from ._capture import Capturer, Step
-from ._config import MAX_DEPTH, V41Config
+from ._config import MAX_DEPTH, Config
+from ._model import Model, Observer
 from ._output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts
-from ._v41 import Observer, V41Model
 
 _EAGER_BATCH = 16
 _EAGER_ROWS = 128
@@ -34,8 +34,8 @@ class Runner:
 
     def __init__(
         self,
-        model: V41Model,
-        config: V41Config,
+        model: Model,
+        config: Config,
         ring: Tensor,
         last_position: Tensor,
         keys: Iterable[GraphKey],
@@ -140,11 +140,13 @@ def graph_keys(
     n_outs: Sequence[int],
     insert_rows: Sequence[int],
     sampled: bool = False,
+    first_draft_row: int = 0,
 ) -> set[GraphKey]:
     """A graph per row bucket, and two per (batch, depth, n_out): the draft, and a whole decode round."""
     keys = {GraphKey(insert_rows=rows) for rows in insert_rows}
     for batch, depth, drawn in product(batch_sizes, depths, {False, sampled}):
-        round_rows = batch * (max(depths) + 1)  # every draft accepted, and the anchor
-        for n_out in [n_out for n_out in n_outs if n_out <= depth] or [depth]:
+        round_rows = batch * (max(depths) - first_draft_row + 1)  # every draft accepted, and the anchor
+        drafts = depth - first_draft_row
+        for n_out in {min(n_out, drafts) for n_out in n_outs if n_out <= depth} or {drafts}:
             keys |= {GraphKey(batch, depth, n_out, rows, drawn) for rows in (0, round_rows)}
     return keys

@@ -16,20 +16,21 @@ from ..exl3._reference import ReferenceBackend
 from ..fused._ops import REFERENCE_OPS
 from ..fused._types import Context, Drafts, KvFormat, SamplingControls
 from ._buffers import Request, Rows
-from ._checkpoint import Weights
-from ._config import V41Config
+from ._config import Config
 from ._errors import SelfCheckError
-from ._layout import expert_names
+from ._families import build_model
+from ._model import Model
 from ._output import planes, unpack_candidates, unpack_drafts
 from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ._runner import GraphKey, Runner
-from ._v41 import V41Model
+from ._weights import Weights
 
 # Relative L2 error. A wrong kernel is off by about 1; these allow for rounding, fp16 sums included.
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
 _RECORD_LIMIT = 3e-2  # a value may land on the other side of an FP8 rounding step
 _RECORD_OPS = ("store_context", "split_query_and_kv")
 _FEW_ROWS = 8  # products take other kernels above this
+_PROBE_WINDOW = 1000  # at most: enough for attention to split its work, and cheap
 _PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
 
 
@@ -48,13 +49,12 @@ class _ReferenceParts(LoadedParts):
     """Reads only the experts that a call uses: a second copy of a bank might not fit."""
 
     def expert_bank(self, prefix: str) -> Any:
-        config = self._weights.config
-        *routed, shared = expert_names(prefix, config)
+        routed, shared, swiglu_limit = self._weights.layout.banks[prefix]
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             used, renumbered = expert_ids.unique(return_inverse=True)
             experts = (read_expert(self._weights, routed[index]) for index in used.tolist())
-            bank = self._backend.expert_bank(experts, read_expert(self._weights, shared), config.swiglu_limit)
+            bank = self._backend.expert_bank(experts, read_expert(self._weights, shared), swiglu_limit)
             return bank(x, renumbered, weights)
 
         return run
@@ -88,7 +88,7 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
 
         return fast if fast is getattr(REFERENCE_OPS, name, None) else run
 
-    _probe(V41Model(config, WrappedParts(parts, paired), kv_format), config, device, dtype)
+    _probe(build_model(config, WrappedParts(parts, paired), kv_format), config, device, dtype)
 
     def limit(name: str) -> float:
         return _RECORD_LIMIT if name in _RECORD_OPS and kv_format != "none" else _LIMITS[dtype]
@@ -96,19 +96,21 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
     return [KernelCheck(name, error, limit(name)) for name, error in errors.items()]
 
 
-def _probe(model: V41Model, config: V41Config, device: torch.device, dtype: torch.dtype) -> None:
-    """A greedy round with few rows, then a sampled one with more."""
-    ring = torch.zeros(config.stages, 2, config.window, config.head_size, dtype=dtype, device=device)
-    depth, stop = config.block_size, _PROBE_POSITION
+def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+    """A greedy round with few rows and a short context, then a sampled one with more and a full window."""
+    window, depth, stop = min(config.window, _PROBE_WINDOW), config.block_size, _PROBE_POSITION
+    ring = torch.empty(config.stages, 2, window, config.ring_width, dtype=dtype, device=device)
+    ring.normal_(generator=torch.Generator(device).manual_seed(0))
     for sampled, batch, rows in ((False, 1, 3), (True, _FEW_ROWS // depth + 1, _FEW_ROWS + 1)):
-        rows = min(rows, config.window)
+        rows = min(rows, window)
         positions, stop = torch.arange(stop, stop + rows, device=device), stop + rows
         model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
         ones = torch.ones(batch, dtype=torch.int64, device=device)
-        context = Context(ones, ones * max(_PROBE_POSITION, stop - config.window), ones * (stop - 1))
+        context = Context(ones, ones * (stop - (window if sampled else rows)), ones * (stop - 1))
         anchors = ones.cumsum(0) * (config.vocab_size // (batch + 1))
         block = ring, context, anchors, ones[:1] * (stop + depth - 2), depth  # clamps the last row
-        packed = torch.zeros(planes(sampled), batch, depth, dtype=torch.int32, device=device)
+        n_out = depth - config.first_draft_row
+        packed = torch.zeros(planes(sampled), batch, n_out, dtype=torch.int32, device=device)
         if sampled:
             controls = SamplingControls(anchors, 20 * ones, ones.double())
             model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed))
@@ -116,7 +118,7 @@ def _probe(model: V41Model, config: V41Config, device: torch.device, dtype: torc
             model.draft(*block, unpack_drafts(packed))
 
 
-def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
+def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
     """Each graph must give its eager step's bits, on inputs unlike those it was captured with."""
     scratch = ring.shape[1] - 1
 
@@ -143,7 +145,7 @@ def check_replay(runner: Runner, ring: Tensor, config: V41Config) -> None:
             raise SelfCheckError(f"replaying {key} on {ring.device} differs from running it eagerly")
 
 
-def _probe_taps(rows: int, config: V41Config) -> Tensor:
+def _probe_taps(rows: int, config: Config) -> Tensor:
     taps = torch.randn(rows, config.tap_width, generator=torch.Generator().manual_seed(0))
     taps[1:2] *= 1e5  # real taps pass fp16's range
     return taps
@@ -165,11 +167,11 @@ def _compare_results(fast: Product, reference: Product, args: tuple[Any, ...]) -
 
 
 def _compare_stores(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[None, float]:
-    kv, norm, record, ring, *cells = args
+    *source, ring, slots, positions = args
     expected = ring.clone()
     fast(*args)
-    reference(kv, norm, record, expected, *cells)
-    return None, _relative_error(ring, expected)
+    reference(*source, expected, slots, positions)
+    return None, _relative_error(ring.flatten(0, -2), expected.flatten(0, -2))
 
 
 def _compare_routes(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[Any, float]:
@@ -201,6 +203,7 @@ def _compare_picks(fast: Any, reference: Any, args: tuple[Any, ...]) -> tuple[No
 
 _COMPARISONS: dict[str, Callable[..., tuple[Any, float]]] = {
     "store_context": _compare_stores,
+    "store_keys_and_values": _compare_stores,
     "route": _compare_routes,
     "markov_head": _compare_picks,
 }

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from ..exl3._format import TILE, padded
-from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 from ..exl3._random import Format, random_matrix
-from ._config import V41Config
-from ._layout import EMBEDDING, v41_layout
+from ._config import Config
+from ._deepseek.config import V4, DeepSeekConfig
+from ._dense.config import DenseConfig
+from ._dense.rotary import plain_rotary
+from ._families import layout_of
 
-V41_FLASH = V41Config(
+V41_FLASH = DeepSeekConfig(
     vocab_size=129280,
     hidden_size=5120,
     target_layers=40,
@@ -61,6 +64,67 @@ V41_TINY = replace(
     sinkhorn_iterations=4,
     markov_rank=32,
 )
+V4_FLASH = replace(
+    V41_FLASH,
+    family=V4,
+    hidden_size=4096,
+    target_layers=43,
+    tap_layers=(41, 42, 43),
+    query_rank=1024,
+    experts=256,
+    top_k=6,
+    expert_size=2048,
+    norm_eps=1e-6,
+)
+V4_TINY = replace(V41_TINY, family=V4, tap_layers=(2, 3, 4), norm_eps=1e-6)
+QWEN3_8B = DenseConfig(
+    vocab_size=151936,
+    hidden_size=4096,
+    target_layers=36,
+    tap_layers=(2, 10, 18, 26, 34),
+    max_positions=40960,
+    stages=5,
+    block_size=7,
+    noise_token=151669,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    mlp_size=12288,
+    rotary=plain_rotary(1e6, 128),
+    sliding_windows=(None,) * 5,
+    norm_eps=1e-6,
+    markov_rank=256,
+)
+DENSE_TINY = replace(
+    QWEN3_8B,
+    vocab_size=512,
+    hidden_size=128,
+    target_layers=4,
+    tap_layers=(1, 2, 3),
+    stages=2,
+    block_size=5,
+    noise_token=3,
+    window=16,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    mlp_size=256,
+    rotary=plain_rotary(1e6, 64),
+    sliding_windows=(None, 6),
+    markov_rank=32,
+)
+# name: (config, whether its linears are as first published, and not converted to EXL3)
+SYNTHETIC: dict[str, tuple[Config, bool]] = {
+    "v41": (V41_FLASH, False),
+    "v41-native": (V41_FLASH, True),
+    "v4": (V4_FLASH, False),
+    "v4-native": (V4_FLASH, True),
+    "qwen3-8b": (QWEN3_8B, False),
+    "qwen3-8b-native": (QWEN3_8B, True),
+    "tiny": (V41_TINY, False),
+    "tiny-v4": (V4_TINY, True),
+    "tiny-dense": (DENSE_TINY, False),
+}
 
 _FAST_ROTARY_CHANNELS, _FAST_ROTARY_GAIN = 8, 64
 
@@ -73,36 +137,52 @@ class SyntheticWeights:
     """
 
     def __init__(
-        self, config: V41Config, *, seed: int = 0, meta: bool = False, scatter_routing: bool = False
+        self,
+        config: Config,
+        *,
+        native: bool = False,
+        seed: int = 0,
+        meta: bool = False,
+        scatter_routing: bool = False,
     ) -> None:
-        self.config, self.layout = config, v41_layout(config)
+        self.config, self.layout, self.target, self._native = config, layout_of(config), config.target, native
         self.on_read: Callable[[int], None] = lambda nbytes: None
         self._seed, self._meta, self._scatter_routing = seed, meta, scatter_routing
         self._seen: set[str] = set()
 
     @property
     def nbytes(self) -> int:
-        outline = SyntheticWeights(self.config, meta=True)
-        plain = sum(outline.tensor(name).nbytes for name in self.layout.tensors)
+        plain = sum(self.tensor_outline(name).nbytes for name in self.layout.tensors)
         return plain + sum(map(self.matrix_nbytes, self.layout.linears))
 
+    def tensor_outline(self, name: str) -> Tensor:
+        dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+        return torch.empty(self.layout.tensors[name], dtype=dtype, device="meta")
+
+    def matrix_outline(self, name: str) -> Matrix:
+        return _outline(*self._form(name))
+
     def matrix_nbytes(self, name: str) -> int:
-        return _outline(*self._form(name)).nbytes
+        return self.matrix_outline(name).nbytes
 
     def tensor(self, name: str) -> Tensor:
-        shape = self.layout.tensors[name]
-        dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+        outline = self.tensor_outline(name)
         if self._meta:
-            return torch.empty(shape, dtype=dtype, device="meta")
+            return outline
+        shape, dtype = self.layout.tensors[name], outline.dtype
         if len(shape) == 2:
             dense = random_matrix("dense", *shape[::-1], dtype=dtype, generator=self._generator(name))
             assert isinstance(dense, DenseMatrix)
-            tensor = dense.weight.mul_(shape[1] ** 0.5) if name.endswith(EMBEDDING) else dense.weight
+            tensor = dense.weight.mul_(shape[1] ** 0.5) if name == self.layout.embedding else dense.weight
         else:
             centre = 1 if name.endswith(("norm.weight", "_scale")) else 0
             spread = 0.01 if name.endswith("gate.bias") else 0.2  # a large bias would pin the routing
             tensor = (centre + spread * torch.randn(shape, generator=self._generator(name))).to(dtype)
-        if self._scatter_routing and name.endswith("kv_norm.weight"):
+        if (
+            self._scatter_routing
+            and isinstance(self.config, DeepSeekConfig)
+            and name.endswith("kv_norm.weight")
+        ):
             tensor[-self.config.rotary_channels :][:_FAST_ROTARY_CHANNELS] *= _FAST_ROTARY_GAIN
         self._count(name, tensor.nbytes)
         return tensor
@@ -116,7 +196,9 @@ class SyntheticWeights:
         return matrix
 
     def target_ids(self) -> Tensor | None:
-        return None
+        """A pruned vocabulary is spread evenly over the target's."""
+        kept = self.config.draft_vocab_size
+        return torch.arange(kept) * self.config.vocab_size // kept if self.layout.pruned else None
 
     def frequent_tokens(self) -> list[int]:
         return list(range(self.config.vocab_size))
@@ -125,9 +207,17 @@ class SyntheticWeights:
         return f"synthetic-{self._seed}"
 
     def _form(self, name: str) -> tuple[Format, int, int, int]:
-        """The format, sizes and bits that V4.1's EXL3 release gives this linear."""
-        format: Format = "fp8" if name.endswith("wo_a") else "dense" if name.endswith("gate") else "exl3"
-        return format, *self.layout.linears[name], 6 if name == "head" else 2 if ".experts." in name else 5
+        """The format, sizes and bits of a linear. EXL3 rates are those of V4.1's EXL3 release."""
+        is_head, is_routed = name == self.layout.head, ".experts." in name
+        is_deepseek = isinstance(self.config, DeepSeekConfig)
+        format: Format = "exl3"
+        if name.endswith("wo_a"):
+            format = "fp8"
+        elif name in self.layout.unquantized or (self._native and (is_head or not is_deepseek)):
+            format = "dense"
+        elif self._native:
+            format = "fp4" if is_routed else "fp8"
+        return format, *self.layout.linears[name], 6 if is_head else 2 if is_routed else 5
 
     def _generator(self, name: str) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(name.encode(), self._seed))
@@ -144,6 +234,9 @@ def _outline(format: Format, in_features: int, out_features: int, bits: int) -> 
 
     if format == "dense":
         return DenseMatrix(empty(torch.bfloat16, out_features, in_features))
+    if format == "fp4":
+        scale = empty(torch.uint8, out_features, in_features // 32)
+        return Fp4Matrix(empty(torch.uint8, out_features, in_features // 2), scale)
     if format == "fp8":
         scale = empty(torch.uint8, -(-out_features // 32), -(-in_features // 32))
         return Fp8Matrix(empty(torch.uint8, out_features, in_features), scale, 32)

@@ -9,13 +9,15 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._errors import CheckpointError
 
+_LFS_POINTER = b"version https://git-lfs"
+GGUF_ADVICE = "GGUF, which is for llama.cpp; give the safetensors checkpoint that it was converted from"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
     "F32": torch.float32,
@@ -28,6 +30,7 @@ _DTYPES = {
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 
 
@@ -60,15 +63,20 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def list_tensors(paths: Iterable[Path], wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
-    """Reads headers only."""
+class Header(NamedTuple):
+    path: Path
+    entries: dict[str, Any]
+    data_start: int
+    file_size: int | None  # None for a file that was not downloaded
+
+
+def list_tensors(headers: Iterable[Header], wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
-    for path in paths:
-        header, data_start = _read_header(path)
-        held = [_locate(name, entry, path, data_start) for name, entry in header.items() if wanted(name)]
-        size = path.stat().st_size
+    for path, entries, data_start, size in headers:
+        names = (name for name in entries if name != "__metadata__" and wanted(name))
+        held = [_locate(name, entries[name], path, data_start) for name in names]
         for tensor in sorted(held, key=lambda tensor: tensor.offset):
-            if tensor.offset + tensor.nbytes > size:
+            if size is not None and tensor.offset + tensor.nbytes > size:
                 raise CheckpointError(
                     f"{tensor.name} is truncated: {path} has {size:,} bytes, and it ends at "
                     f"{tensor.offset + tensor.nbytes:,}; download the file again"
@@ -79,19 +87,28 @@ def list_tensors(paths: Iterable[Path], wanted: Callable[[str], bool]) -> dict[s
     return found
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+def refuse_stand_in(path: Path) -> None:
+    """Says what a file is, if its first bytes show that it isn't what its name or place promised."""
     with path.open("rb") as file:
-        prefix = file.read(8)
-        if prefix == b"version ":
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        length = int.from_bytes(prefix, "little")
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if start.startswith(b"GGUF"):
+        raise CheckpointError(f"{path} is {GGUF_ADVICE}")
+
+
+def read_header(path: Path) -> Header:
+    refuse_stand_in(path)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(length)) if length <= _MAX_HEADER_BYTES else None
+            entries = json.loads(file.read(length)) if length <= min(size, _MAX_HEADER_BYTES) else None
         except (ValueError, RecursionError):
-            header = None
-    if not isinstance(header, dict):
+            entries = None
+    if not isinstance(entries, dict):
         raise CheckpointError(f"{path} is not a safetensors file, or is truncated inside its header")
-    return header, 8 + length
+    return Header(path, entries, 8 + length, size)
 
 
 def _locate(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:

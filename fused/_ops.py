@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._reference import attention, kv, markov, norms, routing, sampling, streams
+from ._reference import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
 from ._types import Draw, MarkovHead, Streams
 
 
@@ -23,6 +23,11 @@ class Ops:
     attend: Callable[..., Tensor]
     route: Callable[..., tuple[Tensor, Tensor]]
     close_block: Callable[..., tuple[Tensor, Tensor]]
+    embed_block: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    add_and_norm: Callable[..., tuple[Tensor, Tensor]]
+    swiglu: Callable[..., tuple[Tensor, Tensor]]
+    store_keys_and_values: Callable[..., None]
+    attend_grouped: Callable[..., Tensor]
     sample_draft: Callable[..., Draw]
     markov_head: Callable[..., MarkovHead]
 
@@ -38,6 +43,11 @@ REFERENCE_OPS = Ops(
     attend=attention.attend,
     route=routing.route,
     close_block=streams.close_block,
+    embed_block=residual.embed_block,
+    add_and_norm=residual.add_and_norm,
+    swiglu=residual.swiglu,
+    store_keys_and_values=grouped_attention.store_keys_and_values,
+    attend_grouped=grouped_attention.attend_grouped,
     sample_draft=sampling.sample_draft,
     markov_head=markov.MarkovHead,
 )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 KvFormat = Literal["v4", "v41", "none"]
@@ -49,6 +50,17 @@ class KvRecord:
     format: KvFormat
 
 
+@dataclass(frozen=True)
+class GroupedAttention:
+    """One dense layer's attention: how its heads are normed and rotated, and what a block row may see."""
+
+    query_norm: Norm  # [D]
+    key_norm: Norm  # [D]
+    frequencies: Tensor  # fp32 [D / 2], radians per position
+    sliding_window: int | None  # every block row sees this many of the newest context rows; None for all
+    causal: bool  # a block row sees no later one
+
+
 class Context(NamedTuple):
     """Request b sees positions starts[b]..lasts[b] of its slot: at most W, and none if start > last."""
 
@@ -86,6 +98,12 @@ class MarkovWeights:
     confidence: Tensor  # [H + rank]
     target_ids: Tensor | None = None  # [N], ascending; None when the vocabulary is not pruned
     cached_tokens: Sequence[int] = ()  # distinct target ids whose bias rows are worth keeping
+    confidence_bias: Tensor | None = None  # [1]
+
+    def confidence_with_bias(self) -> Tensor:
+        """fp32 [H + rank + 1]"""
+        bias = self.confidence.new_zeros(1) if self.confidence_bias is None else self.confidence_bias
+        return torch.cat([self.confidence.float(), bias.float()])
 
 
 class MarkovHead(Protocol):

@@ -7,11 +7,12 @@ import torch
 
 from ..drafter import Drafter, SelfCheckError
 from ..drafter._arguments import activation_dtype
-from ..drafter._checkpoint import Checkpoint, Weights
+from ..drafter._checkpoint import Checkpoint
 from ..drafter._recorder import record
 from ..drafter._runner import Runner, graph_keys
 from ..drafter._self_check import check_replay, compare_kernels
 from ..drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
+from ..drafter._weights import Weights
 from ..exl3._interface import Backend
 from ..exl3._select import select_backend
 

@@ -12,6 +12,25 @@ Device = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(help="float32 or bfloat16.", show_default="bfloat16 on CUDA, float32 on a CPU")
 ]
+Window = Annotated[
+    int | None,
+    typer.Option(min=1, help="Context rows that a dense drafter keeps per slot.", show_default="4096"),
+]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        help="The target's folder or hub id, for a drafter that borrows its embedding or head.",
+        show_default="the one in config.json",
+    ),
+]
+BlockLayout = Annotated[
+    str | None,
+    typer.Option(help="Where config.json doesn't say: the row that gives the first draft, anchor or mask."),
+]
+TapIds = Annotated[
+    str | None,
+    typer.Option(help="Where config.json doesn't say: whether a tap is the listed layer's input or output."),
+]
 
 # The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
 _MOST = {"--batch-sizes": 64, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}

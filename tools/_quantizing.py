@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ..drafter._checkpoint import Checkpoint
 from ..drafter._config import QUANTIZED_KEY, QUANTIZED_VERSION
-from ..drafter._layout import DRAFT_TO_TARGET, EMBEDDING
+from ..drafter._layout import DRAFT_TO_TARGET
 from ..drafter._saving import require_vacant, save_checkpoint
 from ..exl3._dequantize import dequantize
-from ..exl3._format import BLOCK, check_rate
+from ..exl3._format import check_rate
 from ..exl3._matrices import Exl3Matrix
 from ..exl3._quantize import quantize_matrix
 from ..exl3._reading import matrix_tensors
@@ -38,8 +38,7 @@ def quantize_checkpoint(source: str, dest: Path, rates: Rates) -> list[Quantized
     layout, files = checkpoint.layout, {}
     if (frequent := checkpoint.folder.read_json("markov_top_tokens.json")) is not None:
         files["markov_top_tokens.json"] = frequent
-    borrowed = {EMBEDDING} if checkpoint.borrows_embedding else set()
-    tensors = {name: checkpoint.tensor(name) for name in layout.tensors.keys() - borrowed}
+    tensors = {name: checkpoint.tensor(name) for name in layout.tensors.keys() - checkpoint.borrowed}
     if checkpoint.target_ids() is not None:
         tensors[DRAFT_TO_TARGET] = checkpoint.tensor(DRAFT_TO_TARGET)
 
@@ -63,15 +62,15 @@ def quantize_checkpoint(source: str, dest: Path, rates: Rates) -> list[Quantized
         **vars(rates),
     }
     save_checkpoint(
-        dest, tensors, files | {"config.json": checkpoint.document | {"quantization_config": description}}
+        dest,
+        tensors,
+        files | {"config.json": checkpoint.portable_document() | {"quantization_config": description}},
     )
     return report
 
 
 def _rate_of(name: str, checkpoint: Checkpoint, rates: Rates) -> float | None:
     """None leaves a matrix as it is."""
-    if name.endswith("ffn.gate"):
-        return None  # the router is tiny, and its errors change which experts run
-    if name.endswith("wo_a") and checkpoint.config.output_rank % BLOCK:
-        return None  # EXL3 could not be cut into its groups
+    if name in checkpoint.layout.unquantized:
+        return None
     return rates.head_bits if name == "head" else rates.expert_bits if ".experts." in name else rates.bits

@@ -25,7 +25,7 @@ class MarkovHead:
         self._dtype = dtype
         self._embedding = weights.embedding.to(device)
         self._project = backend.linear([DenseMatrix(weights.projection)])
-        self._confidence = weights.confidence.to(device, torch.float32)
+        self._confidence = weights.confidence_with_bias().to(device)
         self._target_ids = None if weights.target_ids is None else weights.target_ids.to(device)
 
     @property
@@ -42,7 +42,8 @@ class MarkovHead:
         previous = anchors
         for row in range(base.shape[1]):
             features = torch.cat([hidden[:, row], self._embedding[previous].to(self._dtype)], 1)
-            out.confidences[:, row] = (features.float() * self._confidence).sum(1).sigmoid()
+            score = (features.float() * self._confidence[:-1]).sum(1) + self._confidence[-1]
+            out.confidences[:, row] = score.sigmoid()
             logits = (base[:, row] + self.bias(previous).to(self._dtype)).float()
             best, picks = logits.max(1, keepdim=True)
             finite = (best - logits.amin(1, keepdim=True)).isfinite()

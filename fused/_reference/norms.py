@@ -19,7 +19,11 @@ def prescale_taps(taps: Tensor) -> Tensor:
 
     Nothing multiplies it back: a bias-free projection and a norm follow, which cancel the scale.
     """
-    peak_bits = taps.detach().abs().amax(-1, keepdim=True).float().view(torch.int32)
+    return (taps * ((127 - fp16_shift(taps)) << 23).view(torch.float32)).to(taps.dtype)
+
+
+def fp16_shift(x: Tensor) -> Tensor:
+    """int32 [rows, 1]: how often each row must be halved to come within 16384."""
+    peak_bits = x.detach().abs().amax(-1, keepdim=True).float().view(torch.int32)
     ceil_log2 = (((peak_bits & 0x7FFFFFFF) - 1) >> 23) - 126
-    shift = (ceil_log2 - _TAP_LIMIT_LOG2).clamp(min=0)
-    return (taps * ((127 - shift) << 23).view(torch.float32)).to(taps.dtype)
+    return (ceil_log2 - _TAP_LIMIT_LOG2).clamp(min=0)

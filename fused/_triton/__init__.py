@@ -1,6 +1,7 @@
 """Each op as Triton kernels. The module of the same name under `_reference` defines its result."""
 
 from .._ops import Ops
+from .._reference import grouped_attention, residual
 from . import attention, kv, markov, norms, routing, sampling, streams
 
 TRITON_OPS = Ops(
@@ -14,6 +15,11 @@ TRITON_OPS = Ops(
     attend=attention.attend,
     route=routing.route,
     close_block=streams.close_block,
+    embed_block=residual.embed_block,
+    add_and_norm=residual.add_and_norm,
+    swiglu=residual.swiglu,
+    store_keys_and_values=grouped_attention.store_keys_and_values,
+    attend_grouped=grouped_attention.attend_grouped,
     sample_draft=sampling.sample_draft,
     markov_head=markov.MarkovHead,
 )

@@ -33,7 +33,7 @@ class MarkovHead:
         self._embedding = weights.embedding.to(device).contiguous()
         tensor_cores = dtype == torch.bfloat16
         self._projection = weights.projection.to(device, dtype if tensor_cores else None).contiguous()
-        self._confidence = weights.confidence.to(device, torch.float32).contiguous()
+        self._confidence = weights.confidence_with_bias().to(device)
         self._target_ids = None if weights.target_ids is None else weights.target_ids.to(device).contiguous()
         self._tokens, rank = self._projection.shape
         check_shape("embedding", self._embedding, len(self._embedding), rank)
@@ -67,7 +67,7 @@ class MarkovHead:
         return rows
 
     def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
-        (batch, n_out), width = out.ids.shape, len(self._confidence) - self._sizes["RANK"]
+        (batch, n_out), width = out.ids.shape, len(self._confidence) - 1 - self._sizes["RANK"]
         check_shape("base", base, batch * n_out, self._tokens)
         check_shape("hidden", hidden, batch * n_out, width)
         check_shape("anchors", anchors, batch)

@@ -205,7 +205,8 @@ def finish_drafts_kernel(
     draft, margin = _draft(tops, picks, target_ids, row, live, SCANNERS)
     tl.store(ids + row, draft)
     tl.store(margins + row, margin)
-    tl.store(confidences + row, sigmoid(tl.sum(state, 1) + tl.sum(embedded * embedding_weights, 1)))
+    score = tl.sum(state, 1) + tl.sum(embedded * embedding_weights, 1)
+    tl.store(confidences + row, sigmoid(score + tl.load(confidence_weights + H + RANK)))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["previous"])

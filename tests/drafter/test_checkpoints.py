@@ -10,7 +10,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._config import Compact, config_document, parse_config
+from dspark.drafter._deepseek.config import Compact, config_document
+from dspark.drafter._families import parse_config
 from dspark.drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
 from dspark.exl3._random import random_matrix
 from dspark.exl3._reading import matrix_tensors
@@ -214,8 +215,8 @@ def test_a_pruned_vocabulary_speaks_in_target_ids(compact, tmp_path, anchor):
         Drafter.load(tmp_path / "whole"),
     )
     trace = pruned.trace([0], [anchor], [-1])
-    before = torch.cat([torch.tensor([anchor]), trace["ids"][0, :-1]])
-    logits = whole._model.biased_logits(whole.trace([0], [anchor], [-1])["base_logits"][0], before)
+    base, hidden = (whole.trace([0], [anchor], [-1])[name][0] for name in ("base_logits", "head_hidden"))
+    logits = whole._model.biased_logits(base, hidden, torch.tensor([anchor]), trace["ids"])
     torch.testing.assert_close(trace["logits"][0], logits[:, 1::2])
     assert torch.equal(trace["ids"][0], 2 * logits[:, 1::2].argmax(1) + 1)
 

@@ -62,14 +62,14 @@ def test_the_kernels_for_few_and_for_many_rows_are_both_checked(tiny, many_rows)
 @pytest.mark.parametrize("field", ["ids", "confidences", "margins"])
 def test_a_wrong_markov_head_is_named(tiny, field):
     drafter = Drafter.load(tiny)
-    sound = drafter._parts.built["mtp.1.markov_head"]
+    sound = drafter._parts.built["markov_head"]
 
     def spoiled(base, hidden, anchors, out):
         sound(base, hidden, anchors, out)
         getattr(out, field)[:, -1] += 1
 
     spoiled.bias = sound.bias
-    drafter._parts.built["mtp.1.markov_head"] = spoiled
+    drafter._parts.built["markov_head"] = spoiled
     with pytest.raises(SelfCheckError, match="markov_head is off by"):
         drafter.self_check()
 

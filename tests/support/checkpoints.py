@@ -4,21 +4,29 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
-from dspark.drafter._config import config_document
+from dspark.drafter._deepseek import config as deepseek
+from dspark.drafter._dense import config as dense_family
 from dspark.drafter._synthetic import V41_TINY, SyntheticWeights
 from dspark.exl3._dequantize import dequantize
 from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._reading import matrix_tensors
 
 
-def tiny_tensors(config=V41_TINY, *, seed=0, dense=False):
-    weights = SyntheticWeights(config, seed=seed)
+def config_document(config):
+    return (dense_family if config.family == "dense" else deepseek).config_document(config)
+
+
+def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):
+    weights = SyntheticWeights(config, seed=seed, native=native)
     tensors = {name: weights.tensor(name) for name in weights.layout.tensors}
     for name in weights.layout.linears:
         matrix = weights.matrix(name)
         tensors |= matrix_tensors(DenseMatrix(dequantize(matrix).bfloat16()) if dense else matrix, name)
+    if (ids := weights.target_ids()) is not None:
+        tensors["d2t"] = ids - torch.arange(len(ids))
     return tensors
 
 
@@ -30,7 +38,7 @@ def write_checkpoint(folder, tensors, config=V41_TINY):
     return folder
 
 
-def write_tiny_checkpoint(folder, *, seed=0, dense=False, **sizes):
-    """EXL3 and FP8 unless `dense`. `sizes` override fields of V41_TINY, such as hidden_size or tap_layers."""
-    config = replace(V41_TINY, **sizes)
-    return write_checkpoint(folder, tiny_tensors(config, seed=seed, dense=dense), config)
+def write_tiny_checkpoint(folder, base=V41_TINY, *, seed=0, dense=False, native=False, **sizes):
+    """EXL3 and FP8 unless `dense` or `native`. `sizes` override fields of `base`."""
+    config = replace(base, **sizes)
+    return write_checkpoint(folder, tiny_tensors(config, seed=seed, dense=dense, native=native), config)

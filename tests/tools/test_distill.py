@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from dspark.drafter._config import config_document
+from dspark.drafter._deepseek.config import config_document
 from dspark.drafter._saving import save_checkpoint
 from dspark.tools.distillation import _pipeline, _recipe, _training
 from dspark.tools.distillation._examples import make_batch, make_example

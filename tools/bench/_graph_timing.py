@@ -16,13 +16,14 @@ from ...drafter import Drafter
 from ...drafter._arguments import activation_dtype
 from ...drafter._buffers import Request, Rows
 from ...drafter._capture import capturer_for, uncaptured
-from ...drafter._checkpoint import Checkpoint, Weights
-from ...drafter._layout import EXPERT_MATRICES, component_of, expert_names
+from ...drafter._checkpoint import Checkpoint
+from ...drafter._families import build_model
+from ...drafter._layout import EXPERT_MATRICES, MARKOV_HEAD
 from ...drafter._parts import WrappedParts
 from ...drafter._recorder import record
 from ...drafter._runner import GraphKey, Runner
 from ...drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
-from ...drafter._v41 import V41Model
+from ...drafter._weights import Weights
 from ...exl3._launch import Launch, intercept_launches
 from ...exl3._select import select_backend
 from .._machine import hardware_name, package_versions
@@ -118,7 +119,7 @@ class _Bench:
         )
 
         self._calls: list[_Call] = []
-        model = V41Model(self._config, WrappedParts(drafter._parts, self._noting), drafter._kv_format)
+        model = build_model(self._config, WrappedParts(drafter._parts, self._noting), drafter._kv_format)
         self._noting_runner = Runner(
             model, self._config, drafter._ring, drafter._last_position, (), uncaptured
         )
@@ -187,7 +188,9 @@ class _Bench:
         for call in self._calls:
             is_part = call.name in self._drafter._parts.built
             groups[
-                component_of(call.name) if is_part else _OP_COMPONENTS.get(call.name, "norms, routing")
+                self._drafter._weights.layout.component_of(call.name)
+                if is_part
+                else _OP_COMPONENTS.get(call.name, "norms, routing")
             ].append(call)
 
         def run(calls: list[_Call]) -> None:
@@ -204,10 +207,10 @@ class _Bench:
         """Weights and windows, each counted once a call. A screened Markov head counts as its sketch."""
         config, weights, parts = self._config, self._drafter._weights, self._drafter._parts.built
         if call.name.endswith(".experts"):
-            *routed, shared = expert_names(call.name.removesuffix(".experts"), config)
+            routed, shared, _ = weights.layout.banks[call.name.removesuffix(".experts")]
             used = [shared, *(routed[index] for index in call.args[1].unique().tolist())]
             return sum(weights.matrix_nbytes(f"{name}.{part}") for name in used for part in EXPERT_MATRICES)
-        if call.name.endswith(".markov_head"):
+        if call.name == MARKOV_HEAD:
             whole = config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
             sketch = getattr(parts[call.name], "_sketch", None)
             return key.n_out * (sum(tensor.nbytes for tensor in sketch) if sketch else whole)

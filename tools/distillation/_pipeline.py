@@ -9,8 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from ...drafter._arguments import activation_dtype, usable_device, whole_numbers
-from ...drafter._checkpoint import target_embedding
-from ...drafter._config import config_document
+from ...drafter._borrowing import Lender
+from ...drafter._deepseek.config import config_document
+from ...drafter._folders import ModelFolder
 from ...drafter._saving import require_vacant, save_checkpoint
 from .._progress import progress_bar
 from ._corpus import PROMPTS_PER_SHARD, CorpusSettings, invent_prompts, read_shard, write_shard
@@ -50,7 +51,8 @@ def distil(plan: Plan, dest: Path) -> dict[str, Any]:
     taps = tuple(whole_numbers("--tap-layers", plan.tap_layers or default_tap_layers(layers), 0, layers - 1))
     config = small_config(target, writer.model, taps)
     assert config.compact
-    target_embedding(config.compact)  # the drafter will need it: fail now, not after hours
+    # The drafter will need it: fail now, not after hours.
+    Lender(ModelFolder(target), config.vocab_size).embedding(config.compact.embedding_tensor)
 
     texts = _gather_texts(plan, writer, CorpusSettings(target, taps, plan.new_tokens, plan.seed))
     frequent = tokens_by_frequency(texts, config.vocab_size)[: config.draft_vocab_size]

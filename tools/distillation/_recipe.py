@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...drafter._config import Compact, V41Config
+from ...drafter._deepseek.config import Compact, DeepSeekConfig
 from ...drafter._synthetic import V41_FLASH
 from ._examples import Example
 from ._student import Student
@@ -21,7 +21,7 @@ def default_tap_layers(layers: int) -> tuple[int, ...]:
     return tuple(sorted({min(round(share * layers), layers - 1) for share in (0.07, 0.47, 0.77, 1)}))
 
 
-def small_config(target: str, model: Any, tap_layers: Sequence[int]) -> V41Config:
+def small_config(target: str, model: Any, tap_layers: Sequence[int]) -> DeepSeekConfig:
     """V4.1's architecture at a size that trains on a CPU and quantises to about 11 MB for hidden 576."""
     embedding = model.get_input_embeddings().weight
     name = next(name for name, parameter in model.named_parameters() if parameter is embedding)
@@ -50,7 +50,7 @@ def small_config(target: str, model: Any, tap_layers: Sequence[int]) -> V41Confi
 
 
 def new_student(
-    config: V41Config, model: Any, target_ids: Tensor, examples: Sequence[Example], seed: int
+    config: DeepSeekConfig, model: Any, target_ids: Tensor, examples: Sequence[Example], seed: int
 ) -> Student:
     # Position 0 is the target's attention sink, whose huge values would set the scale of a few channels.
     taps = torch.cat([example.taps[1:].flatten(1) for example in examples[:_TEXTS_FOR_TAP_STATISTICS]])

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ...drafter._config import V41Config
-from ...drafter._layout import DRAFT_TO_TARGET, EMBEDDING, EXPERT_MATRICES, expert_names, v41_layout
+from ...drafter._deepseek.config import DeepSeekConfig
+from ...drafter._deepseek.layout import EMBEDDING, deepseek_layout, expert_names
+from ...drafter._deepseek.model import DeepSeekModel
+from ...drafter._layout import DRAFT_TO_TARGET, EXPERT_MATRICES
 from ...drafter._parts import Product
-from ...drafter._v41 import V41Model
 from ...fused._ops import REFERENCE_OPS
 from ...fused._reference.kv import kv_rows, rotate
 from ...fused._types import Context
@@ -50,7 +51,7 @@ class Student:
     ops = replace(REFERENCE_OPS, attend=attend_by_text)
 
     def __init__(
-        self, config: V41Config, embedding: Tensor, head: Tensor, target_ids: Tensor, tap_rms: Tensor
+        self, config: DeepSeekConfig, embedding: Tensor, head: Tensor, target_ids: Tensor, tap_rms: Tensor
     ) -> None:
         """`embedding` and `head` (cut to `target_ids`) are the target's, and stay frozen."""
         self.config, self.device, self.dtype = config, embedding.device, embedding.dtype
@@ -63,7 +64,7 @@ class Student:
         self._last = f"mtp.{config.stages - 1}"
 
         # Fixed factors that let every parameter work near unit scale. They are folded in on export.
-        layout = v41_layout(config)
+        layout = deepseek_layout(config)
         writers = (name for name in layout.linears if name.endswith(("wo_b", "w2")))
         self._factors = {f"{name}.weight": embedding.float().std() for name in writers}
         self._factors["mtp.0.main_proj.weight"] = 1 / tap_rms.to(self.device)
@@ -84,7 +85,7 @@ class Student:
         parameter = self.parameters[name]
         return parameter * self._factors[name] if name in self._factors else parameter
 
-    def embedding(self) -> Tensor:
+    def table(self, name: str) -> Tensor:
         return self._embedding
 
     def linear(self, *names: str, wide_sums: bool = False) -> Product:
@@ -111,10 +112,10 @@ class Student:
 
         return bank
 
-    def markov_head(self, prefix: str) -> Callable[..., None]:
+    def markov_head(self) -> Callable[..., None]:
         return _teacher_forced_only
 
-    def markov_bias(self, prefix: str) -> Product:
+    def markov_bias(self) -> Product:
         return _teacher_forced_only
 
     def target_ids(self) -> Tensor:
@@ -123,7 +124,7 @@ class Student:
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits [B, depth, draft vocabulary] and confidence logits [B, depth]."""
         config, (texts, window, _), depth = self.config, batch.taps.shape, batch.known.shape[1]
-        model = V41Model(config, self, "none")
+        model = DeepSeekModel(config, self, "none")
         kv = model.context_kv(model.main_x(batch.taps.flatten(0, 1).to(self.dtype)))
         positions = torch.arange(window, device=self.device).repeat(texts)
         rows = kv_rows(
@@ -171,7 +172,7 @@ def _teacher_forced_only(*args: Tensor) -> NoReturn:
     raise TypeError("a student doesn't draft: `forward` applies its Markov head to the true tokens")
 
 
-def _initial(name: str, shape: tuple[int, ...], config: V41Config) -> Tensor:
+def _initial(name: str, shape: tuple[int, ...], config: DeepSeekConfig) -> Tensor:
     if name.endswith("norm.weight"):
         return torch.ones(shape)
     if name.endswith("_scale"):

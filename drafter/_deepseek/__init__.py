@@ -1,0 +1,1 @@
+"""The drafters of DeepSeek-V4.1 and V4."""

@@ -1,0 +1,1 @@
+"""The dense, Qwen3-style drafters: DSpark and DFlash."""

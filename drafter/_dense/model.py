@@ -1,0 +1,110 @@
+"""The maths of the dense drafter: Qwen3's layers, with keys and values from the taps as well as the block."""
+
+import torch
+from torch import Tensor
+
+from ...fused._types import Context, GroupedAttention, Norm
+from .._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
+from .._model import Model, Observer, unobserved
+from .._parts import Parts
+from .config import DenseConfig
+from .layout import CONFIDENCE, EMBEDDING, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
+
+
+class _Layer:
+    def __init__(self, index: int, config: DenseConfig, parts: Parts, frequencies: Tensor) -> None:
+        prefix, sliding_window = f"layers.{index}", config.sliding_windows[index]
+
+        def norm(name: str) -> Norm:
+            return Norm(parts.tensor(f"{prefix}.{name}.weight"), config.norm_eps)
+
+        def head_norm(name: str) -> Norm:
+            """Rotation is linear, so scaled RoPE's magnitude can ride on the gain."""
+            return Norm(norm(f"self_attn.{name}").gain * config.rotary.magnitude, config.norm_eps)
+
+        self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
+        self.queries = parts.linear(f"{prefix}.self_attn.q_proj")
+        self.keys_and_values = parts.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj")
+        self.attention = GroupedAttention(
+            head_norm("q_norm"),
+            head_norm("k_norm"),
+            frequencies,
+            sliding_window,
+            causal=sliding_window is not None and config.sliding_causal,
+        )
+        self.output = parts.linear(f"{prefix}.self_attn.o_proj")
+        self.gate_and_up = parts.linear(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
+        self.down = parts.linear(f"{prefix}.mlp.down_proj")
+
+
+class DenseModel(Model):
+    """A ring row holds a position's keys, head by head, and then its values."""
+
+    def __init__(self, config: DenseConfig, parts: Parts) -> None:
+        super().__init__(parts, HEAD, "fc", Norm(parts.tensor("hidden_norm.weight"), config.norm_eps))
+        self._config, self._embedding = config, parts.table(EMBEDDING)
+        frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=parts.device)
+        self.layers = [_Layer(index, config, parts, frequencies) for index in range(config.stages)]
+        self._final_norm = Norm(parts.tensor("norm.weight"), config.norm_eps)
+        self.picker = _picker(config, parts)
+
+    def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
+        x = self.main_x(taps)
+        for layer, layer_ring in zip(self.layers, ring, strict=True):
+            self._ops.store_keys_and_values(
+                layer.keys_and_values(x), layer.attention, layer_ring, slots, positions
+            )
+
+    def run_block(
+        self,
+        ring: Tensor,
+        context: Context,
+        anchors: Tensor,
+        last_position: Tensor,
+        depth: int,
+        n_out: int,
+        observe: Observer = unobserved,
+    ) -> tuple[Tensor, Tensor]:
+        config, ops = self._config, self._ops
+        norms = [*(layer.attention_norm for layer in self.layers), self._final_norm]
+        residual, x, positions = ops.embed_block(
+            anchors,
+            context.lasts,
+            last_position,
+            self._embedding,
+            config.noise_token,
+            depth,
+            norms[0],
+            self._dtype,
+        )
+        for index, (layer, layer_ring) in enumerate(zip(self.layers, ring, strict=True)):
+            heads = ops.attend_grouped(
+                layer.queries(x), layer.keys_and_values(x), layer.attention, layer_ring, context, positions
+            )
+            attended = layer.output(heads)
+            residual, x = ops.add_and_norm(residual, attended, None, layer.mlp_norm)
+            inner, scales = ops.swiglu(layer.gate_and_up(x), self._dtype)
+            output = layer.down(inner)
+            residual, x = ops.add_and_norm(residual, output, scales, norms[index + 1])
+            if observe is not unobserved:
+                observe(f"stage{index}.attn_out", attended)
+                observe(f"stage{index}.ffn_out", output * scales[:, None])
+        first = config.first_draft_row
+        normed = x.unflatten(0, (-1, depth))[:, first : first + n_out].flatten(0, 1).contiguous()
+        return normed, normed
+
+
+def _picker(config: DenseConfig, parts: Parts) -> Picker:
+    kind = config.markov_kind
+    if kind == "vanilla":
+        return FusedPicker(parts, confidence_head=config.confidence_head)
+
+    def affine(name: str) -> Affine:
+        return Affine(parts.linear(name), parts.tensor(f"{name}.bias"))
+
+    markov = None
+    if kind != "none":
+        embedding, projection = parts.table(MARKOV_EMBEDDING), parts.linear(MARKOV_PROJECTION)
+        markov = StatefulMarkov(kind, embedding, affine(MARKOV_MIXERS[kind]), projection)
+    confidence = affine(CONFIDENCE) if config.confidence_head else None
+    return StepwisePicker(markov, confidence, config.confidence_reads_markov, parts.target_ids())

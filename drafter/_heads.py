@@ -1,0 +1,142 @@
+"""From a block's base logits to its drafts, confidences and margins.
+
+Shapes: base is fp32 [B * n_out, draft vocabulary], hidden is [B * n_out, H], and anchors are [B].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..fused._types import Drafts
+from ._parts import Parts, Product
+
+Chooser = Callable[[int, Tensor], Tensor]  # from a block row and its bias to that row's tokens [B]
+
+
+class Picker(Protocol):
+    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+        """Fills `out` greedily. Ties go to the lowest id, and a non-finite logit gives a NaN margin."""
+
+    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
+        """Fills in confidences and margins along the tokens that `choose` gives. The ids are the caller's."""
+
+
+def biased(base: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
+    return (base.to(dtype) + bias.to(dtype)).float()
+
+
+def _confide_in_margins(out: Drafts) -> None:
+    """Without a confidence head: the best token's lead over the second, in a softmax of the two."""
+    torch.tanh(out.margins * 0.5, out=out.confidences)
+
+
+class FusedPicker:
+    """The vanilla Markov head, whose bias depends on the token before alone. One op picks a whole block."""
+
+    def __init__(self, parts: Parts, *, confidence_head: bool = True) -> None:
+        self._head, self._bias = parts.markov_head(), parts.markov_bias()
+        self._confidence_head = confidence_head
+
+    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+        self._head(base, hidden, anchors, out)
+        if not self._confidence_head:
+            _confide_in_margins(out)
+
+    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
+        tokens = [anchors]
+        for row in range(out.ids.shape[1]):
+            tokens.append(choose(row, self._bias(tokens[-1])))
+        # With every row's predecessor known, one greedy position over all rows gives confidences and margins.
+        rows = Drafts(*(field.view(-1, 1) for field in out))
+        self.pick(base, hidden, torch.stack(tokens[:-1], 1).flatten(), rows)
+
+
+class Affine(NamedTuple):
+    product: Product
+    bias: Tensor
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.product(torch.cat(inputs, 1)) + self.bias
+
+
+@dataclass(frozen=True)
+class StatefulMarkov:
+    """A Markov head whose bias depends on the row's hidden state too."""
+
+    kind: Literal["gated", "rnn"]
+    embedding: Tensor  # [V, rank]
+    mixer: Affine
+    projection: Product
+
+    def step(self, tokens: Tensor, hidden: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """One row's bias, and the state for the next. A block starts with none."""
+        dtype = hidden.dtype
+        embedded = self.embedding[tokens].to(dtype)
+        if self.kind == "gated":
+            return self.projection((_sigmoid(self.mixer(hidden, embedded)) * embedded).to(dtype)), None
+        state = torch.zeros_like(embedded) if state is None else state
+        gate, update, output = self.mixer(state, embedded, hidden).chunk(3, 1)
+        kept = _sigmoid(gate)
+        return self.projection(output.tanh().to(dtype)), (kept * state + (1 - kept) * update.tanh()).to(dtype)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """On a CPU, torch's own gives a vector's tail other bits than its body, so a row's would vary."""
+    return 0.5 + 0.5 * (0.5 * x).tanh()
+
+
+@dataclass(frozen=True)
+class StepwisePicker:
+    """The gated and rnn Markov heads, or none. Sums run on the back end, and torch does only what is exact or
+    elementwise, so a row's bits don't depend on its batch."""
+
+    markov: StatefulMarkov | None
+    confidence: Affine | None
+    confidence_reads_markov: bool
+    target_ids: Tensor | None
+
+    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+        blocks = base.unflatten(0, out.ids.shape)
+        if self.markov is None:  # no row waits for another
+            logits = blocks.to(hidden.dtype).float()
+            out.ids.copy_(self._best(logits))
+            self._score(logits, [hidden], out)
+            return
+
+        def choose(row: int, bias: Tensor) -> Tensor:
+            out.ids[:, row] = tokens = self._best(biased(blocks[:, row], bias, hidden.dtype))
+            return tokens
+
+        self.follow(base, hidden, anchors, out, choose)
+
+    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
+        blocks, states = base.unflatten(0, out.ids.shape), hidden.unflatten(0, out.ids.shape)
+        tokens, biases, state = [anchors], [], None
+        for row in range(blocks.shape[1]):
+            if self.markov:
+                bias, state = self.markov.step(tokens[-1], states[:, row], state)
+            else:
+                bias = base.new_zeros(len(anchors), base.shape[1])
+            biases.append(bias)
+            tokens.append(choose(row, bias))
+        features = [hidden]
+        if self.markov and self.confidence_reads_markov:
+            features.append(self.markov.embedding[torch.stack(tokens[:-1], 1).flatten()].to(hidden.dtype))
+        self._score(biased(blocks, torch.stack(biases, 1), hidden.dtype), features, out)
+
+    def _best(self, logits: Tensor) -> Tensor:
+        picks = logits.argmax(-1)
+        return picks if self.target_ids is None else self.target_ids[picks]
+
+    def _score(self, logits: Tensor, features: list[Tensor], out: Drafts) -> None:
+        best, picks = logits.max(2, keepdim=True)
+        runner_up = logits.scatter(2, picks, -torch.inf).amax(2)
+        finite = (best[..., 0] - logits.amin(2)).isfinite()
+        out.margins.copy_(torch.where(finite, best[..., 0] - runner_up, torch.nan))
+        if self.confidence:
+            out.confidences.copy_(_sigmoid(self.confidence(*features)).view_as(out.confidences))
+        else:
+            _confide_in_margins(out)

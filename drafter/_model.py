@@ -1,0 +1,110 @@
+"""What the families' models share. A model is the maths alone: it knows no graphs, sockets or back ends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..fused._types import Context, Drafts, Draw, Norm, SamplingControls
+from ._heads import Picker, biased
+from ._parts import Parts, Product
+
+Observer = Callable[[str, Tensor], None]
+
+
+def unobserved(name: str, value: Tensor) -> None:
+    pass
+
+
+class Model(ABC):
+    """Turns taps into context rows, and a context and an anchor into drafts.
+
+    The ring is [stages, slots, window, ring width]. It is an argument: the model holds no state.
+    """
+
+    picker: Picker
+
+    def __init__(self, parts: Parts, head: str, tap_projection: str, tap_norm: Norm) -> None:
+        self._ops, self._dtype, self._target_ids = parts.ops, parts.dtype, parts.target_ids()
+        self.head: Product = parts.linear(
+            head
+        )  # first: repacking briefly holds it twice, and it is the largest
+        self._tap_projection, self._tap_norm = parts.linear(tap_projection, wide_sums=True), tap_norm
+
+    def main_x(self, taps: Tensor) -> Tensor:
+        projected = self._tap_projection(self._ops.prescale_taps(taps))
+        return self._ops.rms_norm(projected, self._tap_norm, self._dtype)
+
+    @abstractmethod
+    def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None: ...
+
+    @abstractmethod
+    def run_block(
+        self,
+        ring: Tensor,
+        context: Context,
+        anchors: Tensor,
+        last_position: Tensor,
+        depth: int,
+        n_out: int,
+        observe: Observer = unobserved,
+    ) -> tuple[Tensor, Tensor]:
+        """For each block's first n_out drafting rows: what the picker reads, and what the head reads."""
+
+    def draft(
+        self,
+        ring: Tensor,
+        context: Context,
+        anchors: Tensor,
+        last_position: Tensor,
+        depth: int,
+        out: Drafts,
+        observe: Observer | None = None,
+    ) -> None:
+        n_out, observe = out.ids.shape[1], observe or unobserved
+        hidden, normed = self.run_block(ring, context, anchors, last_position, depth, n_out, observe)
+        base = self.head(normed)
+        observe("head_hidden", hidden)
+        observe("base_logits", base)
+        self.picker.pick(base, hidden, anchors, out)
+
+    def sample(
+        self,
+        ring: Tensor,
+        context: Context,
+        anchors: Tensor,
+        last_position: Tensor,
+        depth: int,
+        out: Drafts,
+        controls: SamplingControls,
+        candidates: tuple[Tensor, Tensor],
+    ) -> None:
+        """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
+        hidden, normed = self.run_block(ring, context, anchors, last_position, depth, out.ids.shape[1])
+        base, draws = self.head(normed), list[Draw]()
+        blocks = base.unflatten(0, out.ids.shape)
+
+        def draw(row: int, bias: Tensor) -> Tensor:
+            draws.append(
+                self._ops.sample_draft(
+                    blocks, bias, row, controls, context.lasts, self._target_ids, self._dtype
+                )
+            )
+            return draws[-1].picks
+
+        self.picker.follow(base, hidden, anchors, out, draw)
+        for field, per_row in zip((out.ids, *candidates), zip(*draws, strict=True), strict=True):
+            torch.stack(per_row, 1, out=field)
+
+    def biased_logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        """The logits [B * n_out, N] that `ids` were picked from. A step never writes them out."""
+        biases = []
+
+        def note(row: int, bias: Tensor) -> Tensor:
+            biases.append(bias)
+            return ids[:, row]
+
+        unused = Drafts(ids.new_empty(ids.shape), base.new_empty(ids.shape), base.new_empty(ids.shape))
+        self.picker.follow(base, hidden, anchors, unused, note)
+        return biased(base, torch.stack(biases, 1).flatten(0, 1), self._dtype)
