@@ -89,7 +89,7 @@ class ServerInfo:
     hidden_size: int
     vocab_size: int
     tap_layers: tuple[int, ...]
-    target_layers: int
+    target_layers: int | None
     block_size: int
     window: int
     max_model_len: int
@@ -102,8 +102,14 @@ class ServerInfo:
     limits: Limits
     idle_timeout: float
     features: tuple[str, ...] = ()
+    first_draft_row: int = 0
+    """1 where the anchor's own row predicts nothing, so that a block has one draft fewer than its depth."""
+    window_is_limit: bool = False
+    """Whether the drafter would use older rows too. A request that outgrows the window is then `partial`."""
     calibration: tuple[float, ...] | None = None
     """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
+    calibration_biases: tuple[float, ...] | None = None
+    """What it then adds to each confidence's logit."""
 
     @cached_property
     def tap_width(self) -> int:

@@ -19,7 +19,7 @@ _FAILED = Status.FAILED
 _LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
 _SUM_TOLERANCE = 1e-4
 _TEXTS = ("family", "identity", "device", "dtype", "kv_format", "backend")
-_SIZES = ("hidden_size", "vocab_size", "target_layers", "block_size", "window", "max_model_len", "slots")
+_SIZES = ("hidden_size", "vocab_size", "block_size", "window", "max_model_len", "slots")
 
 
 def read_status(reply: Any) -> Status:
@@ -37,10 +37,14 @@ def read_detail(reply: dict[str, Any]) -> str:
 def read_info(info: Any) -> ServerInfo:
     if type(info) is not dict or type(info.get("limits")) is not dict:
         raise ValueError("the handshake has no info or no limits")
+    info = {"first_draft_row": 0, "window_is_limit": False} | info
     checks = {
         **{name: type(info.get(name)) is str for name in _TEXTS},
         **{name: type(info.get(name)) is int and info[name] > 0 for name in _SIZES},
         "target": type(info.get("target")) in (str, type(None)),
+        "target_layers": info.get("target_layers") is None or _all_within([info["target_layers"]], int, 1, inf),
+        "first_draft_row": _all_within([info.get("first_draft_row")], int, 0, inf) and info["first_draft_row"] < 2,
+        "window_is_limit": type(info.get("window_is_limit")) is bool,
         "tap_layers": _all_within(info.get("tap_layers"), int, 0, inf) and bool(info["tap_layers"]),
         "depths": _all_within(info.get("depths"), int, 1, inf),
         "idle_timeout": type(info.get("idle_timeout")) in (int, float) and info["idle_timeout"] > 0,
@@ -48,6 +52,8 @@ def read_info(info: Any) -> ServerInfo:
         and all(type(name) is str for name in info["features"]),
         "calibration": info.get("calibration") is None
         or _all_within(info["calibration"], float, _LEAST_CHANCE, 1e300),
+        "calibration_biases": info.get("calibration_biases") is None
+        or _all_within(info["calibration_biases"], float, -1e300, 1e300),
     }
     if wrong := [name for name, passed in checks.items() if not passed]:
         raise ValueError(f"the handshake has no valid {', '.join(wrong)}")

@@ -1,8 +1,9 @@
-"""A calibration file: one temperature for each draft position, tied to a drafter. See docs/report.md."""
+"""A calibration file: a temperature and a bias for each draft position, tied to one drafter."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from math import exp
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..client._keys import PathLike
 
 VERSION = 1
 LEAST_TEMPERATURE, MOST_TEMPERATURE = 0.05, 20.0
+MOST_BIAS = 10.0
 _MOST_BYTES = 1 << 20  # so that a log given by mistake is not read whole
 
 
@@ -17,6 +19,7 @@ _MOST_BYTES = 1 << 20  # so that a log given by mistake is not read whole
 class Calibration:
     drafter: str  # its identity
     temperatures: tuple[float, ...]
+    biases: tuple[float, ...]  # as many
 
     def check_drafter(self, identity: str) -> None:
         if identity != self.drafter:
@@ -26,13 +29,7 @@ class Calibration:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": VERSION, "drafter": self.drafter, "temperatures": list(self.temperatures)}
-
-
-def are_temperatures(values: Any) -> bool:
-    return type(values) is list and all(
-        type(value) in (int, float) and LEAST_TEMPERATURE <= value <= MOST_TEMPERATURE for value in values
-    )
+        return {"format_version": VERSION, **asdict(self)}
 
 
 def read_calibration(path: PathLike) -> Calibration:
@@ -51,15 +48,23 @@ def read_calibration(path: PathLike) -> Calibration:
     drafter, temperatures = content.get("drafter"), content.get("temperatures")
     if type(drafter) is not str or not drafter.strip():
         raise ValueError(f"{path} does not give its drafter's identity as `drafter`")
-    if not temperatures or not are_temperatures(temperatures):
+    if not _all_within(temperatures, LEAST_TEMPERATURE, MOST_TEMPERATURE):
         raise ValueError(
             f"{path}: `temperatures` must list numbers from {LEAST_TEMPERATURE:g} to {MOST_TEMPERATURE:g}"
         )
-    return Calibration(drafter.strip().lower(), tuple(map(float, temperatures)))
+    biases = content.get("biases")
+    if not _all_within(biases, -MOST_BIAS, MOST_BIAS) or len(biases) != len(temperatures):
+        raise ValueError(f"{path}: `biases` must list a number within ±{MOST_BIAS:g} for each temperature")
+    return Calibration(drafter.strip().lower(), tuple(map(float, temperatures)), tuple(map(float, biases)))
 
 
-def calibrate(confidences: list[float], temperatures: Sequence[float]) -> None:
-    """Divides each confidence's logit by its position's temperature, in place. Later positions stay."""
-    for index, (chance, temperature) in enumerate(zip(confidences, temperatures, strict=False)):
-        yes, no = chance ** (1 / temperature), (1 - chance) ** (1 / temperature)
+def calibrate(confidences: list[float], temperatures: Sequence[float], biases: Sequence[float]) -> None:
+    """In place, each becomes sigmoid(logit / temperature + bias). As odds, 0 and 1 need no special case."""
+    for index, (chance, temperature, bias) in enumerate(zip(confidences, temperatures, biases, strict=False)):
+        yes, no = chance ** (1 / temperature) * exp(bias), (1 - chance) ** (1 / temperature)
         confidences[index] = yes / (yes + no)
+
+
+def _all_within(values: Any, least: float, most: float) -> bool:
+    is_filled_list = type(values) is list and len(values) > 0
+    return is_filled_list and all(type(value) in (int, float) and least <= value <= most for value in values)

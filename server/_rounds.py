@@ -1,7 +1,6 @@
 """Applies step messages to the windows, with as few replays as their order allows."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
@@ -125,11 +124,11 @@ class Rounds:
     def _ask(self, member: _Member, request: Request, anchor: int) -> None:
         info, held, n_out = self._info, request.held, member.message.n_out
         depth = member.message.depth or info.block_size
-        if depth not in info.depths or (n_out and n_out > depth):
-            detail = f"the captured depths are {list(info.depths)}, and n_out cannot exceed the depth"
+        if depth not in info.depths or (n_out and n_out > depth - info.first_draft_row):
+            detail = f"the captured depths are {list(info.depths)}, and n_out cannot exceed a block's drafts"
             member.result.update(status=Status.UNSUPPORTED_DEPTH, detail=detail)
             return
-        if held.start and len(held) < info.window:
+        if held.start and (len(held) < info.window or info.window_is_limit):
             member.result["status"] = PARTIAL
         batch = self._wave.batches.get(depth)
         if batch is None:
@@ -191,13 +190,13 @@ class Rounds:
             seconds = perf_counter() - started
             self.replays.append((len(slots), seconds))
             total += seconds
-            _fill_results(batch.members, output, self._info.calibration)
+            _fill_results(batch.members, output, self._info)
             if sampling:
                 _fill_candidates(batch.members, output)
         return total
 
 
-def _fill_results(members: list[_Member], output: DraftOutput, temperatures: Sequence[float] | None) -> None:
+def _fill_results(members: list[_Member], output: DraftOutput, info: ServerInfo) -> None:
     ids, confidences, margins = output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
     for row, member in enumerate(members):
         result, count = member.result, member.message.n_out
@@ -206,8 +205,8 @@ def _fill_results(members: list[_Member], output: DraftOutput, temperatures: Seq
         if not isfinite(sum(chances) + sum(gaps)):
             result.update(status=Status.NON_FINITE, detail="the drafter's output was NaN or infinite")
             continue
-        if temperatures:
-            calibrate(chances, temperatures)
+        if info.calibration and info.calibration_biases:
+            calibrate(chances, info.calibration, info.calibration_biases)
         result["ids"], result["confidences"] = ids[row][:count], chances
         if member.message.margins:
             result["margins"] = gaps

@@ -305,7 +305,7 @@ def _describe(
     calibration = None if calibration_file is None else read_calibration(calibration_file)
     if calibration:
         calibration.check_drafter(drafter.info.identity)
-    own = {"depths", "limits", "idle_timeout", "features", "calibration"}
+    own = {"depths", "limits", "idle_timeout", "features", "calibration", "calibration_biases"}
     copied = {
         field.name: getattr(drafter.info, field.name) for field in fields(ServerInfo) if field.name not in own
     }
@@ -317,6 +317,7 @@ def _describe(
         idle_timeout=float(idle_timeout),
         features=(SAMPLING,),
         calibration=calibration.temperatures if calibration else None,
+        calibration_biases=calibration.biases if calibration else None,
     )
     if 4 * info.tap_width > min(limits.max_frame_bytes, limits.max_message_bytes - limits.max_header_bytes):
         raise ValueError(f"the limits leave no room for one row of {4 * info.tap_width} bytes")

@@ -217,7 +217,7 @@ def _announce(server: Server, monitor: Monitor | None, settings: Settings) -> No
             "no keys: whoever can reach %s can use it, and can read taps off the network", server.endpoint
         )
     if info.calibration:
-        log.info("confidences are calibrated with temperatures %s", list(info.calibration))
+        log.info("confidences are calibrated by %s", settings.calibration)
     if monitor:
         log.info("metrics at %s/metrics", monitor.url)
     summary = f"{info.family} {info.identity[:12]} on {info.device} ({info.backend}, {info.dtype})"
