@@ -1,6 +1,7 @@
 """`dspark distill`: trains a small drafter on text that its target writes."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,17 @@ import typer
 from ._options import AsJson
 
 
+class Family(StrEnum):
+    deepseek_v41 = "deepseek_v41"
+    dense = "dense"
+
+
 def command(
-    dest: Annotated[Path, typer.Argument(help="The new checkpoint folder. It is dense: quantise it next.")],
+    dest: Annotated[Path, typer.Argument(help="The new checkpoint folder, in bf16: quantise it next.")],
     target: Annotated[str, typer.Option(help="A transformers causal LM: a folder or a hub id.")],
+    family: Annotated[
+        Family, typer.Option(help="The drafter's architecture. dense is Qwen3's, in speculators' format.")
+    ] = Family.deepseek_v41,
     prompts: Annotated[
         Path | None, typer.Option(help='One {"prompt": ...} a line. Without it the target writes its own.')
     ] = None,
@@ -44,6 +53,7 @@ def command(
     except ValueError:
         raise ValueError(f"--tap-layers takes whole numbers with commas, not {tap_layers!r}") from None
     plan = Plan(
+        family=family,
         target=target,
         prompts=None if prompts is None else [prompt.text for prompt in read_prompts(prompts)],
         count=count,

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from dspark.drafter._deepseek.config import config_document
 from dspark.drafter._saving import save_checkpoint
 from dspark.tools.distillation import _pipeline, _recipe, _training
 from dspark.tools.distillation._examples import make_batch, make_example
@@ -14,6 +13,8 @@ from dspark.tools.distillation._openings import Opening, draw_opening
 from dspark.tools.distillation._writer import Writer
 from support.commands import run, run_json
 from support.targets import byte_tokenizer, greedy_reference, tiny_target
+
+FAMILIES = pytest.mark.parametrize("family", ["deepseek_v41", "dense"])
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,8 @@ def writer(target):
 
 def tiny_config(*args):
     config = _recipe.small_config(*args)
+    if config.family == "dense":
+        return replace(config, mlp_size=32, window=48, sliding_windows=(48, 48), pruned_vocab_size=200)
     sizes = {
         "head_size": 64,
         "heads": 2,
@@ -58,15 +61,16 @@ def test_batched_writing_equals_transformers_own_generation(writer):
         torch.testing.assert_close(text.states.float(), expected, rtol=1e-2, atol=1e-3)
 
 
-def test_the_student_computes_what_its_checkpoint_serves(writer, target, tmp_path):
-    config, target_ids = tiny_config(target, writer.model, (0, 2)), torch.arange(30, 230)
+@FAMILIES
+def test_the_student_computes_what_its_checkpoint_serves(family, writer, target, tmp_path):
+    config, target_ids = tiny_config(family, target, writer.model, (0, 2)), torch.arange(30, 230)
     [text] = writer.write([list(range(40, 50))], 12, tap_layers=(0, 2))
     example = make_example(text, writer.model.lm_head.weight.detach()[target_ids], config.window)
     student = _recipe.new_student(config, writer.model, target_ids, [example], seed=0)
     with torch.no_grad():
         for parameter in student.parameters.values():
             parameter += 0.05 * torch.randn_like(parameter)  # many start at zero, which would hide them
-    save_checkpoint(tmp_path, student.export(), {"config.json": config_document(config)})
+    save_checkpoint(tmp_path, student.export(), {"config.json": _recipe.config_document(config)})
     drafter = Drafter.load(tmp_path, kv_format="none")
     drafter.insert([0] * 21, range(21), example.taps.flatten(1))
 
@@ -80,12 +84,15 @@ def test_the_student_computes_what_its_checkpoint_serves(writer, target, tmp_pat
     torch.testing.assert_close(confidence.sigmoid(), served["confidences"], atol=0.01, rtol=0)
 
 
-def test_a_drafter_learns_its_corpus_and_the_corpus_is_reused(target, tmp_path, quick, monkeypatch):
+@FAMILIES
+def test_a_drafter_learns_its_corpus_and_the_corpus_is_reused(family, target, tmp_path, quick, monkeypatch):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("\n".join(json.dumps({"prompt": text}) for text in ("first", "another one")))
     options = ["--target", target, "--prompts", prompts, "--corpus", tmp_path / "corpus", *quick]
+    options += ["--family", family]
     assert run_json("distill", tmp_path / "a", *options, "--steps", 70)["training_accepted"] > 1.5
-    assert Drafter.load(tmp_path / "a").info.target == target
+    info = Drafter.load(tmp_path / "a").info
+    assert (info.family, info.target) == (family, target)
 
     monkeypatch.setattr(Writer, "write", None)
     assert run_json("distill", tmp_path / "b", *options, "--steps", 1)["answer_tokens"] == 22

@@ -72,20 +72,37 @@ def write_shard(path: Path, writer: Writer, prompts: Sequence[str], settings: Co
 
 
 def read_shard(path: Path, settings: CorpusSettings) -> list[Written]:
+    made_with, texts = _read(path)
+    if made_with != settings:
+        raise ValueError(f"{path} was made with other settings ({made_with}); use another corpus folder")
+    return texts
+
+
+def read_corpus(folder: Path) -> tuple[CorpusSettings, list[Written]]:
+    """Every text of a corpus, whatever its settings."""
+    paths = sorted(folder.glob("shard-*.safetensors"))
+    if not paths:
+        raise ValueError(f"{folder} is not a corpus of `dspark distill`: it has no shard-*.safetensors")
+    settings, texts = _read(paths[0])
+    return settings, texts + [text for path in paths[1:] for text in read_shard(path, settings)]
+
+
+def _read(path: Path) -> tuple[CorpusSettings, list[Written]]:
     """The states are mapped from the file, so a corpus may be larger than memory."""
     try:
         with safe_open(path, "pt") as file:
-            if file.metadata() != settings.metadata():
-                raise ValueError(
-                    f"{path} was made with other settings ({file.metadata()}); use another corpus folder"
-                )
+            metadata = file.metadata() or {}
+            if (version := metadata["format_version"]) != _FORMAT_VERSION:
+                raise ValueError(f"{path} has format version {version}; this release reads {_FORMAT_VERSION}")
+            fields = json.loads(metadata["settings"])
+            settings = CorpusSettings(**fields | {"tap_layers": tuple(fields["tap_layers"])})
             tokens, states, lengths, prompt_lengths = map(
                 file.get_tensor, ("tokens", "states", "lengths", "prompt_lengths")
             )
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error}); delete it to have it written again") from None
     ends = list(accumulate(lengths.tolist()))
-    return [
+    return settings, [
         Written(tokens[start:end], int(prompt_lengths[index]), states[start - index : end - index - 1])
         for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
     ]

@@ -10,13 +10,13 @@ from typing import Any
 
 from ...drafter._arguments import activation_dtype, usable_device, whole_numbers
 from ...drafter._borrowing import Lender
-from ...drafter._deepseek.config import config_document
+from ...drafter._families import layout_of
 from ...drafter._folders import ModelFolder
 from ...drafter._saving import require_vacant, save_checkpoint
 from .._progress import progress_bar
 from ._corpus import PROMPTS_PER_SHARD, CorpusSettings, invent_prompts, read_shard, write_shard
 from ._examples import make_example, tokens_by_frequency
-from ._recipe import default_tap_layers, new_student, small_config
+from ._recipe import config_document, default_tap_layers, new_student, small_config
 from ._training import accepted_per_anchor, train
 from ._writer import Writer, Written
 
@@ -26,6 +26,7 @@ _HELD_OUT_EVERY = 50
 
 @dataclass(frozen=True)
 class Plan:
+    family: str
     target: str
     prompts: list[str] | None  # None has the target write them
     count: int | None
@@ -49,10 +50,9 @@ def distil(plan: Plan, dest: Path) -> dict[str, Any]:
     writer = Writer(target, str(device), activation_dtype(plan.dtype, device))
     layers = writer.model.config.num_hidden_layers
     taps = tuple(whole_numbers("--tap-layers", plan.tap_layers or default_tap_layers(layers), 0, layers - 1))
-    config = small_config(target, writer.model, taps)
-    assert config.compact
+    config = small_config(plan.family, target, writer.model, taps)
     # The drafter will need it: fail now, not after hours.
-    Lender(ModelFolder(target), config.vocab_size).embedding(config.compact.embedding_tensor)
+    Lender(ModelFolder(target), config.vocab_size).embedding(layout_of(config).target_embedding)
 
     texts = _gather_texts(plan, writer, CorpusSettings(target, taps, plan.new_tokens, plan.seed))
     frequent = tokens_by_frequency(texts, config.vocab_size)[: config.draft_vocab_size]

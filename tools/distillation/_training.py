@@ -82,7 +82,7 @@ def _optimisers(student: Student) -> list[torch.optim.Optimizer]:
     """Muon for the hidden matrices, where it needs far fewer steps than Adam, and Adam for the rest."""
     matrices, tables, rest = [], [], []
     for name, parameter in student.parameters.items():
-        if name.endswith(("embed.weight", "head.weight")):
+        if name in student.tables:
             tables.append(parameter)
         elif parameter.ndim == 2 and not name.endswith(("_fn", "gate.weight", "head.proj.weight")):
             matrices.append(parameter)
