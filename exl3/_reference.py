@@ -19,7 +19,7 @@ class ReferenceBackend:
     """Plain torch on any device. Weights stay packed, and each call decodes them a chunk at a time.
 
     With float32 nothing is rounded. With a 16-bit dtype, EXL3 inputs, the SwiGLU product and routing
-    weights are rounded to fp16, and both sides of an FP8 or dense product to the dtype. Sums are
+    weights are rounded to fp16, and both sides of any other product to the dtype. Sums are
     always fp32. Gradients reach dense weights, which are shared rather than copied.
 
     The expert bank reads its ids on the host, so this back end can't be captured in a graph.
@@ -97,8 +97,12 @@ def _multiply_chunk(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def _as_fp16(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """fp32, after the rounding to fp16 that 16-bit serving applies."""
-    return x.float() if dtype == torch.float32 else x.half().float()
+    """fp32, after the rounding to fp16 that 16-bit serving applies. Like the kernels, it never overflows."""
+    x = x.float()
+    if dtype == torch.float32:
+        return x
+    scale = (x.detach().frexp().exponent - 15).clamp(min=0).exp2()
+    return (x / scale).half().float() * scale
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:

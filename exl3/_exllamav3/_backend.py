@@ -75,7 +75,7 @@ class Exllamav3Backend:
         if self._dtype == torch.float32:
             return "float32 activations"
         if not all(isinstance(matrix, Exl3Matrix) for matrix in matrices):
-            return "FP8 and dense matrices"
+            return "FP4, FP8 and dense matrices"
         return None
 
     def _expert_objection(self, expert: Expert, first: Expert) -> str | None:

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from .._interface import Expert, ExpertBank, Linear
-from .._matrices import Exl3Matrix, Matrix
+from .._matrices import Exl3Matrix, Fp4Matrix, Matrix
 from ._exl3_linear import Exl3Products
 from ._experts import Bank
 from ._inputs import check_input, common_width
@@ -18,7 +18,7 @@ from ._table import Placed, format_of, supported
 
 
 class TritonBackend:
-    """Sums are always fp32. With bfloat16, EXL3 products and experts take scaled fp16 inputs, and bf16 and
+    """Sums are always fp32. With bfloat16, EXL3, FP4 and all experts take scaled fp16 inputs, and bf16 and
     FP8 linears bf16 ones. With float32, every input keeps at least 22 bits."""
 
     name = "triton"
@@ -61,7 +61,9 @@ class _Linear:
         by_kernel: dict[int | None, list[Placed]] = defaultdict(list)
         for index, matrix in enumerate(map(supported, matrices)):
             placed = Placed(matrix, index * width if grouped else 0, self._out_features)
-            by_kernel[None if isinstance(matrix, Exl3Matrix) else format_of(matrix)].append(placed)
+            by_kernel[None if isinstance(matrix, Exl3Matrix | Fp4Matrix) else format_of(matrix)].append(
+                placed
+            )
             self._out_features += matrix.out_features
         self._products = [
             (Exl3Products if plain_format is None else PlainProducts)(group, device, dtype)

@@ -1,5 +1,7 @@
 """Checks, on the user's own card, the code that the interpreter can't run."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -8,10 +10,12 @@ from torch import Tensor
 from .._dequantize import dequantize
 from .._format import CODEBOOKS, codebook_values, decode_inner
 from .._launch import launch_triton
-from .._matrices import Fp8Matrix
+from .._matrices import Fp4Matrix, Fp8Matrix
 from ._codebooks import INLINE_PTX, decode_e4m3, decode_e8m0, decode_states
-from ._product import LAUNCH_OPTIONS
-from ._trellis import decode_runs, load_runs, repack_trellis, to_operand_order
+from ._minifloats import repack_minifloats
+from ._product import LAUNCH_OPTIONS, decode_block, load_block
+from ._table import format_of, format_of_rate
+from ._trellis import repack_trellis, to_operand_order
 
 _RATES = (2, 5, 6)  # those of the published drafter
 
@@ -20,7 +24,7 @@ def check_decoders(device: torch.device | str) -> list[str]:
     """Names the decoders that differ from the reference, which an empty list says none does.
 
     It covers all 65,536 states of each codebook, through the inline PTX and through its plain twin; every
-    FP8 code at every scale; and the cutting of states from a repacked trellis.
+    FP8 code at every scale; and the cutting of weights from a repacked trellis, FP4 and FP8 matrix.
     """
     device = torch.device(device)
     with torch.cuda.device_of(torch.empty(0, device=device)):
@@ -31,17 +35,32 @@ def check_decoders(device: torch.device | str) -> list[str]:
         }
         agrees["FP8"] = _fp8_agrees(device)
         agrees |= {f"trellis at {bits} bits": trellis_agrees(bits, device) for bits in _RATES}
+        agrees |= {f"FP{bits} experts": _minifloats_agree(bits, device) for bits in (4, 8)}
     return [name for name, agreed in agrees.items() if not agreed]
 
 
 def trellis_agrees(bits: float, device: torch.device) -> bool:
     shape, generator = (8, 8, round(16 * bits)), torch.Generator().manual_seed(0)
     trellis = torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, generator=generator)
-    expected = decode_inner(trellis, "mul1").T.contiguous().to(device)
-    wrong = torch.empty(1, dtype=torch.int32, device=device)
-    constants = {"CODEBOOK": CODEBOOKS.index("mul1"), "WORDS": round(2 * bits)}
-    packed = repack_trellis(trellis, device)
-    launch_triton(_count_wrong_weights, (1,), packed, expected, wrong, **constants, **LAUNCH_OPTIONS)
+    expected = decode_inner(trellis, "mul1").T
+    return _block_agrees(repack_trellis(trellis, device), expected, format_of_rate("mul1", bits))
+
+
+def _minifloats_agree(bits: int, device: torch.device) -> bool:
+    """Random codes, with scales over the whole range that is exact."""
+    draw = partial(torch.randint, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    codes, scale = draw(0, 256, (128, 16 * bits)), draw(100, 123, (128 if bits == 4 else 4, 4))
+    scale[0, :2] = torch.tensor([100, 122])
+    is_nan = codes & 0x7F == 0x7F
+    matrix = Fp4Matrix(codes, scale) if bits == 4 else Fp8Matrix(codes.masked_fill(is_nan, 1), scale, 32)
+    packed, exponent = repack_minifloats(matrix, device)
+    return _block_agrees(packed, dequantize(matrix) * 2.0**-exponent, format_of(matrix))
+
+
+def _block_agrees(packed: Tensor, expected: Tensor, kind: int) -> bool:
+    wrong = torch.empty(1, dtype=torch.int32, device=packed.device)
+    expected = expected.contiguous().to(packed.device)
+    launch_triton(_count_wrong_weights, (1,), packed, expected, wrong, KIND=kind, **LAUNCH_OPTIONS)
     return int(wrong) == 0
 
 
@@ -77,8 +96,8 @@ def _decode_every_fp8(values: tl.tensor) -> None:
 
 @triton.jit
 def _count_wrong_weights(
-    trellis: tl.tensor, expected: tl.tensor, wrong: tl.tensor, CODEBOOK: tl.constexpr, WORDS: tl.constexpr
+    packed: tl.tensor, expected: tl.tensor, wrong: tl.tensor, KIND: tl.constexpr
 ) -> None:
-    decoded = decode_runs(load_runs(trellis.to(tl.pointer_type(tl.uint32)), WORDS), CODEBOOK, WORDS)
+    decoded = decode_block(load_block(packed.to(tl.pointer_type(tl.uint32)), KIND), KIND)
     weights = tl.load(expected + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :])
     tl.store(wrong, tl.sum((decoded != to_operand_order(weights)).to(tl.int32)))

@@ -1,4 +1,4 @@
-"""Any number of EXL3 matrices in two launches: transform the input, then multiply and transform back."""
+"""Any number of EXL3 or FP4 matrices in two launches: transform the input; multiply and transform back."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _FEWEST_STEPS = 4  # blocks of inputs for a program, below which its start and f
 
 class Exl3Products:
     def __init__(self, placed: Sequence[Placed], device: torch.device, dtype: torch.dtype) -> None:
-        self._table = Table(placed, device)
+        self._table = Table(placed, device, fit_fp16=True)
         self._parts = 2 if dtype == torch.float32 else 1
         self._in_features = placed[0].matrix.in_features
         self._in_blocks = blocks(self._in_features)

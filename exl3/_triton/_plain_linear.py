@@ -129,7 +129,7 @@ def _add_fp8(
     inputs, which share a scale, of each of 4 outputs."""
     x, x_stride, count, in_features = source
     pieces = tl.cdiv(in_features, 128) * 2  # of 32 outputs by 64 inputs
-    matrix = weights_of(entry, FP8) + first_output * pieces * 16
+    matrix = weights_of(entry, FP8).to(tl.pointer_type(tl.int32)) + first_output * pieces * 16
     scales = tl.load(entry + IN_SCALES).to(tl.pointer_type(tl.uint32)) + first_output // 32 * (pieces // 2)
     index = tl.arange(0, 2048)  # [half, warp, row, quad, 8 inputs]
     channel = index // 256 % 4 * 64 + index // 8 % 4 * 16 + index // 1024 * 8 + index % 8

@@ -9,16 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._codebooks import decode_e4m3, decode_e8m0
-from ._table import (
-    EXPONENT,
-    FORMAT,
-    FP8,
-    FP32,
-    IN_BLOCKS,
-    IN_SCALES,
-    weights_of,
-)
+from ._minifloats import decode_minifloats, load_minifloats
+from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, weights_of
 from ._transforms import power_of_two
 from ._trellis import as_operand, decode_runs, from_result_order, load_inputs, load_runs, to_operand_order
 
@@ -29,10 +21,17 @@ LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
 def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
     """The constants and options of a kernel that calls `multiply_block`."""
     options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
-    if parts == 1 and max(formats) < FP8.value:
+    # FP4 and FP8 decode too quickly to hide a late fetch, so with four tiles they trade a program for registers.
+    if parts == 1 and max(formats) < (BF16.value if tiles == 1 else FP8.value):
         # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
-        options["maxnreg"] = 128 if tiles == 1 and all(kind & 31 <= 10 for kind in formats) else 168
+        options["maxnreg"] = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168
     return options
+
+
+@triton.constexpr_function
+def _run_words(kind: int) -> int:
+    """Twice the bits per weight."""
+    return {FP4.value: 8, FP8.value: 16}.get(kind, kind & 31)
 
 
 def row_tiles(rows: int) -> int:
@@ -88,23 +87,20 @@ def _multiply(
     steps = tl.load(entry + IN_BLOCKS).to(tl.int32)
     span = (split * steps // splits, (split + 1) * steps // splits, steps)
     sums = (tl.zeros((4, 32, 8), tl.float32),) * TILES
-    if KIND < FP8:
-        sums = _add_exl3(sums, entry, block, span, source, count, KIND, PARTS)
+    if KIND < BF16:
+        sums = _add_packed(sums, entry, block, span, source, count, KIND, PARTS)
     else:
-        sums = _add_plain(sums, entry, block, span, source, count, KIND, PARTS)
+        sums = _add_dense(sums, entry, block, span, source, count, KIND, PARTS)
     partials, stride = target
     for tile in tl.static_range(TILES):
         if tile == 0 or count > 8 * tile:
             row = 8 * tile + tl.arange(0, 8)[:, None]
-            tl.store(
-                partials + row * stride + tl.arange(0, 128)[None, :],
-                from_result_order(sums[tile]),
-                row < count,
-            )
+            result = from_result_order(sums[tile])
+            tl.store(partials + row * stride + tl.arange(0, 128)[None, :], result, row < count)
 
 
 @triton.jit
-def _add_exl3(
+def _add_packed(
     sums: tl.tuple,
     entry: tl.tensor,
     block: tl.tensor,
@@ -114,29 +110,41 @@ def _add_exl3(
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tuple:
-    WORDS: tl.constexpr = KIND & 31
+    WORDS: tl.constexpr = _run_words(KIND)
+    SIZE: tl.constexpr = 256 * WORDS + 128 * (KIND >= FP8)  # of a block, with any scales
     # The next block is fetched before this one is decoded, unless both would take too many registers.
-    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 6
+    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 6 or KIND >= FP8
     start, stop, steps = span
-    trellis = weights_of(entry, KIND) + block.to(tl.int64) * steps * (256 * WORDS)
-    words = load_runs(trellis + start * (256 * WORDS), WORDS)
+    matrix = weights_of(entry, KIND) + block.to(tl.int64) * steps * SIZE
+    words = load_block(matrix + start * SIZE, KIND)
     first = _load_tile(source, start, 0, count, PARTS)
     for step in range(start, stop):
         following = tl.minimum(step + 1, stop - 1)
-        upcoming = load_runs(trellis + following * (256 * WORDS), WORDS) if EARLY else words
+        upcoming = load_block(matrix + following * SIZE, KIND) if EARLY else words
         # Always true, but ptxas can't tell, and would otherwise put the loads off until halfway through.
         if step < steps:
-            weights = decode_runs(words, KIND >> 5, WORDS)
+            weights = decode_block(words, KIND)
             total = _add_product(sums[0], weights, first)
             if not EARLY:
-                upcoming = load_runs(trellis + following * (256 * WORDS), WORDS)
+                upcoming = load_block(matrix + following * SIZE, KIND)
             sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
         words, first = upcoming, _load_tile(source, following, 0, count, PARTS)
     return sums
 
 
 @triton.jit
-def _add_plain(
+def load_block(block: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    return load_runs(block, _run_words(KIND)) if KIND < FP8 else load_minifloats(block, _run_words(KIND))
+
+
+@triton.jit
+def decode_block(words: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
+    WORDS: tl.constexpr = _run_words(KIND)
+    return decode_runs(words, KIND >> 5, WORDS) if KIND < FP8 else decode_minifloats(words, WORDS)
+
+
+@triton.jit
+def _add_dense(
     sums: tl.tuple,
     entry: tl.tensor,
     block: tl.tensor,
@@ -146,21 +154,20 @@ def _add_plain(
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tuple:
-    """Dense and FP8 experts, scaled into fp16 as their inputs are."""
+    """Dense experts, scaled into fp16 as their inputs are. `load_output` scales them back."""
     start, stop, steps = span
     exponent = tl.load(entry + EXPONENT).to(tl.int32)
+    output = block.to(tl.int64) * 128 + tl.arange(0, 128)[:, None]
     for step in range(start, stop):
-        exact = _load_plain(entry, block, step, steps, KIND) * power_of_two(-exponent)
+        offsets = (output * steps + step) * 128 + tl.arange(0, 128)[None, :]
+        exact = tl.load(weights_of(entry, KIND) + offsets).to(tl.float32) * power_of_two(-exponent)
         for _ in tl.static_range(PARTS if KIND == FP32 else 1):
             rounded = exact.to(tl.float16)
             exact -= rounded.to(tl.float32)
             weights = to_operand_order(rounded)
             total = _add_product(sums[0], weights, _load_tile(source, step, 0, count, PARTS))
             sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
-    scaled: tl.tuple = ()
-    for tile in tl.static_range(len(sums)):
-        scaled += (sums[tile] * power_of_two(exponent),)
-    return scaled
+    return sums
 
 
 @triton.jit
@@ -205,22 +212,3 @@ def _add_product(total: tl.tensor, weights: tl.tensor, inputs: tl.tuple) -> tl.t
     for part in tl.static_range(len(parts)):
         product = tl.dot(weights, as_operand(parts[len(parts) - 1 - part]), product)
     return tl.fma(product, scales[None, None, :], total)
-
-
-@triton.jit
-def _load_plain(
-    entry: tl.tensor, block: tl.tensor, step: tl.tensor, steps: tl.tensor, KIND: tl.constexpr
-) -> tl.tensor:
-    """fp32 [128 outputs, 128 inputs]."""
-    output = block.to(tl.int64) * 128 + tl.arange(0, 128)[:, None]
-    if KIND == FP8:
-        word = tl.arange(0, 32)[None, :]
-        piece = (output // 32 * steps + step) * 2 + word // 16
-        codes = decode_e4m3(tl.load(weights_of(entry, KIND) + piece * 512 + output % 32 * 16 + word % 16))
-        scales = tl.load(entry + IN_SCALES).to(tl.pointer_type(tl.uint8))
-        exponents = tl.load(scales + (output // 32 * steps + step) * 4 + tl.arange(0, 4)[None, :])
-        weights = tl.reshape(tl.reshape(codes, (128, 4, 32)) * decode_e8m0(exponents)[:, :, None], (128, 128))
-    else:
-        offsets = (output * steps + step) * 128 + tl.arange(0, 128)[None, :]
-        weights = tl.load(weights_of(entry, KIND) + offsets).to(tl.float32)
-    return weights

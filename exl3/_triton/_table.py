@@ -16,7 +16,8 @@ from torch.nn.functional import pad
 
 from .._dequantize import dequantize
 from .._format import BLOCK, CODEBOOKS, check_rate, padded
-from .._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from .._matrices import Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ._minifloats import repack_minifloats
 from ._trellis import repack_trellis
 
 
@@ -24,11 +25,11 @@ class Entry(NamedTuple):
     """A row of the table. The first four are addresses, or 0."""
 
     weights: int
-    in_scales: int  # EXL3's suh, or the block exponents of FP8
+    in_scales: int  # EXL3's suh, or the block exponents of an FP8 linear
     out_scales: int
     bias: int
     format: int
-    exponent: int  # a dense or FP8 matrix fits fp16 once it is divided by 2 ** exponent
+    exponent: int  # any but an EXL3 matrix fits fp16 once it is divided by 2 ** exponent
     in_blocks: int
     out_features: int
     in_start: int  # where its slices of the product's input and output begin
@@ -41,7 +42,7 @@ IN_BLOCKS, OUT_FEATURES, IN_START, OUT_START, BLOCK_START = map(tl.constexpr, ra
 ENTRY_SIZE = tl.constexpr(len(Entry._fields))
 
 # An EXL3 format is 32 * the codebook's index + twice the bits. The plain formats follow.
-FP8, BF16, FP16, FP32 = map(tl.constexpr, range(96, 100))
+FP8, FP4, BF16, FP16, FP32 = map(tl.constexpr, range(96, 101))
 FP8_BLOCK = tl.constexpr(32)
 _DENSE_FORMATS = {torch.bfloat16: BF16.value, torch.float16: FP16.value, torch.float32: FP32.value}
 _FP16_EXPONENT = 15  # every number below 2 ** 15 is finite in fp16
@@ -56,7 +57,10 @@ class Placed(NamedTuple):
 
 
 class Table:
-    """Owns the tensors whose addresses `entries` holds. `placed` is read a matrix at a time."""
+    """Owns the tensors whose addresses `entries` holds. `placed` is read a matrix at a time.
+
+    `fit_fp16` prepares matrices for `multiply_block`, and otherwise they are for `plain_product`.
+    """
 
     def __init__(self, placed: Iterable[Placed], device: torch.device, *, fit_fp16: bool = False) -> None:
         self._tensors: list[Tensor] = []
@@ -64,10 +68,9 @@ class Table:
         self.out_blocks = 0
         for matrix, in_start, out_start in placed:
             matrix = supported(matrix)
-            tensors = _move(matrix, device)
+            tensors, exponent = _fit_fp16(matrix, device) if fit_fp16 else (_move(matrix, device), 0)
             self._tensors += [tensor for tensor in tensors if tensor is not None]
             weights, in_scales, out_scales, bias = (0 if t is None else t.data_ptr() for t in tensors)
-            exponent = _fp16_exponent(matrix) if fit_fp16 else 0
             sizes = (blocks(matrix.in_features), matrix.out_features)
             starts = (in_start, out_start, self.out_blocks)
             self.rows.append(
@@ -82,10 +85,8 @@ class Table:
 @triton.jit
 def weights_of(entry: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     address = tl.load(entry + WEIGHTS)
-    if KIND < FP8:
+    if KIND < BF16:
         pointer = address.to(tl.pointer_type(tl.uint32))
-    elif KIND == FP8:
-        pointer = address.to(tl.pointer_type(tl.int32))
     elif KIND == BF16:
         pointer = address.to(tl.pointer_type(tl.bfloat16))
     elif KIND == FP16:
@@ -106,12 +107,18 @@ def supported(matrix: Matrix) -> Matrix:
     return matrix
 
 
+def format_of_rate(codebook: Codebook, bits: float) -> int:
+    check_rate(bits, codebook)
+    return 32 * CODEBOOKS.index(codebook) + round(2 * bits)
+
+
 def format_of(matrix: Matrix) -> int:
     if isinstance(matrix, Exl3Matrix):
-        check_rate(matrix.bits, matrix.codebook)
-        return 32 * CODEBOOKS.index(matrix.codebook) + round(2 * matrix.bits)
+        return format_of_rate(matrix.codebook, matrix.bits)
     if isinstance(matrix, Fp8Matrix):
         return FP8.value
+    if isinstance(matrix, Fp4Matrix):
+        return FP4.value
     if matrix.weight.dtype not in _DENSE_FORMATS:
         raise ValueError(f"a dense matrix must be bf16, fp16 or fp32, not {matrix.weight.dtype}")
     return _DENSE_FORMATS[matrix.weight.dtype]
@@ -127,7 +134,7 @@ def _move(matrix: Matrix, device: torch.device) -> list[Tensor | None]:
         )
         return [repack_trellis(matrix.trellis[: k // 16, : n // 16], device), suh, svh, bias]
     weights = _padded_copy(matrix.weight, (n, k), device)
-    if isinstance(matrix, DenseMatrix):
+    if not isinstance(matrix, Fp8Matrix):
         return [weights, None, None, None]
     # Pieces of 32 outputs by 64 inputs, each of which a warp reads at once.
     weights = weights.view(n // 32, 32, k // 64, 64).transpose(1, 2).contiguous()
@@ -144,11 +151,12 @@ def _padded_copy(source: Tensor, shape: tuple[int, ...], device: torch.device) -
     return copy
 
 
-def _fp16_exponent(matrix: Matrix) -> int:
-    if isinstance(matrix, Exl3Matrix) or matrix.weight.is_meta:
-        return 0
-    if isinstance(matrix, Fp8Matrix):
-        largest = 448 * 2.0 ** (int(matrix.scale.masked_fill(matrix.scale == 255, 0).max()) - 127)
-    else:
+def _fit_fp16(matrix: Matrix, device: torch.device) -> tuple[list[Tensor | None], int]:
+    if isinstance(matrix, Fp4Matrix | Fp8Matrix):
+        packed, exponent = repack_minifloats(matrix, device)
+        return [packed, None, None, None], exponent
+    exponent = 0
+    if isinstance(matrix, DenseMatrix) and not matrix.weight.is_meta:
         largest = float(matrix.weight.detach().nan_to_num(0, 0, 0).abs().max())
-    return max(math.frexp(largest)[1] - _FP16_EXPONENT, -126)
+        exponent = max(math.frexp(largest)[1] - _FP16_EXPONENT, -126)
+    return _move(matrix, device), exponent

@@ -1,12 +1,12 @@
 """What comes before and after the inner product of an EXL3 layer, on tiles of fp32 [rows, 128 channels].
 
-`entry` points at each row's matrix in the table, as [rows, 1]. Dense and FP8 matrices need no transform.
+`entry` points at each row's matrix in the table, as [rows, 1]. Other formats need no transform.
 """
 
 import triton
 import triton.language as tl
 
-from ._table import BIAS, FORMAT, FP8, IN_BLOCKS, IN_SCALES, OUT_FEATURES, OUT_SCALES
+from ._table import BIAS, EXPONENT, FORMAT, FP8, IN_BLOCKS, IN_SCALES, OUT_FEATURES, OUT_SCALES
 
 
 @triton.jit
@@ -90,6 +90,7 @@ def load_output(
     out_features = tl.load(entry + OUT_FEATURES)
     live &= block * 128 < out_features
     is_exl3 = tl.load(entry + FORMAT) < FP8
+    factor = power_of_two(tl.load(entry + EXPONENT).to(tl.int32))
     svh = _load_vector(entry, OUT_SCALES, block, live, 1.0)
     bias = _load_vector(entry, BIAS, block, live, 0.0)
     total = tl.zeros((partials.shape[0], 128), tl.float32)
@@ -99,5 +100,5 @@ def load_output(
             # Other programs of this launch may have written them, so they must not come from L1.
             source = partials + (first + offset) * split_stride + channel
             total += tl.load(source, first + offset < terms, 0.0, cache_modifier=".cg")
-    total = tl.where(is_exl3, _hadamard(total), total) * svh + bias
+    total = tl.where(is_exl3, _hadamard(total), total * factor) * svh + bias
     return tl.where(live & (block * 128 + channel < out_features), total, 0.0)

@@ -53,12 +53,20 @@ def load_runs(block: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
         words: tl.tuple = (tl.load(block + (WORDS - 1) * 256 + previous * 2 + run),)
     else:
         words = (tl.load(block + (WORDS - 2) * 256 + previous * 4 + 2 + run),)
+    return load_planes(words, block, WORDS)
+
+
+@triton.jit
+def load_planes(words: tl.tuple, block: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
+    """Appends each run's own words."""
     for plane in tl.static_range(WORDS // 2):
         pair = tl.load(block + plane * 512 + tl.arange(0, 512))
         first, second = tl.split(tl.permute(tl.reshape(pair, (128, 2, 2)), (0, 2, 1)))
         words += (first, second)
     if WORDS % 2:
-        words += (tl.load(block + (WORDS - 1) * 256 + thread * 2 + run),)
+        words += (
+            tl.load(block + (WORDS - 1) * 256 + tl.arange(0, 128)[:, None] * 2 + tl.arange(0, 2)[None, :]),
+        )
     return words
 
 
@@ -92,12 +100,23 @@ def decode_runs(words: tl.tuple, CODEBOOK: tl.constexpr, WORDS: tl.constexpr) ->
             else:
                 window = (window >> shift) | (earlier << (_window_end(i, WORDS) % 32))
         states += (window >> (_window_end(i, WORDS) - 32 - (i + 1) * WORDS // 2),)
-    for level in tl.static_range(6):
+    return runs_as_operand(decode_states(join_positions(states, 6) & 0xFFFF, CODEBOOK, INLINE_PTX))
+
+
+@triton.jit
+def join_positions(parts: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """Stacks 2 ** BITS tensors along new last axes, one for each bit of their index, the highest first."""
+    for _ in tl.static_range(BITS):
         joined: tl.tuple = ()
-        for i in tl.static_range(32 >> level):
-            joined += (tl.join(states[i], states[i + (32 >> level)]),)
-        states = joined
-    weights = decode_states(states[0] & 0xFFFF, CODEBOOK, INLINE_PTX)
+        for i in tl.static_range(len(parts) // 2):
+            joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = joined
+    return parts[0]
+
+
+@triton.jit
+def runs_as_operand(weights: tl.tensor) -> tl.tensor:
+    """[thread, run, position] to [warp, 32 outputs, 128 inputs]."""
     # [warp, (tile, quarter), quad, run, b5, b4, b3, b2, b1, b0]
     weights = tl.reshape(weights, (4, 8, 4, 2, 2, 2, 2, 2, 2, 2))
     return tl.reshape(tl.permute(weights, (0, 4, 7, 1, 3, 8, 6, 2, 5, 9)), (4, 32, 128))
@@ -124,9 +143,15 @@ def load_inputs(rows: tl.tensor, stride: tl.tensor, count: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def split_halves(pairs: tl.tensor) -> tl.tensor:
+    """uint32 [...] as fp16 [..., 2]."""
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def as_operand(pairs: tl.tensor) -> tl.tensor:
     """fp16 [warp, 128 inputs, 8 rows]."""
-    x = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+    x = split_halves(pairs)
     return tl.reshape(tl.permute(tl.reshape(x, (4, 4, 8, 4, 2, 2, 2)), (1, 0, 5, 3, 4, 6, 2)), (4, 128, 8))
 
 

@@ -84,6 +84,7 @@ def test_matrices_of_any_format_share_an_input(assert_agrees):
         replace(random_matrix("exl3", 200, 130, bits=2.5), bias=torch.randn(256).half()),
         random_matrix("fp8", 200, 33),
         random_matrix("dense", 200, 17),
+        random_matrix("fp4", 200, 131),
         random_matrix("exl3", 200, 1, bits=5, codebook="mcg"),
         random_matrix("fp8", 200, 70, block=128),
         random_matrix("fp8", 200, 9, block=8),
@@ -106,8 +107,9 @@ def test_uneven_splits_of_a_long_input(assert_agrees):
     )
 
 
-def test_inputs_beyond_fp16_keep_their_precision(assert_agrees):
-    matrix = random_matrix("exl3", 256, 128)
+@pytest.mark.parametrize("format", ["exl3", "dense"])
+def test_inputs_beyond_fp16_keep_their_precision(assert_agrees, format):
+    matrix = random_matrix(format, 256, 128)
     x = torch.randn(5, 256) * torch.tensor([1e-30, 1e-7, 1.0, 3e5, 1e30])[:, None]
     assert_agrees(lambda backend: backend.linear([matrix]), x)
 
@@ -119,7 +121,7 @@ def mixed_bank(hidden=130):
         random_expert("exl3", hidden, bits=2),
         biased._replace(up=replace(biased.up, bias=torch.randn(128).half())),
         random_expert("fp8", hidden, 70),
-        random_expert("dense", hidden, 40),
+        random_expert("fp4", hidden, 40)._replace(gate=random_matrix("dense", hidden, 40)),
         random_expert("dense", hidden, dtype=torch.float32)._replace(up=random_matrix("fp8", hidden, 128)),
     ]
     shared = random_expert("exl3", hidden, 140, bits=5, codebook="3inst")
@@ -132,19 +134,32 @@ def test_experts_of_any_format(assert_agrees):
 
 
 def test_experts_with_split_inputs(assert_agrees):
-    routed, shared = random_expert("fp8", 11 * 128, 32), random_expert("dense", 11 * 128, 11)
+    routed, shared = random_expert("dense", 11 * 128, 32), random_expert("dense", 11 * 128, 11)
+    routed = routed._replace(gate=random_matrix("fp4", 11 * 128, 32))
+    shared = shared._replace(up=random_matrix("fp8", 11 * 128, 11, block=128))
     choices = random_choices(1, 1, 1)
     assert_agrees(
         lambda backend: backend.expert_bank([routed], shared, 10.0), torch.randn(1, 11 * 128), *choices
     )
 
 
-def test_dense_experts_beyond_fp16(assert_agrees):
-    expert = random_expert("dense")
-    tiny, huge = DenseMatrix(expert.up.weight * 2.0**-40), DenseMatrix(expert.down.weight * 2.0**40)
-    expert = expert._replace(up=tiny, down=huge)
+@pytest.mark.parametrize("format", ["dense", "fp8", "fp4"])
+def test_experts_beyond_fp16(assert_agrees, format):
+    def scaled(matrix, power):
+        if format == "dense":
+            return DenseMatrix(matrix.weight * 2.0**power)
+        return replace(matrix, scale=matrix.scale + power)
+
+    expert = random_expert(format)
+    expert = expert._replace(up=scaled(expert.up, -40), down=scaled(expert.down, 40))
     choices = random_choices(2, 1, 1)
     assert_agrees(lambda backend: backend.expert_bank([expert], expert, 10.0), torch.randn(2, 128), *choices)
+
+
+def test_fp4_scales_too_small_for_fp16_vanish(assert_agrees):
+    matrix = random_matrix("fp4", 128, 128)
+    matrix.scale[:, 1] = torch.arange(128).clamp(max=matrix.scale.max())
+    assert_agrees(lambda backend: backend.linear([matrix]), torch.randn(1, 128))
 
 
 def assert_rows_stand_alone(product, expected, *inputs):
@@ -165,8 +180,9 @@ def test_a_row_gets_the_same_bits_in_any_batch(serving, device, format, width):
     assert_rows_stand_alone(serving.linear(matrices), EXACT.linear(matrices)(x), x.to(device))
 
 
-def test_a_row_gets_the_same_bits_from_experts_in_any_batch(serving, device):
-    bank = ([random_expert(bits=2) for _ in range(3)], random_expert(bits=5), 10.0)
+@pytest.mark.parametrize(("routed", "shared"), [("exl3", "exl3"), ("fp4", "fp8")])
+def test_a_row_gets_the_same_bits_from_experts_in_any_batch(serving, device, routed, shared):
+    bank = ([random_expert(routed, bits=2) for _ in range(3)], random_expert(shared, bits=5), 10.0)
     inputs = (torch.randn(35, 128).bfloat16(), *random_choices(35, 3, 2))
     expected = EXACT.expert_bank(*bank)(*inputs)
     assert_rows_stand_alone(serving.expert_bank(*bank), expected, *(tensor.to(device) for tensor in inputs))
@@ -204,7 +220,9 @@ if ON_CARD:
             ("exl3", 15360, 5120, 5),
             ("exl3", 5120, 129280, 6),
             ("fp8", 4096, 8192, 0),
+            ("fp4", 5120, 2304, 0),
             ("dense", 5120, 128, 0),
+            ("dense", 20480, 4096, 0),
         ],
     )
     def test_full_size_products_replay_from_a_graph(serving, device, format, inputs, outputs, bits, rows):

@@ -113,6 +113,7 @@ def test_calls_replay_on_new_inputs(stand_in):
     [
         (lambda backend, matrix: backend.linear([matrix], wide_sums=True), "fp32 sums"),
         (lambda backend, matrix: backend.linear([matrix, random_matrix("fp8", 128, 8)]), "FP8"),
+        (lambda backend, matrix: backend.linear([random_matrix("fp4", 128, 8)]), "FP4"),
         (lambda backend, matrix: backend.grouped_linear([matrix]), "grouped"),
         (lambda _, matrix: Exllamav3Backend("cpu", torch.float32).linear([matrix]), "float32"),
     ],
@@ -132,6 +133,7 @@ def test_other_linears_go_to_triton_and_say_so(stand_in, caplog, build, reason):
         (lambda _: random_expert(inner=256), 10, "mixed"),
         (lambda _: random_expert(inner=100), 10, "padded"),
         (lambda _: random_expert("fp8"), 10, "FP8"),
+        (lambda _: random_expert("fp4"), 10, "FP4"),
         (lambda expert: expert._replace(up=replace(expert.up, bias=expert.up.svh)), 10, "bias"),
         (lambda expert: expert, 2, "after the SiLU"),
     ],

@@ -56,7 +56,13 @@ def set_threads():
 
 def mixed_bank(backend, limit=2.0):
     """Five routed experts and a shared one, which differ in format, rate and width."""
-    names = [("k2",) * 3, ("k3.5", "k6", "mcg"), ("fp4",) * 3, ("bf16", "fp32", "fp16"), ("k2", "bf16", "fp8")]
+    names = [
+        ("k2",) * 3,
+        ("k3.5", "k6", "mcg"),
+        ("fp4",) * 3,
+        ("bf16", "fp32", "fp16"),
+        ("k2", "bf16", "fp8"),
+    ]
     routed = (make_expert(formats, HIDDEN, 150, seed) for seed, formats in enumerate(names))
     return backend.expert_bank(routed, make_expert(("k6", "k2", "fp8-128"), HIDDEN, 290, seed=9), limit)
 

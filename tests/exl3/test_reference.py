@@ -40,6 +40,11 @@ def test_the_serving_profile_rounds_inputs_alone(name, rounding):
     assert not torch.equal(SERVING.linear(matrices)(x), EXACT.linear(matrices)(x))
 
 
+def test_the_serving_profile_takes_inputs_beyond_fp16():
+    matrices, x = [make_matrix("k2", 128, 128)], make_input(2, 128) * torch.tensor([[1e5], [1e30]])
+    assert 1e-5 < relative_error(SERVING.linear(matrices)(x), EXACT.linear(matrices)(x)) < 1e-3
+
+
 def test_the_bank_is_the_weighted_sum_of_clamped_experts():
     *routed, shared = experts = [make_expert(("k2", "fp8", "bf16"), 40, 24, seed) for seed in range(4)]
     x, (ids, weights) = 3 * make_input(5, 40), make_routing(5, 3, 2)

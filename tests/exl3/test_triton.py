@@ -31,8 +31,8 @@ def launches_of(product, *inputs):
     return launches
 
 
-def bank_launches(rows, backend=META, format="exl3"):
-    bank = backend.expert_bank([random_expert(format, bits=2)] * 4, random_expert(bits=5), 10.0)
+def bank_launches(rows, backend=META, format="exl3", shared="exl3"):
+    bank = backend.expert_bank([random_expert(format, bits=2)] * 4, random_expert(shared, bits=5), 10.0)
     return launches_of(bank, rows_of(rows, 128), *random_choices(rows, 4, 3))
 
 
@@ -64,7 +64,7 @@ def test_launch_counts():
     assert len(launches_of(META.linear(pair), rows_of(5, 256))) == 2
     assert len(launches_of(META.grouped_linear([random_matrix("fp8", 128, 32)] * 8), rows_of(5, 1024))) == 1
     assert len(launches_of(META.linear([random_matrix("dense", 128, 128)]), rows_of(5, 128))) == 1
-    assert len(bank_launches(5)) == 5
+    assert len(bank_launches(5)) == len(bank_launches(5, META, "fp4", "fp8")) == 5
 
 
 def test_up_to_32_rows_take_one_pass_over_the_weights():
@@ -85,8 +85,9 @@ def test_sizes_and_row_counts_share_specialisations():
     assert [launch.name for launch in distinct_launches(launches)] == ["exl3_input", *["exl3_product"] * 2]
 
 
-def test_repacking_adds_only_a_table_row():
-    matrix = random_matrix("exl3", 256, 384, bits=2.5)
+@pytest.mark.parametrize("format", ["exl3", "fp4"])
+def test_repacking_adds_only_a_table_row(format):
+    matrix = random_matrix(format, 256, 384, bits=2.5)
     assert 0 < META.linear([matrix]).nbytes - matrix.nbytes <= 128
 
 
@@ -112,6 +113,18 @@ def test_the_expert_loop_stays_in_registers():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rows", [5, 20])
+def test_the_fp4_and_fp8_loops_stay_in_registers(rows):
+    compiled = compile_launch(bank_launches(rows, META, "fp4", "fp8")[1], 86)
+    fp8, fp4 = decoding_loops(compiled.sass, marker="HMUL2", weights=2)
+    assert (fp4.weights, fp8.weights) == (128, 128)
+    assert fp4.per_weight < 2.75
+    assert fp8.per_weight < 3.25
+    assert not [name for name in fp4.opcodes | fp8.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
+    assert compiled.local_bytes == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_formats_and_odd_sizes_compile(architecture, dtype):
@@ -122,6 +135,7 @@ def test_other_formats_and_odd_sizes_compile(architecture, dtype):
         random_matrix("exl3", 1, 1, bits=3.5),
         random_matrix("fp8", 1, 1),
         random_matrix("fp8", 256, 128),
+        random_matrix("fp4", 2, 1),
         random_matrix("dense", 256, 4096),
         random_matrix("dense", 256, 128),
         random_matrix("dense", 256, 4096, dtype=torch.float32),

@@ -1,4 +1,4 @@
-"""Finds the loop that decodes mul1 weights in a kernel's SASS. Each weight takes exactly one `IDP.4A`."""
+"""Finds the loop that decodes weights in a kernel's SASS."""
 
 import re
 from typing import NamedTuple
@@ -25,15 +25,19 @@ class _Instruction(NamedTuple):
     falls_through: bool
 
 
-def decoding_loops(sass: str) -> list[Loop]:
+def decoding_loops(sass: str, marker: str = "IDP.4A", weights: int = 1) -> list[Loop]:
     """The innermost loops that decode, in the order of the code.
+
+    Each `marker` instruction stands for so many `weights`. The default suits the mul1 codebook.
 
     A pass takes the shortest path that decodes the most weights, so work that is done only now and then,
     such as storing a finished tile, isn't counted against a kernel.
     """
     code = _parse(sass)
     spans = [(op.target, end) for end, op in enumerate(code) if op.target is not None and op.target <= end]
-    loops = {span: loop for span in spans if (loop := _best_pass(code, *span)) and loop.weights}
+    loops = {
+        span: loop for span in spans if (loop := _best_pass(code, *span, marker, weights)) and loop.weights
+    }
     return [
         loop
         for (start, end), loop in loops.items()
@@ -53,7 +57,7 @@ def _parse(sass: str) -> list[_Instruction]:
     return code
 
 
-def _best_pass(code: list[_Instruction], start: int, end: int) -> Loop | None:
+def _best_pass(code: list[_Instruction], start: int, end: int, marker: str, weights: int) -> Loop | None:
     best = {start: Loop(0, 0, frozenset())}  # by the instruction that the path has reached
     for index in range(start, end + 1):
         if index not in best:
@@ -61,7 +65,7 @@ def _best_pass(code: list[_Instruction], start: int, end: int) -> Loop | None:
         op, before = code[index], best[index]
         after = Loop(
             before.instructions + 1,
-            before.weights + op.opcode.startswith("IDP.4A"),
+            before.weights + weights * op.opcode.startswith(marker),
             before.opcodes | {op.opcode},
         )
         if index == end:
