@@ -21,7 +21,7 @@ LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
 def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
     """The constants and options of a kernel that calls `multiply_block`."""
     options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
-    # FP4 and FP8 decode too quickly to hide a late fetch, so with four tiles they trade a program for registers.
+    # FP4 and FP8 decode too quickly to hide a late fetch, so four tiles of them get more registers.
     if parts == 1 and max(formats) < (BF16.value if tiles == 1 else FP8.value):
         # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
         options["maxnreg"] = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168

@@ -9,9 +9,12 @@ from ...exl3._launch import launch_native
 from .._ops import REFERENCE_OPS
 from .._types import MixSite, Norm, Streams
 from . import _streams
+from .dense import DENSE_OPS
 
 
-def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) -> tuple[Streams, Tensor]:
+def enter_sublayer(
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+) -> tuple[Streams, Tensor]:
     (rows, copies, hidden), dtype = streams.values.shape, streams.values.dtype
     floats = (*streams[1:], output, site.fn, site.base, site.scale, norm.gain)
     mixes = copies * (2 + copies)
@@ -24,7 +27,8 @@ def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) 
     fresh = Streams(*map(torch.empty_like, streams))
     normed, scratch = output.new_empty(rows, hidden, dtype=dtype), output.new_empty(copies + 1, hidden)
     tensors = (*streams, *fresh, *(tensor.contiguous() for tensor in floats[3:]), normed, scratch)
-    settings = (rows, hidden, copies, site.sinkhorn_iterations, dtype == torch.bfloat16, site.floor, norm.eps)
+    flags = (dtype == torch.bfloat16, carry)
+    settings = (rows, hidden, copies, site.sinkhorn_iterations, *flags, site.floor, norm.eps)
     launch_native("enter_sublayer", _call, tensors, settings)
     return fresh, normed
 
@@ -33,4 +37,4 @@ def _call(tensors: tuple[Tensor, ...], settings: tuple[float, ...]) -> None:
     _streams.enter_sublayer(*(tensor.data_ptr() for tensor in tensors), *settings)
 
 
-NATIVE_OPS = replace(REFERENCE_OPS, name="native", enter_sublayer=enter_sublayer)
+NATIVE_OPS = replace(REFERENCE_OPS, name="native", enter_sublayer=enter_sublayer, **DENSE_OPS)

@@ -70,7 +70,7 @@ struct Call {
     void* normed;
     float* scratch;  // [copies + 1, hidden]: a row's new streams, then their collapse
     long long rows, hidden;
-    int copies, iterations, bf16;
+    int copies, iterations, bf16, carry;
     float floor, eps;
 };
 
@@ -79,8 +79,6 @@ void join(const Call& call, int64_t row) {
     const int64_t hidden = call.hidden, copies = call.copies;
     const T* values = static_cast<T*>(call.old.values) + row * copies * hidden;
     const float* output = call.output + row * hidden;
-    float* collapsed = call.scratch + copies * hidden;
-    std::fill_n(collapsed, hidden, 0.f);
     for (int to = 0; to < copies; ++to) {
         float* stream = call.scratch + to * hidden;
         std::fill_n(stream, hidden, 0.f);
@@ -88,10 +86,21 @@ void join(const Call& call, int64_t row) {
             const float share = call.old.combine[(row * copies + from) * copies + to];
             for (int64_t i = 0; i < hidden; ++i) stream[i] += share * widen(values[from * hidden + i]);
         }
-        const float post = call.old.post[row * copies + to], pre = call.old.pre[row * copies + to];
+        const float post = call.old.post[row * copies + to];
         T* stored = static_cast<T*>(call.fresh.values) + (row * copies + to) * hidden;
         for (int64_t i = 0; i < hidden; ++i) stored[i] = narrow<T>(post * widen(narrow<T>(output[i])) + stream[i]);
-        for (int64_t i = 0; i < hidden; ++i) collapsed[i] += pre * (stream[i] = widen(stored[i]));
+        for (int64_t i = 0; i < hidden; ++i) stream[i] = widen(stored[i]);
+    }
+}
+
+template <class T>
+void collapse(const Call& call, int64_t row) {
+    const int64_t hidden = call.hidden, copies = call.copies;
+    float* collapsed = call.scratch + copies * hidden;
+    std::fill_n(collapsed, hidden, 0.f);
+    for (int copy = 0; copy < copies; ++copy) {
+        const float pre = (call.carry ? call.old : call.fresh).pre[row * copies + copy];
+        for (int64_t i = 0; i < hidden; ++i) collapsed[i] += pre * call.scratch[copy * hidden + i];
     }
     for (int64_t i = 0; i < hidden; ++i) collapsed[i] = widen(narrow<T>(collapsed[i]));
     const float factor = inverse_rms(collapsed, hidden, call.eps);
@@ -136,6 +145,7 @@ FOR_EACH_ISA void run(const Call& call) {
     for (int64_t row = 0; row < call.rows; ++row) {
         call.bf16 ? join<Bf16>(call, row) : join<float>(call, row);
         mix(call, row);
+        call.bf16 ? collapse<Bf16>(call, row) : collapse<float>(call, row);
     }
 }
 
@@ -147,11 +157,12 @@ int address(PyObject* number, void* target) {
 
 PyObject* enter_sublayer(PyObject*, PyObject* args) {
     Call c;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&LLiipff", address, &c.old.values, address, &c.old.pre,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&LLiippff", address, &c.old.values, address, &c.old.pre,
                           address, &c.old.post, address, &c.old.combine, address, &c.fresh.values, address,
                           &c.fresh.pre, address, &c.fresh.post, address, &c.fresh.combine, address, &c.output, address,
                           &c.fn, address, &c.base, address, &c.scale, address, &c.gain, address, &c.normed, address,
-                          &c.scratch, &c.rows, &c.hidden, &c.copies, &c.iterations, &c.bf16, &c.floor, &c.eps))
+                          &c.scratch, &c.rows, &c.hidden, &c.copies, &c.iterations, &c.bf16, &c.carry, &c.floor,
+                          &c.eps))
         return nullptr;
     if (c.copies < 1 || c.copies > kMaxCopies)
         return PyErr_Format(PyExc_ValueError, "there may be 1 to %d streams, not %d", kMaxCopies, c.copies);

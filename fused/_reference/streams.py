@@ -32,33 +32,51 @@ def open_block(
     return streams, torch.zeros_like(embedded, dtype=torch.float32), positions
 
 
-def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) -> tuple[Streams, Tensor]:
-    """Joins the last sublayer's fp32 output [R, H] to the streams, and gives the next one's input."""
-    values, collapsed = _join(streams, output)
-    return Streams(values, *_mixes(values, site, norm.eps)), rms_norm(collapsed, norm, values.dtype)
+def enter_sublayer(
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+) -> tuple[Streams, Tensor]:
+    """Joins the last sublayer's fp32 output [R, H] to the streams, and gives the next one's input.
+
+    With `carry` the last site's pre collapses the streams, and without it this site's own.
+    """
+    values = _join(streams, output)
+    entered = Streams(values, *_mixes(values, site, norm.eps))
+    return entered, rms_norm(_collapse(values, streams.pre if carry else entered.pre), norm, values.dtype)
 
 
 def close_block(
-    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int
+    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int, site: MixSite | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Joins the last output, and gives each request's first n_out states before and after the norm."""
-    collapsed = _join(streams, output)[1]
-    hidden = collapsed.unflatten(0, (-1, depth))[:, :n_out].flatten(0, 1).contiguous()
+    """Joins the last output, and gives each request's first n_out states before and after the norm.
+
+    The last site's pre collapses the streams, unless there is a `site`: one with only the rows for a pre.
+    """
+    values, pre = _join(streams, output), streams.pre
+    if site is not None:
+        pre = (_scores(values, site, norm.eps) * site.scale + site.base).sigmoid() + site.floor
+    hidden = _collapse(values, pre).unflatten(0, (-1, depth))[:, :n_out].flatten(0, 1).contiguous()
     return hidden, rms_norm(hidden, norm, hidden.dtype)
 
 
-def _join(streams: Streams, output: Tensor) -> tuple[Tensor, Tensor]:
+def _join(streams: Streams, output: Tensor) -> Tensor:
     dtype = streams.values.dtype
     spread = streams.post[:, :, None] * output.to(dtype).float()[:, None]
-    values = (spread + (streams.combine[..., None] * streams.values.float()[:, :, None]).sum(1)).to(dtype)
-    return values, (streams.pre[:, :, None] * values.float()).sum(1).to(dtype)
+    return (spread + (streams.combine[..., None] * streams.values.float()[:, :, None]).sum(1)).to(dtype)
+
+
+def _collapse(values: Tensor, pre: Tensor) -> Tensor:
+    return (pre[:, :, None] * values.float()).sum(1).to(values.dtype)
+
+
+def _scores(values: Tensor, site: MixSite, eps: float) -> Tensor:
+    flat = values.flatten(1).float()
+    return (flat @ site.fn.T) * torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
 
 
 def _mixes(values: Tensor, site: MixSite, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     copies = values.shape[1]
     sizes = [copies, copies, copies * copies]
-    flat = values.flatten(1).float()
-    scores = (flat @ site.fn.T) * torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
+    scores = _scores(values, site, eps)
     pre, post, combine = (
         part * site.scale[index] + base
         for index, (part, base) in enumerate(zip(scores.split(sizes, 1), site.base.split(sizes), strict=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._types import Context
 from .launching import check_shape, empty, launch
-from .numerics import INF, TILE, exact_dot, rounded
+from .numerics import INF, TILE, exact_dot, inverse_rms, rounded
 from .rotary import cos_sin, pair_angles, rotate
 
 _KEY_TILE_BYTES = 16384
@@ -28,6 +28,7 @@ def attend(
     positions: Tensor,
     frequencies: Tensor,
     sinks: Tensor,
+    query_eps: float | None = None,
 ) -> Tensor:
     rows, heads, batch, (window, width) = len(queries), len(sinks), len(context.slots), ring.shape[1:]
     depth = rows // batch
@@ -48,6 +49,7 @@ def attend(
         attend_kernel,
         (tiles, sharers, batch),
         *(queries, block_kv, ring, *context, positions, frequencies, sinks, out, width**-0.5, depth),
+        query_eps,
         HEADS=heads,
         D=width,
         W=window,
@@ -75,9 +77,42 @@ def _load_channels(rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor, D: t
 
 
 @triton.jit
+def _query_factors(
+    queries: tl.tensor,
+    live: tl.tensor,
+    eps: tl.tensor,
+    dtype: tl.constexpr,
+    D: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """What norms each query, as [TILE, 1]."""
+    squares = tl.zeros((TILE, CHANNELS), tl.float32)
+    for first in tl.static_range(0, D, CHANNELS):
+        query = rounded(_load_channels(queries, live, first + tl.arange(0, CHANNELS), D), dtype)
+        squares += query * query
+    return inverse_rms(tl.sum(squares, 1, keep_dims=True), eps, D)
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor,
+    live: tl.tensor,
+    factors: tl.tensor,
+    channels: tl.tensor,
+    dtype: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:
+    query = _load_channels(queries, live, channels, D).to(dtype)
+    if factors is not None:
+        query = (query.to(tl.float32) * factors).to(dtype)
+    return query
+
+
+@triton.jit
 def _rotary_runs(
     queries: tl.tensor,
     live: tl.tensor,
+    factors: tl.tensor,
     positions: tl.tensor,
     frequencies: tl.tensor,
     dtype: tl.constexpr,
@@ -90,10 +125,10 @@ def _rotary_runs(
     cosines: tl.tuple = ()
     sines: tl.tuple = ()
     for run in tl.static_range((D - ROTARY) // CHANNELS, (D + CHANNELS - 1) // CHANNELS):
-        query = _load_channels(queries, live, run * CHANNELS + tl.arange(0, CHANNELS), D)
+        query = _load_queries(queries, live, factors, run * CHANNELS + tl.arange(0, CHANNELS), dtype, D)
         pairs = run * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)
         cos, sin = cos_sin(pair_angles(positions[:, None], frequencies, pairs[None, :], D, ROTARY))
-        rotated += (rotate(rounded(query, dtype), cos, sin).to(dtype),)
+        rotated += (rotate(query.to(tl.float32), cos, sin).to(dtype),)
         cosines += (cos,)
         sines += (sin,)
     return rotated, cosines, sines
@@ -130,6 +165,7 @@ def attend_kernel(
     out: tl.tensor,
     scale: tl.tensor,
     depth: tl.tensor,
+    query_eps: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     W: tl.constexpr,
@@ -152,8 +188,11 @@ def attend_kernel(
     in_window = _valid_cells(tl.load(starts + request), tl.load(lasts + request), W, CELLS)
     block = block_kv + request * depth * D + tl.arange(0, BLOCK_ROWS) * D
     in_block = tl.arange(0, BLOCK_ROWS) < depth
+    factors = None
+    if query_eps is not None:
+        factors = _query_factors(queries + offsets, live, query_eps, dtype, D, CHANNELS)
     rotated, cosines, sines = _rotary_runs(
-        queries + offsets, live, query_positions, frequencies, dtype, D, ROTARY, CHANNELS
+        queries + offsets, live, factors, query_positions, frequencies, dtype, D, ROTARY, CHANNELS
     )
 
     # Scores are [keys, queries]: Triton spreads a product's rows over the warps, and TILE rows fill only one.
@@ -161,7 +200,7 @@ def attend_kernel(
     block_scores = tl.zeros((BLOCK_ROWS, TILE), tl.float32)
     for run in tl.range(RUNS, num_stages=STAGES):
         channels = run * CHANNELS + tl.arange(0, CHANNELS)
-        query = _load_channels(queries + offsets, live, channels, D).to(dtype)
+        query = _load_queries(queries + offsets, live, factors, channels, dtype, D)
         query = _choose(rotated, run - PLAIN_RUNS, query).T
         window_scores = exact_dot(_load_channels(window, in_window, channels, D), query, window_scores)
         block_scores = exact_dot(_load_channels(block, in_block, channels, D), query, block_scores)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numerics import INF, inverse_rms, sigmoid
+from .numerics import INF, inverse_rms, rounded, sigmoid
 
 
 @triton.jit
@@ -35,10 +35,20 @@ def _sinkhorn(logits: tl.tensor, inside: tl.tensor, floor: tl.tensor, ITERATIONS
 
 
 @triton.jit
+def collapse(streams: tl.tuple, pre: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each stream's fp32 channels, weighted by its entry of `pre`."""
+    copies = tl.arange(0, pre.shape[0])
+    merged = tl.zeros_like(streams[0])
+    for copy in tl.static_range(len(streams)):
+        merged += tl.sum(tl.where(copies == copy, pre, 0.0)) * streams[copy]
+    return rounded(merged, dtype)
+
+
+@triton.jit
 def finish_entry_kernel(
     scores: tl.tensor,
     squares: tl.tensor,
-    collapsed: tl.tensor,
+    source: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
     gain: tl.tensor,
@@ -53,22 +63,27 @@ def finish_entry_kernel(
     SLICES: tl.constexpr,
     ITERATIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    CARRY: tl.constexpr,
 ) -> None:
-    """A row's first program makes its mixes, while the others norm CHANNELS of its input each."""
+    """A row's first program makes its mixes, while the others norm CHANNELS of its input each.
+
+    With CARRY, `source` is the collapsed row. Without, it is the streams, and one program collapses them all.
+    """
     MIXES: tl.constexpr = C * (C + 2)
+    dtype: tl.constexpr = x.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
+    row_scores, row_squares = scores + row * SLICES * MIXES, squares + 2 * row * SLICES
+    copies = tl.arange(0, triton.next_power_of_2(C))
     if tl.program_id(1) == 0:
-        copies = tl.arange(0, triton.next_power_of_2(C))
         side = tl.arange(0, 2)[:, None]  # pre, then post
         gates, is_gate = side * C + copies[None, :], (side < 2) & (copies[None, :] < C)
         cells, is_cell = copies[:, None] * C + copies[None, :], (copies[:, None] < C) & (copies[None, :] < C)
         gate_scale, gate_base = tl.load(scale + side), tl.load(base + gates, is_gate, other=0.0)
         cell_scale, cell_base = tl.load(scale + 2), tl.load(base + 2 * C + cells, is_cell, other=0.0)
 
-        row_scores = scores + row * SLICES * MIXES
         gate_scores = _scores(row_scores, gates, is_gate, MIXES, SLICES)
         cell_scores = _scores(row_scores, 2 * C + cells, is_cell, MIXES, SLICES)
-        factor = inverse_rms(_sum_of_slices(squares + 2 * row * SLICES, SLICES), eps, C * H)
+        factor = inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * H)
         opening = sigmoid(gate_scores * factor * gate_scale + gate_base)
         tl.store(pre + row * C + gates, opening + floor, is_gate & (side == 0))
         tl.store(post + (row - 1) * C + gates, 2.0 * opening, is_gate & (side == 1))
@@ -77,7 +92,19 @@ def finish_entry_kernel(
     else:
         channels = (tl.program_id(1) - 1) * CHANNELS + tl.arange(0, CHANNELS)
         inside = channels < H
-        merged = tl.load(collapsed + row * H + channels, inside, other=0.0).to(tl.float32)
-        scaled = tl.load(gain + channels, inside, other=0.0) * merged
-        normed = scaled * inverse_rms(_sum_of_slices(squares + (2 * row + 1) * SLICES, SLICES), eps, H)
-        tl.store(x + row * H + channels, normed.to(x.dtype.element_ty), inside)
+        gains = tl.load(gain + channels, inside, other=0.0)
+        if CARRY:
+            merged = tl.load(source + row * H + channels, inside, other=0.0).to(tl.float32)
+            total = _sum_of_slices(row_squares + SLICES, SLICES)
+        else:
+            streams: tl.tuple = ()
+            for copy in tl.static_range(C):
+                streams += (
+                    tl.load(source + (row * C + copy) * H + channels, inside, other=0.0).to(tl.float32),
+                )
+            own = tl.sum(_scores(row_scores, copies[None, :], copies[None, :] < C, MIXES, SLICES), 0)
+            own *= inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * H)
+            own = sigmoid(own * tl.load(scale) + tl.load(base + copies, copies < C, other=0.0)) + floor
+            merged = collapse(streams, own, dtype)
+            total = tl.sum(merged * merged)
+        tl.store(x + row * H + channels, (gains * merged * inverse_rms(total, eps, H)).to(dtype), inside)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._types import MixSite, Norm, Streams
 from .launching import check_shape, empty, launch, row_warps
-from .mixes import finish_entry_kernel
+from .mixes import collapse, finish_entry_kernel
 from .norms import store_row
-from .numerics import TILE, exact_dot, inverse_rms, rounded
+from .numerics import TILE, exact_dot, inverse_rms, rounded, sigmoid
 
 _OPEN_CHANNELS = 1024  # per program
 _NORM_CHANNELS = 512  # per program
@@ -42,7 +42,9 @@ def open_block(
     return streams, output, positions
 
 
-def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) -> tuple[Streams, Tensor]:
+def enter_sublayer(
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+) -> tuple[Streams, Tensor]:
     """The first launch works on slices of the hidden size; the second adds up their sums in a fixed order."""
     rows, copies, hidden = _checked_sizes(streams, output, norm)
     dtype, mixes = streams.values.dtype, copies * (copies + 2)
@@ -56,7 +58,8 @@ def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) 
     channels = (_SLICE_VALUES // 2 if narrow else _SLICE_VALUES) // triton.next_power_of_2(copies)
     slices = triton.cdiv(hidden, channels)
     entered = _empty_streams(output, rows, copies, hidden, dtype)
-    collapsed, x = empty(output, rows, hidden, dtype=dtype), empty(output, rows, hidden, dtype=dtype)
+    x = empty(output, rows, hidden, dtype=dtype)
+    collapsed = torch.empty_like(x) if carry else None
     scores, squares = empty(output, rows, slices, mixes), empty(output, rows, 2, slices)
     launch(
         join_streams_kernel,
@@ -67,33 +70,40 @@ def enter_sublayer(streams: Streams, output: Tensor, site: MixSite, norm: Norm) 
         CHANNELS=channels,
         MIX_COLUMNS=mix_columns,
     )
+    # A site's own pre is known only now, so the collapse and its norm take one program and the whole row.
+    source, share = (collapsed, _NORM_CHANNELS) if carry else (entered.values, triton.next_power_of_2(hidden))
     launch(
         finish_entry_kernel,
-        (rows, 1 + triton.cdiv(hidden, _NORM_CHANNELS)),
-        *(scores, squares, collapsed, site.base, site.scale, norm.gain),
+        (rows, 1 + triton.cdiv(hidden, share)),
+        *(scores, squares, source, site.base, site.scale, norm.gain),
         *(entered.pre, entered.post, entered.combine, x, norm.eps, site.floor),
         C=copies,
         H=hidden,
         SLICES=slices,
         ITERATIONS=site.sinkhorn_iterations,
-        CHANNELS=_NORM_CHANNELS,
-        num_warps=1,  # Sinkhorn's sums then need no barrier
+        CHANNELS=share,
+        CARRY=carry,
+        num_warps=1 if carry else row_warps(hidden // 2),
     )
     return entered, x
 
 
 def close_block(
-    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int
+    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int, site: MixSite | None = None
 ) -> tuple[Tensor, Tensor]:
     rows, copies, width = _checked_sizes(streams, output, norm)
     if not 1 <= n_out <= depth or rows % depth:
         raise ValueError(f"cannot keep {n_out} rows of each block of {depth} among {rows} rows")
     batch, dtype = rows // depth, streams.values.dtype
     hidden, normed = (empty(output, batch * n_out, width, dtype=dtype) for _ in range(2))
+    if site is not None:
+        check_shape("fn", site.fn, copies, copies * width)
+        check_shape("base", site.base, copies)
     launch(
         close_block_kernel,
         (batch, n_out),
         *(*streams, output, norm.gain, hidden, normed, norm.eps, depth),
+        *((None,) * 4 if site is None else (site.fn, site.base, site.scale, site.floor)),
         C=copies,
         H=width,
         num_warps=row_warps(width),
@@ -221,15 +231,33 @@ def join_streams_kernel(
     for copy in tl.static_range(C):
         tl.store(joined_values + (rows * C + copy) * H + channels, streams[copy].to(dtype), stored)
         stream_squares += streams[copy] * streams[copy]
-    tl.store(collapsed + rows * H + channels, merged.to(dtype), stored)
     tl.store(squares + 2 * rows * SLICES + piece, tl.sum(stream_squares, 1, keep_dims=True), live)
-    tl.store(squares + (2 * rows + 1) * SLICES + piece, tl.sum(merged * merged, 1, keep_dims=True), live)
+    if collapsed is not None:
+        tl.store(collapsed + rows * H + channels, merged.to(dtype), stored)
+        tl.store(squares + (2 * rows + 1) * SLICES + piece, tl.sum(merged * merged, 1, keep_dims=True), live)
 
     # Fed from registers, the product would make every warp repeat the join, and spill.
     tl.debug_barrier()  # this program's stores, by whichever thread, are now visible to it
     joined = tl.load(joined_values + rows * (C * H) + cells[None, :], live & is_cell[None, :], other=0.0)
     partial = exact_dot(joined, weights, tl.zeros((TILE, MIX_COLUMNS), tl.float32))
     tl.store(scores + (rows * SLICES + piece) * MIXES + mixes, partial, live & (mixes < MIXES))
+
+
+@triton.jit
+def _scores(
+    streams: tl.tuple, fn: tl.tensor, channels: tl.tensor, eps: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """A whole row's normed products with as many rows of `fn` as it has streams."""
+    C: tl.constexpr = len(streams)
+    copies = tl.arange(0, triton.next_power_of_2(C))
+    scores, squares = tl.zeros(copies.shape, tl.float32), tl.zeros_like(streams[0])
+    for mix in tl.static_range(C):
+        terms = tl.zeros_like(squares)
+        for copy in tl.static_range(C):
+            terms += tl.load(fn + (mix * C + copy) * H + channels, channels < H, other=0.0) * streams[copy]
+        scores = tl.where(copies == mix, tl.sum(terms), scores)
+        squares += streams[mix] * streams[mix]
+    return scores * inverse_rms(tl.sum(squares), eps, C * H)
 
 
 @triton.jit(do_not_specialize=["depth"])
@@ -244,13 +272,22 @@ def close_block_kernel(
     normed: tl.tensor,
     eps: tl.tensor,
     depth: tl.tensor,
+    fn: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
     C: tl.constexpr,
     H: tl.constexpr,
 ) -> None:
     request, offset = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = request * depth + offset
     channels = tl.arange(0, triton.next_power_of_2(H))
-    merged = _join(values, pre, post, combine, output, row, channels, C, H)[1]
+    streams, merged = _join(values, pre, post, combine, output, row, channels, C, H)
+    if fn is not None:
+        copies = tl.arange(0, triton.next_power_of_2(C))
+        learned = _scores(streams, fn, channels, eps, H) * tl.load(scale)
+        learned = sigmoid(learned + tl.load(base + copies, copies < C, other=0.0)) + floor
+        merged = collapse(streams, learned, values.dtype.element_ty)
     scaled = tl.load(gain + channels, channels < H, other=0.0) * merged
     start = (request * tl.num_programs(1) + offset) * H
     store_row(hidden + start, merged, H)

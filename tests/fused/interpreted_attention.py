@@ -36,6 +36,14 @@ def test_attend_reads_only_valid_cells(device, dtype, sizes, depth, requests):
     assert_matches(got, REFERENCE_OPS.attend(*arguments), stray_share=0.03)
 
 
+@pytest.mark.parametrize("sizes", [replace(V41, heads=1, window=16), AWKWARD])
+def test_query_heads_are_normed(device, dtype, sizes):
+    queries, *rest = Inputs(sizes, device, dtype).attention(3, spans(sizes.window)[2:3])
+    queries *= torch.tensor([1e4, 0.05, 0], device=device)[:, None]  # eps counts in the second row
+    got, expected = (ops.attend(queries, *rest, 1e-2) for ops in (TRITON_OPS, REFERENCE_OPS))
+    assert_matches(got, expected, stray_share=0.03)
+
+
 def test_huge_scores_and_sinks_do_not_overflow(device, dtype):
     queries, *rest, sinks = Inputs(GOLDEN, device, dtype).attention(2, [(0, 9)])
     sinks[:2] = torch.tensor([1e4, -1e4])

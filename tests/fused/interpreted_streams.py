@@ -30,22 +30,24 @@ def test_open_block_is_exact(device, dtype, hidden, copies, depth):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "rows", "iterations"),
+    ("sizes", "rows", "iterations", "carry"),
     [
-        (replace(V41, hidden=1100), 2, 20),
-        (GOLDEN, 5, 20),
-        (SMALL, 3, 2),
-        (AWKWARD, 17, 1),
-        (replace(AWKWARD, copies=1), 1, 3),
-        (replace(AWKWARD, copies=5, hidden=40), 1, 3),
+        (replace(V41, hidden=1100), 2, 20, True),
+        (GOLDEN, 5, 20, True),
+        (SMALL, 3, 2, True),
+        (AWKWARD, 17, 1, True),
+        (replace(AWKWARD, copies=1), 1, 3, True),
+        (replace(AWKWARD, copies=5, hidden=40), 1, 3, True),
+        (SMALL, 2, 2, False),
+        (AWKWARD, 3, 1, False),
     ],
 )
-def test_enter_sublayer(device, dtype, sizes, rows, iterations):
+def test_enter_sublayer(device, dtype, sizes, rows, iterations, carry):
     inputs = Inputs(sizes, device, dtype)
     streams, output = inputs.streams(rows), inputs.normal(rows, sizes.hidden)
     site, norm = inputs.site(iterations), inputs.norm(sizes.hidden)
     before = tree_map(torch.clone, streams)
-    (entered, x), expected = (ops.enter_sublayer(streams, output, site, norm) for ops in BOTH)
+    (entered, x), expected = (ops.enter_sublayer(streams, output, site, norm, carry) for ops in BOTH)
     assert_matches(entered.values, expected[0].values)
     assert_matches(x, expected[1])
     # From the kernel's own streams, so that the mixes are held to fp32's accuracy in bf16 too.
@@ -54,10 +56,11 @@ def test_enter_sublayer(device, dtype, sizes, rows, iterations):
     assert_same_bits(streams, before)
 
 
-def test_a_row_enters_the_same_beside_any_others(device, dtype):
+@pytest.mark.parametrize("carry", [True, False])
+def test_a_row_enters_the_same_beside_any_others(device, dtype, carry):
     inputs = Inputs(AWKWARD, device, dtype)
     streams, output = inputs.streams(19), inputs.normal(19, AWKWARD.hidden)
-    weights = inputs.site(2), inputs.norm(AWKWARD.hidden)
+    weights = inputs.site(2), inputs.norm(AWKWARD.hidden), carry
     output[3, -1], streams.values[16, 0, 0] = torch.nan, torch.inf
     together = TRITON_OPS.enter_sublayer(streams, output, *weights)
     for row in (2, 11, 17):
@@ -72,12 +75,14 @@ def test_a_row_enters_the_same_beside_any_others(device, dtype):
 
 
 @pytest.mark.parametrize(("sizes", "depth", "n_out"), [(V41, 2, 1), (SMALL, 1, 1), (AWKWARD, 5, 3)])
-def test_close_block(device, dtype, sizes, depth, n_out):
+@pytest.mark.parametrize("learned", [False, True])
+def test_close_block(device, dtype, sizes, depth, n_out, learned):
     inputs = Inputs(sizes, device, dtype)
     streams, output = inputs.streams(3 * depth), inputs.normal(3 * depth, sizes.hidden)
     output[depth, 5], norm = torch.nan, inputs.norm(sizes.hidden)
-    results, expected = (ops.close_block(streams, output, norm, depth, n_out) for ops in BOTH)
+    site = inputs.closing_site() if learned else None
+    results, expected = (ops.close_block(streams, output, norm, depth, n_out, site) for ops in BOTH)
     for got, wanted in zip(results, expected, strict=True):
         assert_matches(got, wanted)
-    first_rows = TRITON_OPS.close_block(streams, output, norm, depth, 1)
+    first_rows = TRITON_OPS.close_block(streams, output, norm, depth, 1, site)
     assert_same_bits(first_rows, [result[::n_out] for result in results])

@@ -20,8 +20,9 @@ def inputs(rows, copies, hidden, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sizes", [(1, 1, 5), (7, 3, 77), (5, 4, 576), (2, 16, 33)])
-def test_it_matches_the_reference(sizes, dtype):
-    arguments = inputs(*sizes, dtype)
+@pytest.mark.parametrize("carry", [True, False])
+def test_it_matches_the_reference(sizes, dtype, carry):
+    arguments = *inputs(*sizes, dtype), carry
     (got, normed), (expected, expected_normed) = (
         enter_sublayer(*arguments),
         reference.enter_sublayer(*arguments),

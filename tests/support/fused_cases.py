@@ -64,6 +64,10 @@ class Inputs:
         fn = self.normal(mixes, width, scale=width**-0.5)
         return MixSite(fn, self.normal(mixes), 1 + self.normal(3, scale=0.3), iterations, 1e-6)
 
+    def closing_site(self):
+        site, copies = self.site(), self.sizes.copies
+        return MixSite(site.fn[:copies], site.base[:copies], site.scale[:1], 0, 1e-3)
+
     def attention(self, depth, spans):
         """`attend`'s arguments for requests that see (start, last). Every other ring cell is NaN."""
         sizes, rows = self.sizes, depth * len(spans)
