@@ -10,6 +10,11 @@ MARKOV_HEAD = "markov_head"  # the part's name, whatever its tensors are called
 EXPERT_MATRICES = ("w1", "w3", "w2")  # gate, up, down
 
 
+def slice_names(name: str, groups: int) -> list[str]:
+    """exllamav3 stores a grouped linear as one linear a group."""
+    return [f"{name}.slice.{group}" for group in range(groups)]
+
+
 class MarkovNames(NamedTuple):
     """The tensors of a vanilla Markov head and of the confidence head beside it."""
 

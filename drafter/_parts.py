@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..exl3._interface import Backend, Expert, ExpertBank, Linear
+from ..exl3._matrices import Matrix
 from ..exl3._reading import split_outputs
 from ..fused._ops import Ops
 from ..fused._types import MarkovHead, MarkovWeights
-from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD
+from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names
 from ._weights import Weights
 
 _Part = TypeVar("_Part", bound=Tensor | Linear | ExpertBank | MarkovHead)
@@ -77,7 +78,7 @@ class LoadedParts:
 
     def grouped_linear(self, name: str, groups: int) -> Linear:
         return self._once(
-            name, lambda: self._backend.grouped_linear(split_outputs(self._weights.matrix(name), groups))
+            name, lambda: self._backend.grouped_linear(read_groups(self._weights, name, groups))
         )
 
     def expert_bank(self, prefix: str) -> ExpertBank:
@@ -116,6 +117,12 @@ class LoadedParts:
         if name not in self.built:
             self.built[name] = build()
         return self.built[name]
+
+
+def read_groups(weights: Weights, name: str, groups: int) -> list[Matrix]:
+    if name in weights.layout.linears:
+        return split_outputs(weights.matrix(name), groups)
+    return [weights.matrix(part) for part in slice_names(name, groups)]
 
 
 def read_expert(weights: Weights, name: str) -> Expert:

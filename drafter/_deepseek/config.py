@@ -92,6 +92,15 @@ class DeepSeekConfig(Config):
         return self.compact.target if self.compact else None
 
     @property
+    def carries_pre(self) -> bool:
+        """In V4.1 a site's pre serves the next sublayer. In V4 it serves its own, and the head has a site."""
+        return self.family == V41
+
+    @property
+    def norms_query_heads(self) -> bool:
+        return self.family == V4
+
+    @property
     def ring_width(self) -> int:
         return self.head_size
 

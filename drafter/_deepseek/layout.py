@@ -3,11 +3,13 @@
 from collections.abc import Collection
 
 from ...exl3._format import BLOCK
-from .._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames
+from .._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
 from .config import V4, DeepSeekConfig
 
 EMBEDDING, HEAD = "embed.weight", "head"
 
+# From exllamav3's --embed_bits. No kernel reads it, so the embedding is then borrowed from the target.
+_QUANTIZED_EMBEDDING = "embed.trellis", "embed.signs"
 _COMPONENTS = (
     ("main_proj", "tap projection"),
     ("attn.wo_a", "wo_a"),
@@ -27,7 +29,8 @@ def is_drafter_tensor(name: str) -> bool:
 def deepseek_layout(config: DeepSeekConfig, stored: Collection[str] = ()) -> Layout:
     hidden, copies, last = config.hidden_size, config.stream_copies, f"mtp.{config.stages - 1}"
     mixes, all_heads = 2 * copies + copies * copies, config.heads * config.head_size
-    reduced = config.output_groups * config.output_rank
+    groups = config.output_groups
+    reduced = groups * config.output_rank
     sides = ("markov_w1", "markov_w2") if config.family == V4 else ("embed", "head")
     embedding, projection = (f"{last}.markov_head.{side}.weight" for side in sides)
     confidence = f"{last}.confidence_head.proj.weight"
@@ -39,7 +42,7 @@ def deepseek_layout(config: DeepSeekConfig, stored: Collection[str] = ()) -> Lay
         projection: (config.draft_vocab_size, config.markov_rank),
         confidence: (1, hidden + config.markov_rank),
     }
-    if config.family == V4:
+    if not config.carries_pre:
         tensors |= {
             f"{last}.hc_head_fn": (copies, copies * hidden),
             f"{last}.hc_head_base": (copies,),
@@ -66,7 +69,7 @@ def deepseek_layout(config: DeepSeekConfig, stored: Collection[str] = ()) -> Lay
             f"{stage}.attn.wq_a": (hidden, config.query_rank),
             f"{stage}.attn.wq_b": (config.query_rank, all_heads),
             f"{stage}.attn.wkv": (hidden, config.head_size),
-            f"{stage}.attn.wo_a": (all_heads // config.output_groups, reduced),
+            **_grouped_linears(f"{stage}.attn.wo_a", groups, all_heads // groups, config.output_rank, stored),
             f"{stage}.attn.wo_b": (reduced, hidden),
             f"{stage}.ffn.gate": (hidden, config.experts),
         }
@@ -77,12 +80,12 @@ def deepseek_layout(config: DeepSeekConfig, stored: Collection[str] = ()) -> Lay
             linears |= {f"{expert}.w1": widen, f"{expert}.w3": widen, f"{expert}.w2": narrow}
     unquantized = {f"{stage}.ffn.gate" for stage in stages}  # a router's errors change which experts run
     if config.output_rank % BLOCK:  # EXL3 could not be cut into its groups
-        unquantized |= {f"{stage}.attn.wo_a" for stage in stages}
+        unquantized |= {f"{stage}.attn.wo_a" for stage in stages} & linears.keys()
     return Layout(
         tensors=tensors,
         linears=linears,
         unquantized=frozenset(unquantized),
-        ignored=frozenset(f"{stage}.ffn.gate.bias_vl" for stage in stages),
+        ignored=frozenset([*_QUANTIZED_EMBEDDING, *(f"{stage}.ffn.gate.bias_vl" for stage in stages)]),
         embedding=EMBEDDING,
         head=HEAD,
         target_embedding=config.compact.embedding_tensor if config.compact else None,
@@ -91,6 +94,16 @@ def deepseek_layout(config: DeepSeekConfig, stored: Collection[str] = ()) -> Lay
         banks=banks,
         components=_COMPONENTS,
     )
+
+
+def _grouped_linears(
+    name: str, groups: int, inputs: int, outputs: int, stored: Collection[str]
+) -> dict[str, tuple[int, int]]:
+    """One linear with every group's outputs, or one for each group if the checkpoint has it so."""
+    slices = slice_names(name, groups)
+    if any(f"{part}.{suffix}" in stored for part in slices for suffix in ("trellis", "weight")):
+        return dict.fromkeys(slices, (inputs, outputs))
+    return {name: (inputs, groups * outputs)}
 
 
 def expert_names(prefix: str, config: DeepSeekConfig) -> list[str]:

@@ -11,6 +11,11 @@ from .config import DeepSeekConfig
 from .layout import EMBEDDING, HEAD
 
 
+def _site(name: str, config: DeepSeekConfig, parts: Parts) -> MixSite:
+    fn, base, scale = (parts.tensor(f"{name}_{part}") for part in ("fn", "base", "scale"))
+    return MixSite(fn, base, scale, config.sinkhorn_iterations, config.mix_floor)
+
+
 class _Stage:
     """One attention sublayer and one mixture of experts."""
 
@@ -22,19 +27,23 @@ class _Stage:
         def norm(name: str) -> Norm:
             return Norm(parts.tensor(f"{prefix}.{name}.weight"), config.norm_eps)
 
-        def site(name: str) -> MixSite:
-            fn, base, scale = (parts.tensor(f"{prefix}.{name}_{part}") for part in ("fn", "base", "scale"))
-            return MixSite(fn, base, scale, config.sinkhorn_iterations, config.mix_floor)
+        def entry(sublayer: str) -> tuple[MixSite, Norm, bool]:
+            return (
+                _site(f"{prefix}.hc_{sublayer}", config, parts),
+                norm(f"{sublayer}_norm"),
+                config.carries_pre,
+            )
 
-        self.attention_entry = site("hc_attn"), norm("attn_norm")
+        self.attention_entry = entry("attn")
         self._query_and_kv = parts.linear(f"{prefix}.attn.wq_a", f"{prefix}.attn.wkv")
         self._latent_norms = norm("attn.q_norm"), norm("attn.kv_norm")
         self._queries = parts.linear(f"{prefix}.attn.wq_b")
-        self._sinks = parts.tensor(f"{prefix}.attn.attn_sink")
+        query_eps = (config.norm_eps,) if config.norms_query_heads else ()
+        self._attention = record.frequencies, parts.tensor(f"{prefix}.attn.attn_sink"), *query_eps
         self._reduce_groups = parts.grouped_linear(f"{prefix}.attn.wo_a", config.output_groups)
         self._output = parts.linear(f"{prefix}.attn.wo_b")
 
-        self.experts_entry = site("hc_ffn"), norm("ffn_norm")
+        self.experts_entry = entry("ffn")
         self._router = parts.linear(f"{prefix}.ffn.gate")
         self._router_bias = parts.tensor(f"{prefix}.ffn.gate.bias")
         self._experts = parts.expert_bank(f"{prefix}.ffn")
@@ -45,9 +54,7 @@ class _Stage:
         latent, block_kv = self._ops.split_query_and_kv(
             self._query_and_kv(x), *self._latent_norms, self._record, positions, self._dtype
         )
-        heads = self._ops.attend(
-            self._queries(latent), block_kv, ring, context, positions, self._record.frequencies, self._sinks
-        )
+        heads = self._ops.attend(self._queries(latent), block_kv, ring, context, positions, *self._attention)
         output = self._output(self._reduce_groups(heads))
         observe(f"{self._label}.attn_out", output)
         return output
@@ -78,6 +85,7 @@ class DeepSeekModel(Model):
 
         self._embedding = parts.table(EMBEDDING)
         self._stages = [_Stage(index, config, parts, self.record) for index in range(config.stages)]
+        self._final_site = None if config.carries_pre else _site(f"{prefixes[-1]}.hc_head", config, parts)
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)
         self.picker = FusedPicker(parts)
 
@@ -111,4 +119,4 @@ class DeepSeekModel(Model):
             output = stage.attention(x, stage_ring, context, positions, observe)
             streams, x = ops.enter_sublayer(streams, output, *stage.experts_entry)
             output = stage.experts(x, observe)
-        return ops.close_block(streams, output, self._final_norm, depth, n_out)
+        return ops.close_block(streams, output, self._final_norm, depth, n_out, self._final_site)
