@@ -37,6 +37,10 @@ class Config(ABC):
         return len(self.tap_layers) * self.hidden_size
 
     @property
+    def window_is_limit(self) -> bool:
+        return self.reach is None or self.window < self.reach
+
+    @property
     @abstractmethod
     def draft_vocab_size(self) -> int: ...
 

@@ -126,7 +126,7 @@ class Drafter:
             block_size=config.block_size,
             first_draft_row=config.first_draft_row,
             window=config.window,
-            window_is_limit=config.reach is None or config.window < config.reach,
+            window_is_limit=config.window_is_limit,
             max_model_len=length,
             slots=slots,
             device=str(device),

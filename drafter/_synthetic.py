@@ -114,7 +114,7 @@ DENSE_TINY = replace(
     markov_rank=32,
 )
 # name: (config, whether its linears are as first published, and not converted to EXL3)
-SYNTHETIC: dict[str, tuple[Config, bool]] = {
+_NAMED: dict[str, tuple[Config, bool]] = {
     "v41": (V41_FLASH, False),
     "v41-native": (V41_FLASH, True),
     "v4": (V4_FLASH, False),
@@ -226,6 +226,13 @@ class SyntheticWeights:
         if name not in self._seen:
             self._seen.add(name)
             self.on_read(nbytes)
+
+
+def named_weights(name: str, *, meta: bool = False) -> SyntheticWeights:
+    if name not in _NAMED:
+        raise ValueError(f"--synthetic must be one of {', '.join(_NAMED)}, not {name!r}")
+    config, native = _NAMED[name]
+    return SyntheticWeights(config, native=native, meta=meta, scatter_routing=True)
 
 
 def _outline(format: Format, in_features: int, out_features: int, bits: int) -> Matrix:

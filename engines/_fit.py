@@ -22,7 +22,7 @@ def check_fit(info: ServerInfo, target: TargetShape) -> None:
     faults = [
         f"it expects a {name} of {expected}, and the target's is {actual}"
         for name, expected, actual in sizes
-        if expected != actual
+        if expected not in (None, actual)
     ]
     if max(info.tap_layers) > target.layers:
         faults.append(f"it taps layer {max(info.tap_layers)}, and the target has {target.layers} layers")
@@ -34,3 +34,8 @@ def check_fit(info: ServerInfo, target: TargetShape) -> None:
 def served_depth(info: ServerInfo) -> int:
     """The trained block drafts best, even if only its first drafts are used."""
     return info.block_size if info.block_size in info.depths else max(info.depths, default=0)
+
+
+def served_drafts(info: ServerInfo) -> int:
+    """The drafts that a block of the served depth yields."""
+    return served_depth(info) - info.first_draft_row

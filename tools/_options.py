@@ -12,6 +12,7 @@ Device = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(help="float32 or bfloat16.", show_default="bfloat16 on CUDA, float32 on a CPU")
 ]
+SYNTHETIC_NAMES = "v41, v4 or qwen3-8b in EXL3; any of them with -native, as first published"
 Window = Annotated[
     int | None,
     typer.Option(min=1, help="Context rows that a dense drafter keeps per slot.", show_default="4096"),

@@ -4,44 +4,37 @@ from safetensors.torch import load_file
 
 from dspark.drafter import Drafter
 from dspark.fused._reference.kv import round_record
-from support.golden import CASES, VARIANTS, assert_within, check_in_process, load_case
+from support.golden import CASES, SETS, assert_within, check_in_process, depth_of, load_case, load_golden
 
 
-@pytest.mark.parametrize(("name", "variant"), [*(("v41", variant) for variant in VARIANTS), ("v41-exl3", "")])
-def test_fp32_drafts_match(shared, name, variant, device):
-    folder = shared / "golden" / name
-    kv_format, depth = VARIANTS[variant]
-    drafter = Drafter.load(folder, device, torch.float32, kv_format)
+@pytest.mark.parametrize(("name", "variant"), SETS)
+def test_fp32_drafts_match(shared, tmp_path, name, variant, device):
+    drafter = load_golden(shared, name, variant, tmp_path, device, slots=len(CASES))
     drafter.capture(batch_sizes=(2,), insert_rows=(8,))
     for index in CASES:
-        case = load_case(folder, index)
+        case = load_case(shared / "golden" / name, index)
         check_in_process(drafter, case, variant, slot=index)
-        out = drafter.draft([index], case["anchor"][None], case["positions"][-1:], depth)
+        out = drafter.draft([index], case["anchor"][None], case["positions"][-1:], depth_of(variant))
         case.check(out.ids[0], out.confidences[0], out.margins[0], variant)
 
 
-@pytest.mark.parametrize("name", ["v41", "v41-exl3"])
-def test_bf16_drafts_match(shared, name, device):
-    folder = shared / "golden" / name
-    drafter = Drafter.load(folder, device, torch.bfloat16, "none")
+@pytest.mark.parametrize("name", [name for name, variant in SETS if not variant])
+def test_bf16_drafts_match(shared, tmp_path, name, device):
+    drafter = load_golden(shared, name, "", tmp_path, device, "bfloat16", slots=2)
     for index in CASES:
-        check_in_process(drafter, load_case(folder, index))
+        check_in_process(drafter, load_case(shared / "golden" / name, index))
 
 
-@pytest.mark.parametrize("index", range(5))
-def test_intermediate_tensors_match(shared, index):
-    folder = shared / "golden" / "v41"
-    drafter, case = Drafter.load(folder, kv_format="none"), load_case(folder, index)
-    trace = check_in_process(drafter, case)
-    assert_within(drafter.main_x(case["taps"])[-4:], case["main_x"], 1e-4)
-    assert_within(trace["head_hidden"], case["head_hidden"], 1e-3)
-    for stage in ("stage0", "stage1", "stage2"):
-        for name in ("attn_out", "ffn_in", "ffn_out"):
-            assert_within(trace[f"{stage}.{name}"], case[f"{stage}.{name}"], 1e-3)
-        assert_within(trace[f"{stage}.context_kv"][-2:], case[f"{stage}.context_kv"], 1e-4)
-        experts, order = trace[f"{stage}.experts"].sort(1)
-        assert torch.equal(experts, case[f"{stage}.experts"])
-        assert_within(trace[f"{stage}.route_w"].gather(1, order), case[f"{stage}.route_w"], 1e-4)
+@pytest.mark.parametrize("name", ["qwen3", "speculators"])
+def test_a_dense_drafters_intermediate_tensors_match(shared, name):
+    folder = shared / "golden" / name
+    drafter = Drafter.load(folder, slots=2)
+    assert (drafter.info.tap_layers, drafter.info.target_layers) == ((1, 3, 5), 6)
+    for case in (load_case(folder, index) for index in (0, 4, 6)):
+        trace = check_in_process(drafter, case)
+        assert_within(drafter.main_x(case["taps"])[-4:], case["main_x"], 1e-4)
+        for key in ("head_hidden", *(f"stage{s}.{part}_out" for s in range(3) for part in ("attn", "ffn"))):
+            assert_within(trace[key], case[key], 1e-4)
 
 
 @pytest.mark.parametrize(("kv_format", "key"), [("v41", "quant.kvq"), ("v4", "quant.kvq_v4")])

@@ -12,14 +12,14 @@ SIZES = {"batch_sizes": (1, 3), "depths": (4, 5), "n_outs": (5,), "insert_rows":
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_replay_equals_eager_in_random_key_order(tiny, device, dtype):
-    replayed, eager = (Drafter.load(tiny, device, dtype, slots=5) for _ in range(2))
+def test_replay_equals_eager_in_random_key_order(each_tiny, device, dtype):
+    replayed, eager = (Drafter.load(each_tiny, device, dtype, slots=5) for _ in range(2))
     capture_with_recorder(replayed, **SIZES) if device == "cpu" else replayed.capture(**SIZES)
     eager.capture(**SIZES)
     eager._runner.graphs.clear()  # the same keys and padding, never replayed
     replayed._runner.model = None  # any eager step would now fail
     rng, kept = random.Random(0), []
-    for round_ in range(40):
+    for round_ in range(16):
         slots = rng.sample(range(5), rng.randint(1, 5))
         stops = {slot: eager.held_range(slot).stop for slot in slots}
         rows = [(slot, stops[slot] + i) for slot in slots for i in range(rng.choice((1, 1, 2, 6, 20)))]

@@ -12,8 +12,8 @@ from support.drafting import WINDOW, assert_same_bits, assert_same_values, feed,
 
 
 @pytest.fixture
-def drafter(tiny, device):
-    drafter = Drafter.load(tiny, device, torch.float32, "none", slots=24)
+def drafter(each_tiny, device):
+    drafter = Drafter.load(each_tiny, device, torch.float32, "none", slots=24)
     for slot in range(6):
         feed(drafter, slot, random_taps(3 + 5 * slot, seed=slot))
     return drafter
@@ -59,8 +59,8 @@ def test_a_shorter_depth_is_never_served_by_a_longer_block(drafter):
 
 
 @pytest.fixture(scope="module")
-def bucketed(tiny):
-    drafter = Drafter.load(tiny, kv_format="none")
+def bucketed(each_tiny):
+    drafter = Drafter.load(each_tiny, kv_format="none")
     drafter.capture(batch_sizes=(1,), depths=(5,), insert_rows=(2, 8))
     return drafter
 
@@ -88,7 +88,7 @@ def test_rows_of_several_slots_may_come_shuffled(drafter):
     drafter.insert(slots[order], positions[order], taps[order])
     feed(drafter, 12, taps[:30])
     feed(drafter, 13, taps[30:])
-    shuffled, ordered = (drafter.draft(pair, [1, 2], [29, 29]) for pair in ([10, 11], [12, 13]))
+    shuffled, ordered = (drafter.draft(pair, [3, 4], [29, 29]) for pair in ([10, 11], [12, 13]))
     assert_same_values(fields(shuffled), fields(ordered))
 
 
@@ -127,8 +127,8 @@ def test_bad_taps_fail_their_own_request_alone(drafter, value):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_huge_taps_are_scaled_per_row(tiny, device, dtype):
-    drafter = Drafter.load(tiny, device, dtype)
+def test_huge_taps_are_scaled_per_row(each_tiny, device, dtype):
+    drafter = Drafter.load(each_tiny, device, dtype)
     taps = random_taps(3)
     scaled = drafter.main_x(taps * torch.tensor([[1.0], [2.0**18], [2.0**100]]))
     torch.testing.assert_close(

@@ -4,42 +4,39 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from support.checkpoints import write_tiny_checkpoint
+from support.checkpoints import FAMILIES, write_family
 from support.fused_cases import assert_same_bits
-from support.golden import CASES, VARIANTS, check_in_process, load_case
+from support.golden import CASES, SETS, check_in_process, load_case, load_golden
 from support.replay import capture_with_recorder
 
 pytest_plugins = "support.mended_interpreter"
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-_QUICK = {("v41", 3, "", "float32")}
+_QUICK = {("v41", 3, "", "float32"), ("speculators", 3, "sliding.", "float32")}
 
 
 def golden_runs():
-    runs = [("v41", index, variant, "float32") for index in CASES for variant in VARIANTS]
-    runs += [("v41", index, "", "bfloat16") for index in CASES]
-    runs += [("v41-exl3", index, "", name) for index in CASES for name in ("float32", "bfloat16")]
+    runs = [(name, index, variant, "float32") for name, variant in SETS for index in CASES]
+    runs += [(name, index, "", "bfloat16") for name, variant in SETS if not variant for index in CASES]
     return [pytest.param(*run, marks=() if run in _QUICK else pytest.mark.slow) for run in runs]
 
 
 @pytest.mark.parametrize(("name", "index", "variant", "dtype_name"), golden_runs())
-def test_matches_the_golden_drafter(shared, device, name, index, variant, dtype_name):
-    folder = shared / "golden" / name
-    drafter = Drafter.load(folder, device, dtype_name, VARIANTS[variant][0], slots=2, exl3_backend="triton")
-    check_in_process(drafter, load_case(folder, index), variant)
+def test_matches_the_golden_drafter(shared, tmp_path, device, name, index, variant, dtype_name):
+    drafter = load_golden(shared, name, variant, tmp_path, device, dtype_name, slots=2, exl3_backend="triton")
+    check_in_process(drafter, load_case(shared / "golden" / name, index), variant)
 
 
 @pytest.fixture(
     params=[
-        pytest.param(("bfloat16", 1, True), id="small"),
-        pytest.param(("float32", 2, False), id="exl3-float32", marks=pytest.mark.slow),
-        pytest.param(("bfloat16", 2, False), id="exl3-bfloat16", marks=pytest.mark.slow),
+        pytest.param(("v41", "bfloat16", 1, True), id="small"),
+        pytest.param(("v41", "float32", 2, False), id="v41-float32", marks=pytest.mark.slow),
+        *(pytest.param((name, "bfloat16", 2, False), id=name, marks=pytest.mark.slow) for name in FAMILIES),
     ]
 )
 def drafter(request, device, tmp_path):
-    dtype_name, stages, dense = request.param
-    folder = write_tiny_checkpoint(
-        tmp_path, dense=dense, stages=stages, sinkhorn_iterations=2, vocab_size=128
-    )
+    family, dtype_name, stages, dense = request.param
+    sizes = {"pruned_vocab_size": None} if family.startswith("dense") else {"sinkhorn_iterations": 2}
+    folder = write_family(tmp_path, family, dense=dense, stages=stages, vocab_size=128, **sizes)
     return Drafter.load(folder, device, dtype_name, slots=4, exl3_backend="triton")
 
 

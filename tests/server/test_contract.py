@@ -8,11 +8,10 @@ from pathlib import Path
 import msgpack
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from dspark.client import Client, Limits, Status, Step
-from dspark.drafter import Drafter
 from support.fake_drafter import WIDTH, FakeDrafter, WindowModel, random_taps
+from support.golden import CASES, SETS, depth_of, load_case, load_golden
 from support.sidecar import PATIENCE, ThreadSidecar
 from support.wire import RawClient, entry
 
@@ -91,48 +90,27 @@ def test_the_listed_client_drafts():
     assert ids == WindowModel().expect(0, taps.float().numpy(), 3)[1]
 
 
-@pytest.mark.parametrize(
-    ("folder", "kv_format", "depth", "prefix"),
-    [
-        ("v41", "none", 5, ""),
-        ("v41", "none", 4, "short."),
-        ("v41", "v41", 5, "kvq."),
-        ("v41", "v4", 5, "kvq_v4."),
-        ("v41-exl3", "none", 5, ""),
-    ],
-)
-def test_golden_drafts_cross_the_wire(shared, folder, kv_format, depth, prefix):
-    cases = load_file(shared / "golden" / folder / "cases.safetensors")
-    drafter = Drafter.load(shared / "golden" / folder, kv_format=kv_format)
+@pytest.mark.parametrize(("name", "variant"), SETS)
+def test_golden_drafts_cross_the_wire(shared, tmp_path, name, variant):
+    cases, depth = [load_case(shared / "golden" / name, index) for index in CASES], depth_of(variant)
+    drafter = load_golden(shared, name, variant, tmp_path)
     drafter.capture(batch_sizes=(1, 4), insert_rows=(16,))
-    steps = [
-        Step(
-            f"case{n}",
-            cases[f"case{n}.taps"],
-            int(cases[f"case{n}.positions"][0]),
-            int(cases[f"case{n}.anchor"]),
-        )
-        for n in range(7)
-    ]
+    steps = [Step(f"case{c.index}", c["taps"], int(c["positions"][0]), int(c["anchor"])) for c in cases]
     with (
         ThreadSidecar(drafter) as sidecar,
         Client(sidecar.endpoint, PATIENCE) as client,
         RawClient(sidecar.endpoint) as raw,
     ):
         batched = [asdict(draft) for draft in client.step(steps, depth=depth)]
-        for number, step in enumerate(steps):
+        for case, step, together in zip(cases, steps, batched, strict=True):
             bits = step.taps.view(torch.int16).numpy()
             alone = entry(step.request_id, bits, step.position, step.anchor, dtype="bfloat16", open=True)
-            ids, confidences, margins = (
-                cases[f"case{number}.{prefix}{name}"].tolist() for name in ("ids", "confidence", "margin")
-            )
-            logit_error = 0.1 if number >= 5 else 1e-3 if kv_format == "none" else 0.05
-            confidence_error = 1e-4 if logit_error == 1e-3 else 5e-3
-            for result in (batched[number], *raw.step(alone, depth=depth)):
-                assert (result["status"], result["ids"]) == ("ok", ids)
-                assert result["confidences"] == pytest.approx(confidences, abs=confidence_error)
-                assert result["margins"] == pytest.approx(margins, abs=2 * logit_error)
-        if depth == 5:
+            lacks_history = step.position > 0 and len(bits) < drafter.info.window
+            for result in (together, *raw.step(alone, **({"depth": depth} if depth else {}))):
+                assert result["status"] == ("partial" if lacks_history else "ok")
+                case.check(result["ids"], result["confidences"], result["margins"], variant)
+        if depth is None:
+            ids = together["ids"]
             assert (
                 listed_client()(sidecar.endpoint, bits.tobytes(), step.position, step.anchor, 60_000) == ids
             )

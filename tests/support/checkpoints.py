@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from dspark.drafter._deepseek import config as deepseek
 from dspark.drafter._dense import config as dense_family
-from dspark.drafter._synthetic import V41_TINY, SyntheticWeights
+from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
 from dspark.exl3._dequantize import dequantize
 from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._reading import matrix_tensors
@@ -42,3 +42,24 @@ def write_tiny_checkpoint(folder, base=V41_TINY, *, seed=0, dense=False, native=
     """EXL3 and FP8 unless `dense` or `native`. `sizes` override fields of `base`."""
     config = replace(base, **sizes)
     return write_checkpoint(folder, tiny_tensors(config, seed=seed, dense=dense, native=native), config)
+
+
+# All take the same taps, keep 16 context rows and draft 5 tokens.
+FAMILIES = {
+    "v41": {"base": V41_TINY},
+    "v4": {"base": V4_TINY, "native": True},
+    "dense": {"base": DENSE_TINY, "max_positions": 1 << 20},
+    "dense-rnn": {
+        "base": DENSE_TINY,
+        "max_positions": 1 << 20,
+        "markov_kind": "rnn",
+        "pruned_vocab_size": 300,
+    },
+}
+
+
+def write_family(folder, family, **sizes):
+    options = FAMILIES[family] | sizes
+    if options["base"] is DENSE_TINY:  # a config has no key for the window of a full layer
+        options = {"sliding_windows": (16,) * options.get("stages", 2), "sliding_causal": False} | options
+    return write_tiny_checkpoint(folder, **options)

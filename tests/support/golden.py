@@ -5,15 +5,49 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load_file
 
+from dspark.drafter import Drafter
+
 CASES = range(7)
 # The prefix of each set of expected values: (KV format, depth)
 VARIANTS = {"": ("none", 5), "kvq.": ("v41", 5), "kvq_v4.": ("v4", 5), "short.": ("none", 4)}
+_SPECULATORS_CONFIGS = ("sliding.", "noncausal.", "bonus.")
+DENSE_SETS = [("qwen3", ""), *(("speculators", variant) for variant in ("", *_SPECULATORS_CONFIGS))]
+SETS = [
+    *(("v41", variant) for variant in VARIANTS),
+    ("v41-exl3", ""),
+    ("v41-native", ""),
+    *(("v4", variant) for variant in ("", "kvq.", "short.")),
+    *DENSE_SETS,
+]
+
+
+def depth_of(variant):
+    return 4 if variant == "short." else None
+
+
+def golden_folder(shared, name, variant, scratch):
+    """A set with a config of its own gets a folder of links, under `scratch`."""
+    source = shared / "golden" / name
+    if variant not in _SPECULATORS_CONFIGS:
+        return source
+    folder = scratch / f"{name}-{variant}linked"
+    folder.mkdir()
+    for entry in ("model.safetensors", "cases.safetensors", "verifier"):
+        (folder / entry).symlink_to(source / entry)
+    (folder / "config.json").symlink_to(source / f"config.{variant}json")
+    return folder
+
+
+def load_golden(shared, name, variant, scratch, device="cpu", dtype="float32", **options):
+    kv_format = "v4" if (name, variant) == ("v4", "kvq.") else VARIANTS.get(variant, ["none"])[0]
+    return Drafter.load(golden_folder(shared, name, variant, scratch), device, dtype, kv_format, **options)
 
 
 @dataclass
 class Case:
     index: int
     tensors: dict
+    dense: bool = False
 
     def __getitem__(self, key):
         return self.tensors[key]
@@ -21,7 +55,9 @@ class Case:
     def tolerances(self, variant="", dtype=torch.float32):
         """Absolute: (logits, confidences)."""
         if dtype == torch.bfloat16:
-            return 0.3, 0.05
+            return 0.3, 0.02 if self.dense else 0.05
+        if self.dense:
+            return (1e-2, 1e-3) if self.index == 5 else (1e-3, 1e-4)
         if self.index >= 5:
             return 0.1, 5e-3
         return (0.05, 5e-3) if variant.startswith("kvq") else (1e-3, 1e-4)
@@ -40,7 +76,8 @@ def assert_within(got, expected, tolerance):
 def load_case(folder, index):
     prefix = f"case{index}."
     tensors = load_file(folder / "cases.safetensors")
-    return Case(index, {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)})
+    own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+    return Case(index, own, dense=folder.name.startswith(("qwen3", "speculators")))
 
 
 def check_in_process(drafter, case, variant="", slot=1):
@@ -49,7 +86,7 @@ def check_in_process(drafter, case, variant="", slot=1):
     positions = case["positions"]
     drafter.reset_slots([slot])
     drafter.insert(torch.full_like(positions, slot), positions, case["taps"])
-    trace = drafter.trace([slot], case["anchor"][None], positions[-1:], depth=VARIANTS[variant][1])
+    trace = drafter.trace([slot], case["anchor"][None], positions[-1:], depth=depth_of(variant))
     trace = {name: value[0].cpu() for name, value in trace.items()}
     case.check(trace["ids"], trace["confidences"], trace["margins"], variant, dtype)
     assert_within(trace["logits"], case[f"{variant}logits"], case.tolerances(variant, dtype)[0])

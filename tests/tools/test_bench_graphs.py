@@ -33,6 +33,14 @@ def test_every_key_is_measured(device):
     assert {"batch 2 / batch 1", "position 300,000 / position 300"} <= set(results["ratios"])
 
 
+@pytest.mark.parametrize(("name", "component"), [("tiny-v4", "experts"), ("tiny-dense", "mlp")])
+def test_the_other_families_are_measured(name, component):
+    results = run_json(*QUICK, "--synthetic", name, "--window", "200", "--context", "150", "--device", "cpu")
+    assert {component, "attention", "markov", "head"} < set(results["keys"][-1]["component_ms"])
+    assert results["context_rows"] == (150 if name == "tiny-dense" else 16)
+    assert ("200 context rows / 128" in results["ratios"]) == (name == "tiny-dense")
+
+
 def test_tables_and_a_plot(tmp_path):
     output = run(*QUICK, "--device", "cpu", "--plot", tmp_path / "graphs.svg").stdout
     assert all(text in output for text in ("round 2/5/4", "insert 8", "windows", "matmul kernels"))
@@ -43,7 +51,7 @@ def test_tables_and_a_plot(tmp_path):
     ("options", "message"),
     [
         (["demo"], "not both"),
-        (["--synthetic", "v9"], "must be v41 or tiny"),
+        (["--synthetic", "v9"], "must be one of v41, "),
         (["--plot", "graphs.txt"], "--plot must end in"),
         (["--batch-sizes", "one"], "--batch-sizes"),
         (["--batch-sizes", "65"], "--batch-sizes takes positive integers up to 64"),

@@ -31,6 +31,7 @@ def show(results: dict[str, Any]) -> None:
     console.print(steps)
     console.print(
         "Times are in ms. A round is an insert and a draft in one graph; steps are batch/depth/n_out.\n"
+        f"Each request has {results['context_rows']:,} context rows. "
         f"Measured read bandwidth: {results['bandwidth_bytes_per_s'] / 1e9:,.0f} GB/s."
     )
     if results["device"] == "cpu":
@@ -42,7 +43,8 @@ def show(results: dict[str, Any]) -> None:
     parts = _table("ms, each timed alone", *(_label(key).replace(" ", "\n") for key in rounds))
     for name in _components(rounds):
         parts.add_row(name, *(f"{key['component_ms'][name]:.2f}" for key in rounds))
-    parts.add_row("(routed experts a stage)", *(f"{key['experts_per_stage']:.1f}" for key in rounds))
+    if "experts" in rounds[0]["component_ms"]:
+        parts.add_row("(routed experts a stage)", *(f"{key['experts_per_stage']:.1f}" for key in rounds))
     console.print(parts)
 
     memory = _table("memory", "MiB")

@@ -17,12 +17,13 @@ from ...drafter._arguments import activation_dtype
 from ...drafter._buffers import Request, Rows
 from ...drafter._capture import capturer_for, uncaptured
 from ...drafter._checkpoint import Checkpoint
+from ...drafter._deepseek.model import DeepSeekModel
 from ...drafter._families import build_model
 from ...drafter._layout import EXPERT_MATRICES, MARKOV_HEAD
 from ...drafter._parts import WrappedParts
 from ...drafter._recorder import record
 from ...drafter._runner import GraphKey, Runner
-from ...drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
+from ...drafter._synthetic import named_weights
 from ...drafter._weights import Weights
 from ...exl3._launch import Launch, intercept_launches
 from ...exl3._select import select_backend
@@ -30,9 +31,9 @@ from .._machine import hardware_name, package_versions
 from .._progress import progress_bar
 from ._clock import milliseconds, read_bandwidth, take_turns
 
-_SYNTHETIC = {"v41": V41_FLASH, "tiny": V41_TINY}
 _NEAR, _FAR = 300, 300_000  # positions
-_OP_COMPONENTS = {"attend": "attention", "enter_sublayer": "hyper-connections"}
+_SHORT_CONTEXT = 128  # rows
+_OP_COMPONENTS = {"attend": "attention", "attend_grouped": "attention", "enter_sublayer": "hyper-connections"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Workload:
     depths: Sequence[int] | None
     n_outs: Sequence[int] | None
     insert_rows: Sequence[int]
+    window: int | None
+    context: int
     seconds: float
 
 
@@ -51,14 +54,12 @@ class _Call:
     args: tuple[Any, ...]
 
 
-def open_weights(checkpoint: str | None, synthetic: str | None) -> Weights:
+def open_weights(checkpoint: str | None, synthetic: str | None, **conventions: Any) -> Weights:
     if synthetic is None:
-        return Checkpoint(checkpoint or "demo")
+        return Checkpoint(checkpoint or "demo", **conventions)
     if checkpoint is not None:
         raise ValueError("give a checkpoint or --synthetic, not both")
-    if synthetic not in _SYNTHETIC:
-        raise ValueError(f"--synthetic must be {' or '.join(_SYNTHETIC)}, not {synthetic!r}")
-    return SyntheticWeights(_SYNTHETIC[synthetic], scatter_routing=True)
+    return named_weights(synthetic)
 
 
 def benchmark(
@@ -77,12 +78,20 @@ def benchmark(
         bandwidth = read_bandwidth(device)  # before the weights arrive, so it adds nothing to peak memory
         slots = max(16, *workload.batch_sizes)
         drafter = Drafter(
-            weights, backend, device, dtype, slots=slots, markov_cache_mib=cache_mib, progress=True
+            weights,
+            backend,
+            device,
+            dtype,
+            slots=slots,
+            window=workload.window,
+            markov_cache_mib=cache_mib,
+            progress=True,
         )
         depths = workload.depths or [weights.config.block_size]
-        n_outs = workload.n_outs or sorted({n for depth in depths for n in (max(depth - 1, 1), depth)})
+        drafts = [depth - weights.config.first_draft_row for depth in depths]
+        n_outs = workload.n_outs or [max(count - fewer, 1) for count in drafts for fewer in (0, 1)]
         drafter.capture(workload.batch_sizes, depths, n_outs, workload.insert_rows)
-        bench = _Bench(drafter, workload.seconds)
+        bench = _Bench(drafter, workload.seconds, workload.context)
         keys = []
         with progress_bar("Timing", len(drafter._runner.keys)) as advance:
             for key in drafter._runner.keys:
@@ -97,6 +106,7 @@ def benchmark(
         "dtype": drafter.info.dtype,
         "backend": backend.name,
         "bandwidth_bytes_per_s": bandwidth,
+        "context_rows": bench.context,
         "keys": keys,
         "ratios": ratios,
         "memory_bytes": drafter.memory_table(),
@@ -107,13 +117,16 @@ def benchmark(
 
 
 class _Bench:
-    """Every timed step gets full windows and fresh anchors, so routing varies as it does in service."""
+    """Every timed step gets a random context and fresh anchors, so routing varies as it does in service."""
 
-    def __init__(self, drafter: Drafter, seconds: float) -> None:
+    def __init__(self, drafter: Drafter, seconds: float, context: int) -> None:
         self._drafter, self._runner, self._seconds = drafter, drafter._runner, seconds
         self._config, self._device = drafter._config, drafter._device
         self._rng, generator = random.Random(0), torch.Generator(self._device).manual_seed(0)
-        drafter._ring.normal_(generator=generator).mul_(drafter._model.context_norm.gain[:, None, None])
+        self.context = min(context, self._config.window)
+        drafter._ring.normal_(generator=generator)
+        if isinstance(drafter._model, DeepSeekModel):  # its synthetic gains are what scatters the routing
+            drafter._ring.mul_(drafter._model.context_norm.gain[:, None, None])
         self._taps = torch.randn(
             self._runner.inputs.rows, self._config.tap_width, generator=torch.Generator()
         )
@@ -151,21 +164,29 @@ class _Bench:
         drafts = [key for key in self._runner.keys if key.batch and not key.insert_rows]
         large = drafts[-1]
         small = large._replace(batch=drafts[0].batch)
-        cases = [(small, _NEAR), (small, _FAR), (large, _NEAR)]
-        self._drafter.set_query_clamp(2 * _FAR)
-        replays = [self._runner.graphs[key] for key, _ in cases]
-        times = take_turns(replays, self._device, 8 * self._seconds, lambda index: self._fill(*cases[index]))
-        near, far, batched = np.median(times, axis=1).tolist()
-        ratios = {f"position {_FAR:,} / position {_NEAR}": far / near}
+        window, near = self._config.window, min(self.context, _NEAR)
+        # name: two cases of (key, last position, context rows)
+        pairs = {f"position {_FAR:,} / position {_NEAR}": [(small, _FAR, near), (small, _NEAR, near)]}
         if large != small:
-            ratios[f"batch {large.batch} / batch {small.batch}"] = batched / near
+            sizes = f"batch {large.batch} / batch {small.batch}"
+            pairs[sizes] = [(large, _FAR, self.context), (small, _FAR, self.context)]
+        if self._config.window_is_adjustable and window > _SHORT_CONTEXT:
+            lengths = f"{window:,} context rows / {_SHORT_CONTEXT}"
+            pairs[lengths] = [(small, _FAR, window), (small, _FAR, _SHORT_CONTEXT)]
+        cases = list(dict.fromkeys(case for pair in pairs.values() for case in pair))
+        self._drafter.set_query_clamp(2 * _FAR)
+        replays = [self._runner.graphs[key] for key, _, _ in cases]
+        times = take_turns(replays, self._device, 8 * self._seconds, lambda index: self._fill(*cases[index]))
+        median = dict(zip(cases, np.median(times, axis=1).tolist(), strict=True))
+        ratios = {name: median[above] / median[below] for name, (above, below) in pairs.items()}
         if self._device.type == "cpu":
             ratios[f"matmul kernels / batch-{small.batch} step"] = self._kernel_share(small)
         return ratios
 
-    def _fill(self, key: GraphKey, last: int = _NEAR) -> None:
-        window, slots, count = self._config.window, self._drafter.info.slots, key.insert_rows
-        start = max(0, last + 1 - window)
+    def _fill(self, key: GraphKey, last: int = _NEAR, context: int | None = None) -> None:
+        slots, count, context = self._drafter.info.slots, key.insert_rows, context or self.context
+        last = max(last, context - 1)
+        start = last + 1 - context
         requests = [
             Request(slot, start, last, self._rng.randrange(self._config.vocab_size))
             for slot in self._rng.sample(range(slots), key.batch)
@@ -190,7 +211,7 @@ class _Bench:
             groups[
                 self._drafter._weights.layout.component_of(call.name)
                 if is_part
-                else _OP_COMPONENTS.get(call.name, "norms, routing")
+                else _OP_COMPONENTS.get(call.name, "small ops")
             ].append(call)
 
         def run(calls: list[_Call]) -> None:
@@ -214,8 +235,9 @@ class _Bench:
             whole = config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
             sketch = getattr(parts[call.name], "_sketch", None)
             return key.n_out * (sum(tensor.nbytes for tensor in sketch) if sketch else whole)
-        if call.name == "attend":
-            return key.batch * self._drafter._ring[0, 0].nbytes
+        if call.name in ("attend", "attend_grouped"):
+            rows = min(self.context, getattr(call.args[2], "sliding_window", None) or self.context)
+            return key.batch * self._drafter._ring[0, 0, :rows].nbytes
         if call.name == "enter_sublayer":
             return call.args[2].fn.nbytes
         return parts[call.name].nbytes if call.name in parts else 0

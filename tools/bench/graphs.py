@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from .._options import AsJson, Device, Dtype, parse_counts
+from .._options import (
+    SYNTHETIC_NAMES,
+    AsJson,
+    BlockLayout,
+    Device,
+    Dtype,
+    TapIds,
+    Target,
+    Window,
+    parse_counts,
+)
 
 
 def command(
@@ -14,16 +24,21 @@ def command(
         str | None, typer.Argument(help="A folder, a hub id, or `demo`.", show_default="demo")
     ] = None,
     synthetic: Annotated[
-        str | None, typer.Option(help="Random weights, no download: v41 (full size, 5.8 GB) or tiny.")
+        str | None, typer.Option(help=f"Random weights at full size: {SYNTHETIC_NAMES}. Or tiny.")
     ] = None,
     device: Device = None,
     dtype: Dtype = None,
     batch_sizes: str = "1,2,3,4",
     depths: Annotated[str | None, typer.Option(show_default="the trained block")] = None,
-    n_outs: Annotated[str | None, typer.Option(show_default="the depths and one less")] = None,
+    n_outs: Annotated[str | None, typer.Option(show_default="all of a block's drafts, and one fewer")] = None,
     insert_rows: str = "8,16,32,64,128",
     exl3_backend: Annotated[str, typer.Option(help="auto, triton or exllamav3.")] = "auto",
     markov_cache_mib: Annotated[int, typer.Option(min=0, help="Memory for precomputed Markov rows.")] = 0,
+    window: Window = None,
+    context: Annotated[int, typer.Option(min=1, help="Context rows per request, up to the window.")] = 1024,
+    target: Target = None,
+    block_layout: BlockLayout = None,
+    tap_ids: TapIds = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each key.")] = 2.0,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this PNG, SVG or PDF file.")] = None,
     as_json: AsJson = False,
@@ -40,9 +55,11 @@ def command(
         depths=None if depths is None else parse_counts(depths, "--depths"),
         n_outs=None if n_outs is None else parse_counts(n_outs, "--n-outs"),
         insert_rows=parse_counts(insert_rows, "--insert-rows"),
+        window=window,
+        context=context,
         seconds=seconds,
     )
-    weights = open_weights(checkpoint, synthetic)
+    weights = open_weights(checkpoint, synthetic, target=target, block_layout=block_layout, tap_ids=tap_ids)
     results = benchmark(weights, chosen_device(device), dtype, exl3_backend, markov_cache_mib, workload)
     results["weights"] = f"synthetic {synthetic}" if synthetic else checkpoint or "demo"
     if as_json:

@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from .._options import AsJson
+from .._options import SYNTHETIC_NAMES, AsJson
 
 
 def command(
+    synthetic: Annotated[str, typer.Option(help=f"The drafter: {SYNTHETIC_NAMES}.")] = "v41",
     architecture: Annotated[int, typer.Option(help="86 for an RTX 3090, or 90 for an H100.")] = 86,
     as_json: AsJson = False,
 ) -> None:
-    """Compile a full-size V4.1 round without a GPU, and list its launches, registers and memory."""
+    """Compile a full-size round without a GPU, and list its launches, registers and memory."""
     from rich.console import Console
     from rich.table import Table
 
@@ -22,7 +23,7 @@ def command(
         raise ValueError("this needs Triton, which comes with CUDA builds of torch; or `pip install triton`")
     from ._full_size import audit
 
-    results = audit(architecture)
+    results = audit(synthetic, architecture)
     if as_json:
         print(json.dumps(results))
         return

@@ -1,0 +1,46 @@
+"""What dense drafters add to the contract: a limited window, and blocks with an unused row."""
+
+from dataclasses import replace
+
+import pytest
+
+from dspark.client import Client, Step
+from dspark.drafter import Drafter
+from dspark.drafter._synthetic import DENSE_TINY
+from support.checkpoints import tiny_tensors, write_checkpoint
+from support.drafting import random_taps
+from support.sidecar import PATIENCE, ThreadSidecar
+from support.wire import RawClient, entry
+
+
+@pytest.fixture(scope="module")
+def sidecar(tmp_path_factory):
+    config = replace(DENSE_TINY, first_draft_row=1, target_layers=None)
+    folder = write_checkpoint(tmp_path_factory.mktemp("dense"), tiny_tensors(config), config)
+    with ThreadSidecar(Drafter.load(folder, slots=4, window=300)) as running:
+        yield running
+
+
+def test_a_request_that_outgrows_the_window_is_partial_and_still_drafted(sidecar):
+    taps = random_taps(301)
+    with Client(sidecar.endpoint, PATIENCE) as client:
+        [within] = client.step([Step("a", taps[:300], 0, 7)])
+        [beyond] = client.step([Step("a", taps[300:], 300, 7)])
+        [newest] = client.step([Step("b", taps[1:], 1, 7)])
+        assert (client.info.window, client.info.window_is_limit, client.info.target_layers) == (
+            300,
+            True,
+            None,
+        )
+    assert (within.status, beyond.status, beyond.ids) == ("ok", "partial", newest.ids)
+    assert beyond.margins == pytest.approx(newest.margins, abs=1e-4)
+
+
+def test_depth_counts_rows_and_n_out_counts_drafts(sidecar):
+    step = Step("a", random_taps(2), 0, 7)
+    with Client(sidecar.endpoint, PATIENCE) as client, RawClient(sidecar.endpoint) as raw:
+        assert [len(client.step([step], **lengths)[0].ids) for lengths in ({}, {"depth": 5})] == [4, 4]
+        with pytest.raises(ValueError, match="the block's 4 drafts"):
+            client.step([step], n_out=5)
+        [refused] = raw.step(entry("b", step.taps.numpy(), 0, 7, open=True), n_out=5)
+    assert refused["status"] == "unsupported_depth"

@@ -1,0 +1,50 @@
+import json
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import TensorInfo
+
+from dspark.drafter import Drafter
+from dspark.drafter._tensor_files import StoredTensor, read_header
+from support.checkpoints import FAMILIES, write_family
+from support.commands import run, run_json
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_headers_alone_foretell_what_a_load_finds(tmp_path, monkeypatch, family):
+    drafter = Drafter.load(write_family(tmp_path, family), dtype="bfloat16", slots=3)
+    monkeypatch.delattr(StoredTensor, "read")
+    facts, table = run_json("inspect", tmp_path, "--slots", 3), drafter.memory_table()
+    for name in ("family", "tap_layers", "target_layers", "block_size", "window", "window_is_limit"):
+        assert facts[name] == json.loads(json.dumps(getattr(drafter.info, name)))
+    foretold = facts["memory_bytes"]
+    assert foretold.pop("windows") == table.pop("windows")
+    del foretold["working memory"], table["buffers"]
+    assert sum(foretold.values()) == pytest.approx(sum(table.values()), rel=0.1)
+
+
+def test_the_table_names_formats_and_what_is_borrowed(shared):
+    assert run_json("inspect", shared / "golden" / "v41-native")["formats"]["experts"] == ["FP4", "FP8"]
+    output = run("inspect", shared / "golden" / "speculators", "--window", 100).stdout
+    for text in ("layers 1, 3, 5 of 6", "7 rows, 7 drafts", "256 of", "from the target", "100 rows, a limit"):
+        assert text in output
+
+
+def test_a_hub_checkpoints_weights_are_not_downloaded(tmp_path, monkeypatch):
+    write_family(tmp_path, "dense-rnn")
+
+    def download(repo, name):
+        assert name.endswith(".json")
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    def metadata(repo, name):
+        entries = read_header(tmp_path / name).entries
+        return SimpleNamespace(tensors={key: TensorInfo(**entry) for key, entry in entries.items()})
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", metadata)
+    assert run_json("inspect", "owner/name") == run_json("inspect", tmp_path)

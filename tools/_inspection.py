@@ -1,0 +1,62 @@
+"""The facts behind `dspark inspect`."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+
+from ..drafter._arguments import activation_dtype
+from ..drafter._checkpoint import Checkpoint
+from ..drafter._dense.config import DenseConfig
+from ..drafter._loading import WORKING_BYTES, ring_outline, sized_config
+from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+
+
+def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name: str) -> dict[str, Any]:
+    config, layout = sized_config(checkpoint.config, window, None), checkpoint.layout
+    ring = ring_outline(config, slots, activation_dtype(dtype_name, torch.device("cuda")))
+    sizes: Counter[str] = Counter()
+    formats: dict[str, set[str]] = defaultdict(set)
+    for name in (*layout.tensors, *layout.linears):
+        is_linear = name in layout.linears
+        outline = (
+            checkpoint.matrix_outline(name) if is_linear else DenseMatrix(checkpoint.tensor_outline(name))
+        )
+        sizes[layout.component_of(name)] += outline.nbytes
+        formats[layout.component_of(name)].add(_format_of(outline))
+    memory = dict(sizes.most_common()) | {"windows": ring.nbytes, "working memory": WORKING_BYTES}
+    dense = config if isinstance(config, DenseConfig) else None
+    return {
+        "family": config.family,
+        "target": checkpoint.target,
+        "stages": config.stages,
+        "hidden_size": config.hidden_size,
+        "tap_layers": list(config.tap_layers),
+        "target_layers": checkpoint.config.target_layers,
+        "block_size": config.block_size,
+        "drafts": config.block_size - config.first_draft_row,
+        "vocab_size": config.vocab_size,
+        "draft_vocab_size": config.draft_vocab_size,
+        "markov_head": dense.markov_kind if dense else "vanilla",
+        "confidence_head": dense.confidence_head if dense else True,
+        "window": config.window,
+        "window_is_limit": config.window_is_limit,
+        "slots": slots,
+        "dtype": _dtype_name(ring.dtype),
+        "formats": {component: sorted(names) for component, names in formats.items()},
+        "borrowed": sorted(map(layout.component_of, checkpoint.borrowed)),
+        "memory_bytes": memory,
+        "total_bytes": sum(memory.values()),
+    }
+
+
+def _format_of(matrix: Matrix) -> str:
+    if isinstance(matrix, DenseMatrix):
+        return _dtype_name(matrix.weight.dtype)
+    if isinstance(matrix, Exl3Matrix):
+        return f"EXL3 K{matrix.bits:g}"
+    return "FP8" if isinstance(matrix, Fp8Matrix) else "FP4"
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
