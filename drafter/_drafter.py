@@ -253,8 +253,8 @@ class Drafter:
             self._runner.run_eagerly(key, observe)
             out = self._runner.output(key, batch, n_out)
             base, hidden = (seen[name].flatten(0, 1) for name in ("base_logits", "head_hidden"))
-            anchors = self._runner.inputs.anchors[:batch]
-            observe("logits", self._model.biased_logits(base, hidden, anchors, out.ids))
+            logits = self._model.biased_logits(base, hidden, self._runner.inputs.anchors[:batch], out.ids)
+            observe("logits", logits)
         for stage, rows in enumerate(torch.stack([self._context_rows(r) for r in requests], 1)):
             seen[f"stage{stage}.context_kv"] = rows
         seen |= {"ids": out.ids, "confidences": out.confidences, "margins": out.margins}
