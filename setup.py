@@ -11,7 +11,7 @@ def extension(name: str, folder: str) -> Extension:
     return Extension(
         name,
         sources=sorted(glob(f"{folder}/*.cpp")),
-        depends=sorted(glob(f"{folder}/*.h")),
+        depends=sorted(glob("*/_native/csrc/*.h")),
         language="c++",
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
@@ -37,6 +37,7 @@ setup(
     ext_modules=[
         extension("dspark.exl3._native._kernels", "exl3/_native/csrc"),
         extension("dspark.fused._native._streams", "fused/_native"),
+        extension("dspark.fused._native._dense", "fused/_native/csrc"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,5 +1,7 @@
 """The dense family's grouped-query attention. A row of its ring is K key heads, then K value heads."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,9 @@ def attend_grouped(
 
     queries: fp32 [R, heads * D], and kv: fp32 [R, 2 K D], neither normed nor rotated yet. Query head h
     reads key head h // (heads / K). Returns activation [R, heads * D].
+
+    Scores are in base 2 and are shifted by a whole number. That only changes a weight's exponent, so a kernel
+    rounds each weight as this does, however it splits the context.
     """
     dtype, window, batch = ring.dtype, ring.shape[1], len(context.slots)
     depth, width = len(queries) // batch, len(layer.key_norm.gain)
@@ -40,11 +45,15 @@ def attend_grouped(
 
     rotated = norm_and_rotate(queries, layer.query_norm, layer.frequencies, positions, dtype)
     grouped = rotated.float().view(batch, depth, keys.shape[2], -1, width)
-    scores = torch.einsum("bqkgd,bnkd->bqkgn", grouped, keys) * width**-0.5
+    scores = torch.einsum("bqkgd,bnkd->bqkgn", grouped, keys) * score_scale(width)
     scores = torch.where(seen[:, :, None, None], scores, -torch.inf)
-    weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    out = torch.einsum("bqkgn,bnkd->bqkgd", weights.to(dtype).float(), values) / weights.sum(-1, keepdim=True)
+    weights = (scores - scores.amax(-1, keepdim=True).floor()).exp2().to(dtype).float()
+    out = torch.einsum("bqkgn,bnkd->bqkgd", weights, values) / weights.sum(-1, keepdim=True)
     return out.to(dtype).reshape(queries.shape)
+
+
+def score_scale(head_size: int) -> float:
+    return math.log2(math.e) / math.sqrt(head_size)
 
 
 def ring_rows(kv: Tensor, layer: GroupedAttention, positions: Tensor, dtype: torch.dtype) -> Tensor:

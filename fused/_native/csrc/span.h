@@ -1,0 +1,124 @@
+// A tier's attention over one span, written once over the vector operations that the including file defines.
+//
+// Lanes are queries, and keys and values are broadcast. So no sum crosses lanes, and each row of the ring is
+// read once for a whole group and block.
+
+// For x < 1. What would come near the slow subnormal numbers is 0, and NaN stays NaN.
+INLINE F32 power_of_two(F32 x) {
+    const F32 shifted = x + 0x1.8p23f, fraction = x - (shifted - 0x1.8p23f);
+    F32 power = splat(1.5252734e-5f);
+    for (float term : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f})
+        power = multiply_add(power, fraction, splat(term));
+    return x < -100.f ? F32{} : power * F32((U32(shifted) + 127) << 23);
+}
+
+INLINE F32 round_to_bf16(F32 x) {
+    return x == x ? F32((U32(x) + 0x7FFF + (U32(x) >> 16 & 1)) & 0xFFFF0000) : x;
+}
+
+// out [kRows, lanes] = out * kept + left [kRows, terms] x right [terms, lanes]. With no `kept`, out is unread.
+struct Product {
+    const float* left;
+    int64_t row_stride, term_stride;
+    const float *right, *kept;
+    float* out;
+    int64_t terms, lanes;
+
+    template <int Vectors>
+    INLINE void columns(int64_t lane) const {
+        F32 sums[kRows][Vectors] = {};
+        for (int64_t term = 0; term < terms; ++term) {
+            UNROLL for (int row = 0; row < kRows; ++row) {
+                const F32 factor = splat(left[row * row_stride + term * term_stride]);
+                UNROLL for (int v = 0; v < Vectors; ++v) {
+                    const F32 other = load<F32>(right + term * lanes + lane + v * kLanes);
+                    sums[row][v] = multiply_add(factor, other, sums[row][v]);
+                }
+            }
+        }
+        UNROLL for (int row = 0; row < kRows; ++row) {
+            UNROLL for (int v = 0; v < Vectors; ++v) {
+                float* cell = out + row * lanes + lane + v * kLanes;
+                const F32 sum = sums[row][v];
+                store(cell, kept ? multiply_add(load<F32>(cell), load<F32>(kept + lane + v * kLanes), sum) : sum);
+            }
+        }
+    }
+
+    INLINE void run() const {
+        int64_t lane = 0;
+        for (; lane + 2 * kLanes <= lanes; lane += 2 * kLanes) columns<2>(lane);
+        if (lane < lanes) columns<1>(lane);
+    }
+};
+
+INLINE void widen_head(const Ring& ring, const uint8_t* head, float* out) {
+    if (!ring.bf16) return void(__builtin_memcpy(out, head, ring.head_bytes()));
+    for (int64_t i = 0; i < ring.head_size; ++i) store(out + i, uint32_t(load<uint16_t>(head + 2 * i)) << 16);
+}
+
+// A head's rows lie a page or so apart, where the processor's own prefetcher doesn't look.
+INLINE void prefetch_head(const Ring& ring, const uint8_t* head) {
+    for (int64_t byte = 0; byte < ring.head_bytes(); byte += 64) __builtin_prefetch(head + byte, 0, 2);
+}
+
+// Turns scores [keys, lanes] into weights, and leaves in `kept` what the earlier sums must be scaled by.
+INLINE void weigh(const Span& span, float* scores, int keys, float* kept) {
+    for (int64_t lane = 0; lane < span.lanes; lane += kLanes) {
+        const F32 old_peak = load<F32>(span.peaks + lane);
+        F32 peak = old_peak, total = {};
+        for (int key = 0; key < keys; ++key)
+            peak = larger(load<F32>(scores + key * span.lanes + lane) * span.scale, peak);
+        for (int i = 0; i < kLanes; ++i) peak[i] = __builtin_floorf(peak[i]);
+        for (int key = 0; key < keys; ++key) {
+            float* cell = scores + key * span.lanes + lane;
+            F32 weight = power_of_two(load<F32>(cell) * span.scale - peak);
+            if (span.ring->bf16) weight = round_to_bf16(weight);
+            store(cell, weight);
+            total += weight;
+        }
+        const F32 share = power_of_two(old_peak - peak);
+        store(kept + lane, share);
+        store(span.peaks + lane, peak);
+        store(span.totals + lane, multiply_add(load<F32>(span.totals + lane), share, total));
+    }
+}
+
+void attend_span(const Span& span, float* scratch) {
+    const Ring& ring = *span.ring;
+    const int64_t width = padded(ring.head_size), lanes = span.lanes;
+    const int64_t count = span.context_rows + span.block_rows, to_value = ring.row_bytes() / 2;
+    const int64_t first_cell = (span.first_position % ring.window + ring.window) % ring.window;
+    const uint8_t* const cells = ring.row(span.slot, 0);
+    auto key_at = [&](int64_t index) {
+        const int64_t cell = first_cell + index - (first_cell + index < ring.window ? 0 : ring.window);
+        const int64_t block_row = index - span.context_rows;
+        return (block_row < 0 ? cells + cell * ring.row_bytes() : span.block + block_row * ring.row_bytes()) +
+               span.head * ring.head_bytes();
+    };
+    float *heads = scratch, *scores = heads + kKeyTile * width, *kept = scores + kKeyTile * lanes;
+    for (int64_t lane = 0; lane < lanes; ++lane) span.peaks[lane] = -__builtin_inff(), span.totals[lane] = 0;
+    __builtin_memset(span.sums, 0, width * lanes * sizeof(float));
+
+    for (int64_t first = 0; first < count; first += kKeyTile) {
+        const int keys = count - first < kKeyTile ? count - first : kKeyTile;
+        for (int key = 0; key < keys; key += kRows) {
+            for (int row = 0; row < kRows && key + row < keys; ++row) {
+                widen_head(ring, key_at(first + key + row), heads + row * width);
+                prefetch_head(ring, key_at(first + key + row) + to_value);
+            }
+            Product{heads, width, 1, span.queries, nullptr, scores + key * lanes, ring.head_size, lanes}.run();
+        }
+        for (int key = 0; span.causal && key < keys; ++key)
+            for (int64_t lane = 0; lane < (first + key - span.context_rows) * span.group; ++lane)
+                scores[key * lanes + lane] = -__builtin_inff();
+        weigh(span, scores, keys, kept);
+
+        for (int key = 0; key < keys; ++key) widen_head(ring, key_at(first + key) + to_value, heads + key * width);
+        for (int64_t channel = 0, next = first + kKeyTile; channel < width; channel += kRows) {
+            for (; next < count && (next - first - kKeyTile) * width < (channel + kRows) * kKeyTile; ++next)
+                prefetch_head(ring, key_at(next));
+            Product{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes}.run();
+        }
+    }
+}

@@ -1,0 +1,64 @@
+// The span kernel for each instruction set, in the order of the products' tiers.
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include <array>
+#include <utility>
+
+#include "attention.h"
+
+// Only after the includes, so that no inline library function is compiled for a tier.
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+namespace dspark {
+namespace {
+
+namespace portable {
+constexpr int kLanes = 4, kRows = 4;
+#include "../../../exl3/_native/csrc/vectors.h"
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+#include "span.h"
+}  // namespace portable
+
+#ifdef __x86_64__
+BEGIN_TARGET("avx2,fma")
+namespace avx2 {
+constexpr int kLanes = 8, kRows = 4;
+#include "../../../exl3/_native/csrc/vectors.h"
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+#include "span.h"
+}  // namespace avx2
+END_TARGET
+
+BEGIN_TARGET("avx512bw,avx512vl,fma")
+namespace avx512 {
+constexpr int kLanes = 16, kRows = 8;
+#include "../../../exl3/_native/csrc/vectors.h"
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+#include "span.h"
+}  // namespace avx512
+END_TARGET
+#endif
+
+}  // namespace
+
+const SpanKernel& span_kernel(int tier) {
+    static const std::vector<SpanKernel> kernels = {
+        {portable::kLanes, portable::attend_span},
+#ifdef __x86_64__
+        {avx2::kLanes, avx2::attend_span},
+        {avx512::kLanes, avx512::attend_span},
+#endif
+    };
+    return kernels.at(tier);
+}
+
+}  // namespace dspark

@@ -1,0 +1,110 @@
+"""Inputs for the dense family's ops, and the checks that the CPU's kernels and Triton's share."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from dspark.fused._ops import REFERENCE_OPS
+from dspark.fused._types import Context, GroupedAttention
+
+from .fused_cases import Inputs, assert_matches, assert_same_bits
+
+
+class Heads(NamedTuple):
+    kv_heads: int
+    group: int
+    size: int
+
+
+class DenseInputs(Inputs):
+    """Its sizes are `Heads`."""
+
+    def layer(self, sliding_window=None, causal=False):
+        size = self.sizes.size
+        frequencies = 1e6 ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
+        norms = self.norm(size, eps=1e-2), self.norm(size, eps=1e-6)
+        return GroupedAttention(*norms, frequencies.to(self.device, torch.float32), sliding_window, causal)
+
+    def ring(self, slots, window):
+        shape = slots, window, 2 * self.sizes.kv_heads * self.sizes.size
+        return torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
+
+    def attention(self, depth, spans, window, sliding_window=None, causal=False):
+        """`attend_grouped`'s arguments for requests that hold (start, last). Cells they don't see are NaN."""
+        rows, slots, ring = depth * len(spans), range(len(spans), 0, -1), self.ring(len(spans) + 1, window)
+        for slot, (start, last) in zip(slots, spans, strict=True):
+            seen = range(start, last + 1)[-(sliding_window or window) :]
+            cells = self.indices([position % window for position in seen])
+            ring[slot, cells] = self.normal(len(cells), ring.shape[2], scale=2, dtype=self.dtype)
+        return (
+            self.normal(rows, self.sizes.group * ring.shape[2] // 2, scale=0.3),
+            self.normal(rows, ring.shape[2], scale=2),
+            self.layer(sliding_window, causal),
+            ring,
+            Context(self.indices(list(slots)), *(self.indices(ends) for ends in zip(*spans, strict=True))),
+            self.indices([last + 1 + row for _, last in spans for row in range(depth)]),
+        )
+
+
+def span(rows, last=1_048_570):
+    return last - rows + 1, last
+
+
+# heads, depth, window, spans, mask. A span that starts after its last position is empty.
+each_attention = pytest.mark.parametrize(
+    ("heads", "depth", "window", "spans", "mask"),
+    [
+        pytest.param(Heads(2, 4, 128), 7, 200, [span(200), (0, -1), span(63, 230)], {}, id="8b"),
+        pytest.param(Heads(1, 5, 80), 7, 70, [span(65), (90, 40)], {"causal": True}, id="group-of-5"),
+        pytest.param(Heads(1, 1, 256), 1, 64, [span(64), span(1, 0)], {}, id="one-query"),
+        pytest.param(Heads(1, 9, 64), 16, 40, [span(31)], {"causal": True}, id="many-queries"),
+        pytest.param(Heads(3, 2, 22), 3, 1, [span(1), (0, -1)], {}, id="window-of-1"),
+        pytest.param(Heads(1, 2, 96), 5, 99, [span(99), span(20)], {"sliding_window": 33}, id="sliding"),
+        pytest.param(Heads(1, 2, 32), 2, 9, [span(9)], {"sliding_window": 33}, id="sliding-past-the-ring"),
+        pytest.param(Heads(1, 2, 16), 4, 2100, [span(2099)], {"causal": True}, id="long"),
+    ],
+)
+
+
+def check_attention(ops, arguments, tolerance=2e-5):
+    got = ops.attend_grouped(*arguments)
+    assert got.isfinite().all()
+    assert_matches(got, REFERENCE_OPS.attend_grouped(*arguments), tolerance=tolerance, stray_share=0.03)
+
+
+def check_huge_scores(ops, device, dtype):
+    """The peak climbs from tile to tile, and whole tiles vanish beside it."""
+    arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(2, [(0, 1099)], 1100)
+    arguments[3][..., :16] *= torch.linspace(0, 100, 1100, device=device)[:, None]
+    check_attention(ops, arguments, tolerance=5e-4)
+
+
+def check_a_request_stands_alone(ops, device, dtype, rows):
+    """Its bits are the same beside poisoned batch mates, in another slot, and in a ring of another size."""
+    inputs, spans = DenseInputs(Heads(2, 3, 32), device, dtype), [span(4), span(rows), span(70)]
+    queries, kv, layer, ring, context, positions = inputs.attention(3, spans, rows + 9)
+    kv[0, -1], ring[context.slots[2], spans[2][0] % (rows + 9), 0] = torch.nan, torch.nan
+    together = ops.attend_grouped(queries, kv, layer, ring, context, positions)
+    assert together.isnan().any(1).tolist() == [True] * 3 + [False] * 3 + [True] * 3
+
+    held, roomy = torch.arange(spans[1][0], spans[1][1] + 1, device=device), inputs.ring(1, 5 * rows)
+    roomy[0, held % (5 * rows)] = ring[context.slots[1], held % (rows + 9)]
+    own = Context(inputs.indices([0]), context.starts[1:2], context.lasts[1:2])
+    assert_same_bits(
+        ops.attend_grouped(queries[3:6], kv[3:6], layer, roomy, own, positions[3:6]), together[3:6]
+    )
+
+
+def check_store(ops, heads, device, dtype):
+    """Only the rows' own cells change, and the same way if the rows come one by one."""
+    inputs = DenseInputs(heads, device, dtype)
+    layer, (together, singly, expected) = inputs.layer(), (inputs.ring(3, 11) for _ in range(3))
+    slots, positions = inputs.indices([2, 0, 0, 2]), inputs.indices([0, 10, 70_001, 2**24 + 3])
+    kv = inputs.normal(4, together.shape[2], scale=3)
+    ops.store_keys_and_values(kv, layer, together, slots, positions)
+    REFERENCE_OPS.store_keys_and_values(kv, layer, expected, slots, positions)
+    assert_matches(together, expected, stray_share=0.001)
+    for row in (slice(index, index + 1) for index in range(4)):
+        ops.store_keys_and_values(kv[row], layer, singly, slots[row], positions[row])
+    assert_same_bits(singly, together)
