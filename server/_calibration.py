@@ -41,7 +41,7 @@ def read_calibration(path: PathLike) -> Calibration:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a calibration file: it is not one JSON object ({error})") from None
     version = content.get("format_version") if type(content) is dict else None
-    if type(version) not in (int, float) or version < 1:
+    if not isinstance(version, int | float) or version < 1:
         raise ValueError(f"{path} is not a calibration file: it has no format_version number")
     if version != VERSION:
         raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}; upgrade it")

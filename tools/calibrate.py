@@ -15,10 +15,13 @@ _AMPLE_ROUNDS = 10_000
 def command(
     logs: Logs,
     out: Annotated[Path, typer.Option(help="The file to write, for `dspark serve --calibration`.")],
+    bias: Annotated[
+        bool, typer.Option(help="Without it, temperatures alone are fitted, as in the DSpark paper.")
+    ] = True,
     drafter: OnlyDrafter = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fit one temperature for each draft position's confidence, from logs."""
+    """Fit a temperature and a bias for each draft position's confidence, from logs."""
     from .reporting._fit import fit_log
     from .reporting._output import check_destination, write_whole
     from .reporting._rounds import Log
@@ -27,7 +30,7 @@ def command(
 
     check_destination(out, logs)
     log = Log(logs, drafter)
-    fit = fit_log(log)
+    fit = fit_log(log, bias)
     stored = fit.calibration.to_json()
     write_whole(out, json.dumps(stored, indent=2) + "\n")
     if as_json:
@@ -37,18 +40,19 @@ def command(
     console = plain_console()
     console.print(f"Wrote {out}, from {fit.rounds:,} rounds.", soft_wrap=True)
     note = "Errors are on the fitted rounds. Try the file on another log with `dspark report --calibration`."
-    headings = ["Draft", "Offered", "Temperature", "Error uncalibrated", "Error now"]
+    headings = ["Draft", "Offered", "Temperature", "Bias", "Error uncalibrated", "Error now"]
     rows = [
         (
             str(row["position"]),
             f"{row['drafts']:,}",
             f"{row['temperature']:.3f}",
+            f"{row['bias']:+.3f}",
             f"{row['error_before']:.1%}",
             f"{row['error_after']:.1%}",
         )
         for row in fit.positions
     ]
-    print_section(console, Section("fit", "Temperatures", note, headings, [*rows]))
+    print_section(console, Section("fit", "Calibration", note, headings, [*rows]))
     for line in describe_skipped(log.skipped.kinds):
         console.print(line)
     if fit.rounds < _AMPLE_ROUNDS:

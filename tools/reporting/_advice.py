@@ -5,6 +5,7 @@ from typing import Any
 from ._warnings import FAULTS
 
 WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
+_GAP_BIAS = 0.2  # about what a replay overstates when nearly all of a shadow log's drafts were dropped
 _AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes the least from other requests
 
 
@@ -31,7 +32,7 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
             f"{outcome}, and no length does much better. {_why_not(report, best)}",
             best,
         )
-    if interval and interval[0] > 1 and speedup >= WORTHWHILE:
+    if interval and interval[0] > 1 + _GAP_BIAS * report["missing_share"] and speedup >= WORTHWHILE:
         reason = f"{outcome}, at the load under which the costs were taken."
         return _advice("enable", "Keep it on" if report["basis"] == "live" else "Switch it on", reason, best)
     reason = f"{outcome}. That leaves open whether it gains {WORTHWHILE - 1:.0%}, the least worth having."

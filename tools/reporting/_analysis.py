@@ -25,12 +25,13 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
         Latencies(),
     )
     served = Reliability()
-    trial = Reliability(calibration.temperatures) if calibration else None
+    trial = Reliability(calibration) if calibration else None
     for batch in log.batches():
         for totals in (positions, contexts, margins, jumps, latencies, served, trial):
             if totals:
                 totals.add(batch)
     if calibration:
+        log.check_logits()
         for drafter in log.distinct("drafter"):
             calibration.check_drafter(drafter)
 
@@ -53,7 +54,8 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
         "rounds": log.statuses.total(),
         "sampled_rounds": log.sampled_rounds,
         "partial_rounds": log.statuses["partial"],
-        "missing_rounds": log.statuses[DROPPED] + log.absent_rounds,
+        "missing_share": (log.statuses[DROPPED] + log.absent_rounds)
+        / (log.statuses.total() + log.absent_rounds),
         "rounds_without_drafts": {
             name: count for name, count in log.statuses.most_common() if name not in _DRAFTED
         },

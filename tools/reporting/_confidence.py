@@ -1,11 +1,11 @@
 """How well a draft's predicted survival, the running product of its round's confidences, matches its fate."""
 
-from collections.abc import Sequence
 from math import pi, sqrt
 from typing import Any
 
 import numpy as np
 
+from ...server._calibration import Calibration
 from ._intervals import Sums, share
 from ._lines import MAX_DRAFTS
 from ._rounds import Batch
@@ -16,10 +16,15 @@ _RANKS = 4096  # for the AUC; predictions within 0.8% of each other in odds may 
 _WIDEST_LOGIT = 16.0
 
 
-def tempered(logits: np.ndarray, temperatures: Sequence[float]) -> np.ndarray:
-    """The confidences [rounds, drafts] that a server with these temperatures would give."""
-    divisors = np.array([*temperatures, *[1.0] * logits.shape[1]][: logits.shape[1]])
-    return 0.5 + 0.5 * np.tanh(logits / divisors / 2)
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(logits / 2)
+
+
+def recalibrate(logits: np.ndarray, calibration: Calibration) -> np.ndarray:
+    """The confidences [rounds, drafts] that a server with this calibration would give."""
+    logits, count = logits.copy(), min(logits.shape[1], len(calibration.temperatures))
+    logits[:, :count] = logits[:, :count] / calibration.temperatures[:count] + calibration.biases[:count]
+    return sigmoid(logits)
 
 
 def bin_of(predicted: np.ndarray) -> np.ndarray:
@@ -27,16 +32,16 @@ def bin_of(predicted: np.ndarray) -> np.ndarray:
 
 
 class Reliability:
-    """Of the confidences as served, or as a server with `temperatures` would have served them."""
+    """Of the confidences as served, or as a server with `calibration` would have served them."""
 
-    def __init__(self, temperatures: Sequence[float] | None = None) -> None:
-        self._temperatures = temperatures
+    def __init__(self, calibration: Calibration | None = None) -> None:
+        self._calibration = calibration
         self._counts, self._predicted, self._survived = (Sums(MAX_DRAFTS, BINS) for _ in range(3))
         self._ranked = np.zeros((MAX_DRAFTS, 2, _RANKS))  # [position, survived, rank]
 
     def add(self, batch: Batch) -> None:
-        temperatures, known = self._temperatures, batch.known
-        confidences = batch.confidences if temperatures is None else tempered(batch.logits, temperatures)
+        calibration, known = self._calibration, batch.known
+        confidences = recalibrate(batch.logits, calibration) if calibration else batch.confidences
         rounds, drafts = np.nonzero(known)
         predicted, survived = confidences.cumprod(1)[known], batch.survived[known]
         cells, groups = drafts * BINS + bin_of(predicted), batch.groups[rounds]

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ...server._calibration import LEAST_TEMPERATURE, MOST_TEMPERATURE
+from ...server._calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
 
 VERSION = 1
 MAX_DRAFTS = 32
@@ -26,10 +26,11 @@ _Margin = Annotated[float, Meta(ge=0)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 _Cost = Annotated[float, Meta(ge=1e-9, le=1e6)]
 _Temperature = Annotated[float, Meta(ge=LEAST_TEMPERATURE, le=MOST_TEMPERATURE)]
+_Bias = Annotated[float, Meta(ge=-MOST_BIAS, le=MOST_BIAS)]
 
 
 class _Line(msgspec.Struct, tag_field="type", gc=False):
-    v: Literal[1]
+    v: Annotated[int, Meta(ge=VERSION, le=VERSION)]
     run: str
 
 
@@ -38,7 +39,8 @@ class RunLine(_Line, tag="run"):
     engine: str | None = None
     target: str | None = None
     drafter: str | None = None
-    calibration: list[_Temperature] | msgspec.UnsetType | None = msgspec.UNSET
+    calibration: tuple[_Temperature, ...] | None = None
+    calibration_biases: tuple[_Bias, ...] | None = None
 
 
 class CostsLine(_Line, tag="costs"):
@@ -115,18 +117,19 @@ def _read_file(file: Any, name: str, skipped: Skipped) -> Iterator[Line]:
         while text := readline(_LONGEST_LINE):
             number += 1
             try:
-                line = _decode(text)
+                line: Line | None = _decode(text)
             except _UNDECODABLE:
                 while len(text) >= _LONGEST_LINE and text[-1] != "\n" and (more := readline(_LONGEST_LINE)):
                     text = text[-_LONGEST_LINE:] + more
                 line, cause = _salvage(text, f"{name}, line {number}", skipped)
                 complaint = complaint or (cause and f"line {number}: {cause}")
-                if line is None:
-                    continue
-            usable += 1
-            yield line
+            if line is not None:
+                usable += 1
+                yield line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = "it is cut short" if isinstance(error, EOFError) else str(error)
+        if not number:
+            raise ValueError(f"cannot read {name}, a damaged gzip file: {cause}") from None
         skipped.add("damaged_gzip_files", f"{name}, after line {number}: {cause}")
     if complaint and not usable:
         raise ValueError(f"{name} is not an acceptance log, which has one JSON object a line ({complaint})")
@@ -147,7 +150,7 @@ def _salvage(text: str, place: str, skipped: Skipped) -> tuple[Line | None, str]
     except (ValueError, RecursionError):
         return _salvage_torn(text, place, skipped, cause)
     version, kind = (content.get("v"), content.get("type")) if type(content) is dict else (None, None)
-    if type(version) is int and version > VERSION:
+    if isinstance(version, int | float) and version > VERSION:
         raise ValueError(f"{place} has log version {version}, and this release reads {VERSION}; upgrade it")
     if version == VERSION and type(kind) is str and kind not in ("run", "costs", "round", "end"):
         skipped.add("lines_of_unknown_type", place)

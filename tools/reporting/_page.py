@@ -24,7 +24,7 @@ class _Html(str):
 
 def render_page(report: Report) -> str:
     warnings = [_prose("li", printable(warning["message"])) for warning in report["warnings"]]
-    notes = [*describe_skipped(report["skipped"]), "Brackets, bands and whiskers are 95% intervals."]
+    warnings += [_tag("li", line) for line in describe_skipped(report["skipped"])]
     return _HEAD + _tag(
         "body",
         _tag("header", _tag("h1", "DSpark acceptance report"), _facts(describe_source(report))),
@@ -36,7 +36,7 @@ def render_page(report: Report) -> str:
             else "",
             *(_section(section, report) for section in sections(report)),
         ),
-        _tag("footer", *(_tag("p", note) for note in notes)),
+        _tag("footer", "Brackets, bands and whiskers are 95% intervals."),
     )
 
 

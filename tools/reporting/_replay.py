@@ -18,6 +18,7 @@ class Replay:
         due = self._due
         lengths = due.pop(position, 0)
         if position != self._position + 1:
+            # Those that jumped into the gap start again here.
             for missed in [each for each in due if each < position]:
                 lengths |= due.pop(missed)
         self._position = position

@@ -8,7 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from ._intervals import GROUPS
@@ -30,7 +29,7 @@ class Run:
     engine: str | None = None
     target: str | None = None
     drafter: str | None = None
-    calibration: tuple[float, ...] = ()
+    applied: RunLine | None = None  # the latest line, if it says that the server is calibrated
     costs: CostsLine | None = None
     rounds: int = 0
 
@@ -43,6 +42,9 @@ class _Request:
     replay: Replay
     rounds: int = 0  # these two are of live speculation, verifying every draft
     accepted: int = 0
+
+
+_Row = tuple[RoundLine, _Request, int, RunLine | None]
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Log:
     _worst: list[tuple[bool, float, int, str]] = field(default_factory=list)  # a heap, the best first
 
     def batches(self) -> Iterator[Batch]:
-        rows: list[tuple[RoundLine, _Request, int, tuple[float, ...]]] = []
+        rows: list[_Row] = []
         for line in read_lines(self.paths, self.skipped):
             run = self.runs.get(line.run) or self.runs.setdefault(line.run, Run())
             if isinstance(line, RoundLine):
@@ -117,11 +119,24 @@ class Log:
         self.runs = {name: run for name, run in self.runs.items() if run.rounds}
         if not self.runs:
             whose = f" of a drafter whose identity starts with {self.drafter!r}" if self.drafter else ""
-            raise ValueError(f"there are no rounds{whose} in {', '.join(map(str, self.paths))}")
+            damaged = self.skipped.kinds.get("damaged_lines")
+            cause = f", only damaged lines ({damaged['first']})" if damaged and not whose else ""
+            raise ValueError(f"there are no rounds{whose} in {', '.join(map(str, self.paths))}{cause}")
 
     def distinct(self, name: str) -> list[str]:
         """The values that the runs give for one of their fields."""
         return sorted({value for run in self.runs.values() if (value := getattr(run, name))})
+
+    def check_logits(self) -> None:
+        """`Batch.logits` are right only if the log says what each run's server did to the confidences."""
+        for name, run in self.runs.items():
+            if run.mode is None:
+                raise ValueError(
+                    f"run {name[:40]!r} lacks its first line, which names its drafter and calibration; "
+                    "give rotated logs oldest first, or keep to the known runs with --drafter"
+                )
+            if run.applied and run.applied.calibration_biases is None:
+                raise ValueError(f"run {name[:40]!r} gives its server's temperatures, but not its biases")
 
     def worst_requests(self) -> list[dict[str, Any]]:
         return [
@@ -129,7 +144,7 @@ class Log:
             for _, length, rounds, name in sorted(self._worst, reverse=True)
         ]
 
-    def _take_round(self, line: RoundLine, run: Run) -> tuple[RoundLine, _Request, int, Any] | None:
+    def _take_round(self, line: RoundLine, run: Run) -> _Row | None:
         if self.drafter and not (run.drafter or "").startswith(self.drafter):
             self.skipped.add("rounds_of_other_drafters", f"run {line.run}")
             return None
@@ -156,12 +171,12 @@ class Log:
         elif status == DROPPED:
             return None
         elif line.confidences and not line.offered:  # nothing followed its anchor
-            return line, request, 0, run.calibration
+            return line, request, 0, run.applied
         lengths = request.replay.visit(position, line.accepted)
         if lengths < 0:
             request.rounds += 1
             request.accepted += line.accepted
-        return line, request, lengths, run.calibration
+        return line, request, lengths, run.applied
 
     def _begin(self, key: tuple[str, str], run: Run, position: int) -> _Request:
         if key in self._open:
@@ -196,19 +211,20 @@ class Log:
 def _describe(run: Run, line: RunLine) -> None:
     for name in ("mode", "engine", "target", "drafter"):
         setattr(run, name, getattr(line, name) or getattr(run, name))
-    if line.calibration is not msgspec.UNSET:
-        run.calibration = tuple(line.calibration or ())
+    if line.drafter or line.calibration:
+        run.applied = line if line.calibration else None
 
 
-def _pack(rows: list[tuple[RoundLine, _Request, int, tuple[float, ...]]]) -> Batch:
-    lines, requests, lengths, calibrations = zip(*rows, strict=True)
+def _pack(rows: list[_Row]) -> Batch:
+    lines, requests, lengths, applied = zip(*rows, strict=True)
     drafts = np.array([len(line.confidences) for line in lines])
     width = int(drafts.max())
     confidences = _pad([line.confidences for line in lines], width, 0.5)
     chances = confidences.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
     logits = np.log(chances / (1 - chances))
-    if any(calibrations):
-        logits *= _pad([temperatures[:width] for temperatures in calibrations], width, 1.0)
+    if any(applied):
+        logits -= _pad([((line and line.calibration_biases) or ())[:width] for line in applied], width, 0.0)
+        logits *= _pad([line.calibration[:width] if line else () for line in applied], width, 1.0)
     return Batch(
         groups=np.array([request.group for request in requests]),
         is_live=np.array([request.is_live for request in requests]),

@@ -1,6 +1,7 @@
 """The target verifies every draft, so a fault only makes a drafter look weak. These are the usual signs."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from ._confidence import TARGET_ERROR
@@ -25,7 +26,12 @@ Found = Iterator[tuple[str, str]]
 
 
 def find_warnings(report: dict[str, Any], log: Log) -> list[dict[str, str]]:
-    found = [*_of_acceptance(report), *_of_service(report), *_of_evidence(report, log)]
+    found = [
+        *_of_acceptance(report),
+        *_of_service(report),
+        *_of_evidence(report, log),
+        *_of_costs(report, log),
+    ]
     if not any(code in FAULTS for code, _ in found):
         found += _of_confidences(report)
     return [{"code": code, "message": message} for code, message in found]
@@ -95,13 +101,9 @@ def _of_service(report: dict[str, Any]) -> Found:
 
 
 def _of_evidence(report: dict[str, Any], log: Log) -> Found:
-    positions = report["rounds"] + log.absent_rounds
-    if (missing := report["missing_rounds"]) > 0.05 * positions:
-        message = f"Shadow mode has no draft for {missing / positions:.0%} of positions."
-        yield (
-            "missing_rounds",
-            f"{message} The replay has to bridge them, so the accepted length is less sure.",
-        )
+    if report["missing_share"] > 0.05:
+        message = f"Shadow mode has no draft for {report['missing_share']:.0%} of positions."
+        yield "missing_rounds", f"{message} The replay restarts after each gap, which flatters the drafter."
     live = report["modes"].get("live")
     if (
         live
@@ -122,6 +124,17 @@ def _of_evidence(report: dict[str, Any], log: Log) -> Found:
     if any(run.mode is None for run in log.runs.values()):
         message = "Some runs' first lines are missing, so their drafter and calibration are unknown."
         yield "unknown_runs", f"{message} Give rotated logs oldest first."
+
+
+def _of_costs(report: dict[str, Any], log: Log) -> Found:
+    if not report["costs"] or report["costs"]["source"] != "measured":
+        return
     plain_steps = [run.costs.verify_seconds[0] for run in log.runs.values() if run.costs]
-    if plain_steps and max(plain_steps) > 1.5 * min(plain_steps) and report["costs"]["source"] == "measured":
+    if max(plain_steps) > 1.5 * min(plain_steps):
         yield "mixed_costs", "The runs' measured costs differ by over half. The speed-up uses their average."
+    verify = report["costs"]["verify_seconds"]
+    if any(
+        seconds < 0.85 * dearest for seconds, dearest in zip(verify, accumulate(verify, max), strict=True)
+    ):
+        message = "Some longer verify length was measured as much cheaper than a shorter one."
+        yield "uneven_costs", f"{message} If the machine was busy, measure again or give `--verify-ms`."
