@@ -42,6 +42,10 @@ class Settings:
     depths: Sequence[int] | None
     n_outs: Sequence[int] | None
     max_model_len: int | None
+    window: int | None
+    target: str | None
+    block_layout: str | None
+    tap_ids: str | None
     exl3_backend: str
     markov_cache_mib: int
     calibration: str | None
@@ -194,6 +198,10 @@ def _load(settings: Settings) -> "Drafter":
         kv_format=settings.kv_format,
         slots=settings.slots,
         max_model_len=settings.max_model_len,
+        window=settings.window,
+        target=settings.target,
+        block_layout=settings.block_layout,
+        tap_ids=settings.tap_ids,
         exl3_backend=settings.exl3_backend,
         markov_cache_mib=settings.markov_cache_mib,
         progress=sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO),
@@ -221,7 +229,8 @@ def _announce(server: Server, monitor: Monitor | None, settings: Settings) -> No
     if monitor:
         log.info("metrics at %s/metrics", monitor.url)
     summary = f"{info.family} {info.identity[:12]} on {info.device} ({info.backend}, {info.dtype})"
-    log.info("ready on %s: %s, %d slots, depths %s", server.endpoint, summary, info.slots, list(info.depths))
+    slots = f"{info.slots} slots of {info.window:,} rows"
+    log.info("ready on %s: %s, %s, depths %s", server.endpoint, summary, slots, list(info.depths))
     if settings.json:
         line = {"endpoint": server.endpoint, "metrics": monitor and monitor.url, "pid": os.getpid()}
         print(json.dumps({**line, "info": asdict(info)}), flush=True)

@@ -24,6 +24,8 @@ TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the
 
 # Settings meant for a deployed sidecar, which would lock or misplace this one.
 _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE", "CALIBRATION")
+# These describe a checkpoint of the user's, which the bundled one is not.
+_CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "DEPTHS", "N_OUTS")
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
 _SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 
@@ -60,7 +62,7 @@ def private_sidecar(checkpoint: str) -> Iterator[PrivateSidecar]:
     """Starts `dspark serve` on a socket that only this user can reach, and doesn't wait for it."""
     from ..client import Client
 
-    for name in _DEPLOYMENT_VARIABLES:
+    for name in _DEPLOYMENT_VARIABLES + _CHECKPOINT_VARIABLES * (checkpoint == BUNDLED_DRAFTER):
         os.environ.pop(f"DSPARK_{name}", None)
     with ExitStack() as stack:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -2,11 +2,11 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
-from ._options import parse_counts
+from ._options import BlockLayout, TapIds, Target, Window, parse_counts
 
 
 class Dtype(StrEnum):
@@ -36,6 +36,12 @@ class LogLevel(StrEnum):
 def _option(name: str, panel: str, help: str, **settings: Any) -> Any:
     variable = "DSPARK_" + name.split("/")[0].replace("-", "_").upper()
     return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **settings)
+
+
+def _shared(name: str, annotation: Any) -> Any:
+    """An option that other commands take too, here with its variable."""
+    option = get_args(annotation)[1]
+    return _option(name, _DRAFTER, option.help, show_default=option.show_default, min=option.min)
 
 
 _DRAFTER, _NETWORK, _PROCESS = "Drafter", "Network", "Process"
@@ -82,6 +88,10 @@ def command(
         int | None,
         _option("max-model-len", _DRAFTER, "The target's context limit; by default the config's.", min=1),
     ] = None,
+    window: Annotated[int | None, _shared("window", Window)] = None,
+    target: Annotated[str | None, _shared("target", Target)] = None,
+    block_layout: Annotated[str | None, _shared("block-layout", BlockLayout)] = None,
+    tap_ids: Annotated[str | None, _shared("tap-ids", TapIds)] = None,
     exl3_backend: Annotated[
         Backend, _option("exl3-backend", _DRAFTER, "EXL3 kernels on CUDA.")
     ] = Backend.auto,
@@ -136,6 +146,10 @@ def command(
         depths=None if depths is None else parse_counts(depths, "--depths"),
         n_outs=None if n_outs is None else parse_counts(n_outs, "--n-outs"),
         max_model_len=max_model_len,
+        window=window,
+        target=target,
+        block_layout=block_layout,
+        tap_ids=tap_ids,
         exl3_backend=exl3_backend.value,
         markov_cache_mib=markov_cache_mib,
         calibration=None if calibration is None else str(calibration),

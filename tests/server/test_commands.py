@@ -13,13 +13,14 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from dspark.client import Client
+from dspark.client import Client, Step
+from dspark.drafter._synthetic import DENSE_TINY
 from dspark.server import Server
 from dspark.server._monitor import Monitor
 from dspark.tools import _serving
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
-from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence
+from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence, random_taps
 from support.sidecar import ANY_PORT, PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint, wait_until
 
 
@@ -53,12 +54,44 @@ def test_options_come_from_flags_or_the_environment(planned, monkeypatch):
         "DSPARK_SLOTS": "3",
         "DSPARK_DEPTHS": "5, 4",
         "DSPARK_SELF_CHECK": "0",
+        "DSPARK_WINDOW": "512",
+        "DSPARK_TAP_IDS": "output",
     }
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    [plan] = planned("--slots", 9)
+    [plan] = planned("--slots", 9, "--block-layout", "mask", "--target", "org/model")
+    assert (plan.window, plan.tap_ids, plan.block_layout, plan.target) == (512, "output", "mask", "org/model")
     assert (plan.checkpoint, plan.slots, plan.depths, plan.self_check) == ("demo", 9, [4, 5], False)
     assert (plan.bind, plan.insecure, plan.metrics) == ("tcp://127.0.0.1:5599", False, None)
+
+
+@pytest.mark.parametrize(("block", "first_draft_row"), [(7, 0), (15, 0), (8, 1)])
+def test_the_served_lengths_follow_the_drafter(planned, tmp_path, block, first_draft_row):
+    checkpoint = write_tiny_checkpoint(
+        tmp_path, DENSE_TINY, dense=True, block_size=block, first_draft_row=first_draft_row
+    )
+    options = "--device", "cpu", "--batch-sizes", 1, "--n-outs", 3, "--window", 24, "--no-self-check"
+    drafter = _serving._load(*planned(checkpoint, *options))
+    assert drafter.has_graph(1, block, 3)
+    assert drafter.has_graph(1, block, block - first_draft_row)
+    with ThreadSidecar(drafter) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        info = client.wait_ready()
+        [draft] = client.step([Step("a", random_taps(4, width=info.tap_width), 0, 1)])
+    assert (info.depths, info.window) == ((block - 1, block), 24)
+    assert len(draft.ids) == block - first_draft_row
+
+
+def test_a_window_larger_than_any_message_arrives_whole():
+    width, window = 1024, 9000
+    with (
+        ThreadSidecar(FakeDrafter(slots=1, width=width, window=window)) as sidecar,
+        Client(sidecar.endpoint, PATIENCE) as client,
+    ):
+        limits = client.wait_ready().limits
+        assert window > limits.max_rows
+        assert 4 * width * window > limits.max_message_bytes
+        sequence = Sequence("long", width=width, window=window)
+        assert [sequence.step(client, rows) for rows in (window + 50, 3)] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +122,7 @@ def test_each_device_gets_its_own_addresses(planned, binds, expected):
         (["--bind", "ipc://a,ipc://a", "--device", "cpu,cpu"], "twice"),
         (["--depths", "4;5"], "--depths takes positive integers"),
         (["--batch-sizes", "0"], "--batch-sizes takes positive integers"),
+        (["--calibration", "absent.json"], "cannot read the calibration absent.json"),
         (["--metrics", "high"], "bad metrics address"),
         (["--idle-timeout", "nan"], "idle timeout"),
         (["--bind", ANY_PORT, "--key", "absent", "--allow", "absent"], "absent"),
