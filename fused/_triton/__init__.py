@@ -1,8 +1,7 @@
 """Each op as Triton kernels. The module of the same name under `_reference` defines its result."""
 
 from .._ops import Ops
-from .._reference import grouped_attention, residual
-from . import attention, kv, markov, norms, routing, sampling, streams
+from . import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
 
 TRITON_OPS = Ops(
     name="triton",

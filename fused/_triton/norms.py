@@ -10,6 +10,8 @@ from .._types import Norm
 from .launching import check_shape, empty, launch, row_warps
 from .numerics import inverse_rms, rounded
 
+_LIMIT_LOG2 = tl.constexpr(_TAP_LIMIT_LOG2)
+
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     rows, width = x.shape
@@ -22,15 +24,7 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
 def prescale_taps(taps: Tensor) -> Tensor:
     rows, width = taps.shape
     out = empty(taps, rows, width, dtype=taps.dtype)
-    launch(
-        prescale_taps_kernel,
-        (rows,),
-        taps,
-        out,
-        WIDTH=width,
-        LIMIT_LOG2=_TAP_LIMIT_LOG2,
-        num_warps=row_warps(width),
-    )
+    launch(prescale_taps_kernel, (rows,), taps, out, WIDTH=width, num_warps=row_warps(width))
     return out
 
 
@@ -39,11 +33,20 @@ def load_normed(
     row: tl.tensor, gain: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
     """The normed row, rounded to `dtype` before and after, and padded with zeros to a power of two."""
+    return normed(rounded(load_row(row, WIDTH), dtype), gain, eps, WIDTH, dtype)
+
+
+@triton.jit
+def normed(
+    x: tl.tensor, gain: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    return rounded(load_row(gain, WIDTH) * x * inverse_rms(tl.sum(x * x), eps, WIDTH), dtype)
+
+
+@triton.jit
+def load_row(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))
-    inside = channels < WIDTH
-    x = rounded(tl.load(row + channels, inside, other=0.0), dtype)
-    scaled = tl.load(gain + channels, inside, other=0.0) * x
-    return rounded(scaled * inverse_rms(tl.sum(x * x), eps, WIDTH), dtype)
+    return tl.load(row + channels, channels < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -61,12 +64,23 @@ def rms_norm_kernel(
 
 
 @triton.jit
-def prescale_taps_kernel(
-    taps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LIMIT_LOG2: tl.constexpr
-) -> None:
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """They order as the magnitudes do, with NaN on top."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def fp16_shift(peak_bits: tl.tensor) -> tl.tensor:
+    return tl.maximum(((peak_bits - 1) >> 23) - 126 - _LIMIT_LOG2, 0)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def prescale_taps_kernel(taps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
     start = tl.program_id(0).to(tl.int64) * WIDTH
-    channels = tl.arange(0, triton.next_power_of_2(WIDTH))
-    x = tl.load(taps + start + channels, channels < WIDTH, other=0.0).to(tl.float32)
-    peak_bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)  # magnitudes order as their bits do
-    shift = tl.maximum(((peak_bits - 1) >> 23) - 126 - LIMIT_LOG2, 0)
-    store_row(out + start, x * ((127 - shift) << 23).to(tl.float32, bitcast=True), WIDTH)
+    x = load_row(taps + start, WIDTH)
+    store_row(out + start, x * power_of_two(-fp16_shift(tl.max(magnitude_bits(x)))), WIDTH)

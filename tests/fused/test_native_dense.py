@@ -1,7 +1,5 @@
-import mmap
 import sys
 
-import numpy as np
 import pytest
 import torch
 
@@ -63,10 +61,7 @@ def test_a_huge_ring_is_touched_only_at_its_valid_rows(dtype):
     inputs, window = DenseInputs(Heads(8, 1, 128), "cpu", dtype), 1 << 20
     queries, kv, layer, small, context, positions = inputs.attention(2, [span(40, window - 1)], 64)
     expected = dense.attend_grouped(queries, kv, layer, small, context, positions)
-    no_reserve = 0x4000
-    pages = mmap.mmap(-1, 2 * window * small[0, 0].nbytes, mmap.MAP_PRIVATE | no_reserve)
-    pages.madvise(mmap.MADV_NOHUGEPAGE)
-    ring = torch.from_numpy(np.frombuffer(pages, np.uint8)).view(dtype).view(2, window, -1)
+    ring = dense_cases.untouched((2, window, small.shape[2]), dtype)
     ring[1, -40:] = small[1, -40:]
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     got = dense.attend_grouped(queries, kv, layer, ring, context, positions)

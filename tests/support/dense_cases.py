@@ -1,5 +1,7 @@
 """Inputs for the dense family's ops, and the checks that the CPU's kernels and Triton's share."""
 
+import math
+import mmap
 from typing import NamedTuple
 
 import pytest
@@ -45,6 +47,14 @@ class DenseInputs(Inputs):
             Context(self.indices(list(slots)), *(self.indices(ends) for ends in zip(*spans, strict=True))),
             self.indices([last + 1 + row for _, last in spans for row in range(depth)]),
         )
+
+
+def untouched(shape, dtype):
+    """A CPU tensor that takes no memory but for the small pages that get used. Linux only."""
+    no_reserve = 0x4000
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | no_reserve)
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def span(rows, last=1_048_570):

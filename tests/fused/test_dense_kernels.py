@@ -1,0 +1,120 @@
+"""The dense family's Triton kernels: starts `interpreted_dense`, and checks what they ask of a card."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from dspark.drafter import Drafter
+from dspark.drafter._recorder import record
+from dspark.drafter._synthetic import QWEN3_8B, SyntheticWeights
+from dspark.exl3._launch import intercept_launches
+from dspark.exl3._triton import TritonBackend
+from dspark.fused._triton import TRITON_OPS
+from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from support.dense_cases import DenseInputs, Heads
+from support.interpreter import on_each_device, run_kernel_tests
+
+INTERPRETED_DENSE = Path(__file__).with_name("interpreted_dense.py")
+META = torch.device("meta")
+MODELS = {
+    "4b": replace(QWEN3_8B, hidden_size=2560, mlp_size=9728),
+    "8b": QWEN3_8B,
+    "14b": replace(QWEN3_8B, hidden_size=5120, mlp_size=17408, heads=40),
+    "wide": replace(QWEN3_8B, hidden_size=6144, heads=64, block_size=16, vocab_size=154880),
+}
+
+
+@on_each_device
+def test_each_op_alone(kernel_device):
+    run_kernel_tests(INTERPRETED_DENSE, device=kernel_device)
+
+
+@pytest.mark.slow
+def test_the_compiled_kernels_in_the_emulator():
+    run_kernel_tests(INTERPRETED_DENSE, device="ptx", options=("-k", "not float32"), timeout=3600)
+
+
+def attention_launches(heads, depth=7, batch=1, window=4096, dtype=torch.bfloat16, **mask):
+    arguments = DenseInputs(heads, META, dtype).attention(depth, [(0, 3)] * batch, window, **mask)
+    with intercept_launches((launches := []).append):
+        TRITON_OPS.attend_grouped(*arguments)
+    return launches
+
+
+def test_no_batch_window_or_mask_needs_a_kernel_of_its_own():
+    launches = []
+    for settings in [{}, {"depth": 5, "batch": 16}, {"window": 1}, {"sliding_window": 63, "causal": True}]:
+        launches += attention_launches(Heads(8, 4, 128), **settings)
+    assert len(distinct_launches(launches)) == 2
+
+
+def test_one_request_fills_an_rtx_3090_and_a_larger_window_adds_nothing():
+    default, huge = (attention_launches(Heads(8, 4, 128), window=window)[0] for window in (4096, 1 << 20))
+    assert default.grid == huge.grid
+    assert 82 < torch.Size(default.grid).numel() <= 2 * 82
+    assert [scratch.shape for scratch in default.args[2:5]] == [scratch.shape for scratch in huge.args[2:5]]
+
+
+def test_a_head_that_is_too_large_is_refused():
+    with pytest.raises(ValueError, match="up to 256 channels, not 258"):
+        attention_launches(Heads(1, 1, 258))
+
+
+def round_launches(config, dtype):
+    """Those of the fused ops, in every default graph."""
+    drafter = Drafter(SyntheticWeights(config, meta=True), TritonBackend(META, dtype), META, dtype)
+    drafter.capture(sampled=True)
+    runner = drafter._runner
+    rounds = [record(partial(runner.run_eagerly, key), run_launches=False) for key in runner.keys]
+    launches = (launch for recording in rounds for launch in recording.launches)
+    return distinct_launches(launch for launch in launches if ".fused." in launch.kernel.fn.__module__)
+
+
+def compile_all(launches, architecture):
+    kernels = [compile_launch(launch, architecture) for launch in launches]
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMITS[86], kernel.name
+        assert not re.search(r"TF32|MUFU\.(SIN|COS)|\b(ATOM[GS]?|REDG?)\.", kernel.sass), kernel.name
+    return kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [86, 90])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(model, architecture):
+    kernels = compile_all(round_launches(MODELS[model], torch.bfloat16), architecture)
+    assert [kernel.name for kernel in kernels if kernel.local_bytes] == []
+    counts = Counter(kernel.name for kernel in kernels)
+    assert [counts[f"{name}_kernel"] for name in ("embed_block", "add_and_norm", "swiglu")] == [1, 2, 1]
+    attention = [kernel for kernel in kernels if kernel.name == "attend_spans_kernel"]
+    assert attention
+    for kernel in attention:
+        assert re.search("HG?MMA", kernel.sass)
+        assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {"LDGSTS.E.BYPASS.128"}
+        assert kernel.shared_bytes <= 49 * 1024  # two programs share an SM
+        assert kernel.registers * kernel.warps <= 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_the_float32_kernels_fit(architecture):
+    kernels = compile_all(round_launches(QWEN3_8B, torch.float32), architecture)
+    assert "attend_spans_kernel" in {kernel.name for kernel in kernels}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("heads", "depth"),
+    [(Heads(2, 8, 256), 8), (Heads(4, 4, 80), 7), (Heads(3, 3, 64), 16), (Heads(32, 1, 96), 1)],
+)
+def test_other_heads_compile_without_spills(heads, depth, dtype):
+    kernels = compile_all(attention_launches(heads, depth, dtype=dtype), 86)
+    assert [kernel.local_bytes for kernel in kernels] == [0, 0]
