@@ -20,6 +20,9 @@ def command(
         Path | None, typer.Option(help="Try a file from `dspark calibrate` on these logs.")
     ] = None,
     drafter: OnlyDrafter = None,
+    costs: Annotated[
+        Path | None, typer.Option(help="A cost table, as `dspark generate` saves it.", rich_help_panel=_COSTS)
+    ] = None,
     verify_ms: Annotated[
         str | None,
         typer.Option(
@@ -43,10 +46,10 @@ def command(
     from .reporting._rounds import Log
     from .reporting._terminal import print_report
 
-    costs = parse_costs(verify_ms, plain_ms, draft_ms)
+    given = parse_costs(costs, verify_ms, plain_ms, draft_ms)
     if html:
         check_destination(html, logs)
-    report = analyse(Log(logs, drafter), costs, read_calibration(calibration) if calibration else None)
+    report = analyse(Log(logs, drafter), given, read_calibration(calibration) if calibration else None)
     if as_json:
         print(json.dumps(report))
     else:

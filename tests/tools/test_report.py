@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
+from dspark.engines._costs import CostTable
 from dspark.tools.reporting._intervals import ratio, share
 from support.commands import run, run_json
 from support.synthetic_logs import drawn_rounds, end_line, line, round_line, run_line, sigmoid, write_log
@@ -76,7 +77,10 @@ def test_a_log_worked_by_hand(report):
     assert (found["recommendation"]["verdict"], found["recommendation"]["verify_length"]) == ("more_data", 1)
 
 
-def test_given_costs_replace_measured_ones(report):
+def test_given_costs_replace_measured_ones(report, tmp_path):
+    CostTable([0.1, 0.2, 0.3, 0.4], draft_seconds=0.01, plain_seconds=0.09).save(tmp_path / "table")
+    costs = report(WORKED, "--costs", tmp_path / "table", "--draft-ms", 0)["costs"]
+    assert list(costs.values()) == ["given", 0.09, 0, [0.1, 0.2, 0.3]]
     flat = report(WORKED, "--verify-ms", "20", "--draft-ms", 0)["by_verify_length"]
     assert [row["speedup"] for row in flat] == approx([1, 1.5, 1.8])
     short = report(WORKED, "--verify-ms", "[10, 12]", "--plain-ms", 5)["by_verify_length"]

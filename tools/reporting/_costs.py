@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,16 @@ class Costs:
     draft: float | None = None
 
 
-def parse_costs(verify_ms: str | None, plain_ms: float | None, draft_ms: float | None) -> Costs:
-    verify = None
+def parse_costs(
+    table_file: Path | None, verify_ms: str | None, plain_ms: float | None, draft_ms: float | None
+) -> Costs:
+    """The options win over the table."""
+    verify = plain = draft = None
+    if table_file:
+        from ...engines._costs import CostTable
+
+        table = CostTable.load(table_file)
+        verify, plain, draft = list(table.verify_seconds), table.plain_seconds, table.draft_seconds
     if verify_ms is not None:
         try:
             verify = [float(part) / 1000 for part in re.split(r"[,\s]+", verify_ms.strip(", []()"))]
@@ -38,7 +47,9 @@ def parse_costs(verify_ms: str | None, plain_ms: float | None, draft_ms: float |
         raise ValueError(f"--plain-ms takes a positive number of milliseconds, not {plain_ms}")
     if draft_ms is not None and not 0 <= draft_ms < inf:
         raise ValueError(f"--draft-ms takes a number of milliseconds, 0 or more, not {draft_ms}")
-    return Costs(verify, plain_ms and plain_ms / 1000, draft_ms and draft_ms / 1000)
+    return Costs(
+        verify, plain_ms / 1000 if plain_ms else plain, draft if draft_ms is None else draft_ms / 1000
+    )
 
 
 def settle_costs(given: Costs, runs: Iterable[Run], latency: float, longest: int) -> dict[str, Any] | None:

@@ -45,7 +45,7 @@ def plot(key: str, report: Report) -> str:
     if key not in _PLOTS:
         return ""
     with rc_context({**_STYLE, "svg.hashsalt": key}):
-        figure = Figure(figsize=(5.2, 2.9), layout="constrained")
+        figure = Figure(figsize=(4.8, 2.7), layout="constrained")
         _PLOTS[key](figure.subplots(), report)
         output = io.StringIO()
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))

@@ -39,7 +39,7 @@ def describe_source(report: Report) -> list[tuple[str, str]]:
 
 
 def describe_lengths(report: Report) -> list[tuple[str, str]]:
-    labels = {"shadow": "Accepted length, replayed", "live": "Accepted length, live"}
+    labels = {"shadow": "Accepted length", "live": "Live accepted length"}
     return [(labels[mode], _spread(row, "accepted_length", _number)) for mode, row in report["modes"].items()]
 
 
@@ -147,8 +147,9 @@ def _calibration(report: Report) -> Section:
         for row in report["calibration"]
     ]
     if trial := report["calibration_with_file"]:
-        headings.append("Error with file")
-        rows = [[*row, f"{_percent(other['error'])}%"] for row, other in zip(rows, trial, strict=True)]
+        headings.insert(4, "With file")
+        errors = (f"{_percent(row['error'])}%" for row in trial)
+        rows = [[*row[:4], error, *row[4:]] for row, error in zip(rows, errors, strict=True)]
     note = (
         "Predicted survival is the running product of confidences. Error is its mean gap from the observed "
         "one over ten bins, and noise is the error that chance alone would show. AUC is 0.5 for a guess."
@@ -196,7 +197,7 @@ def _spread(row: dict[str, Any], name: str, show: Callable[[float], str], unit: 
     value, interval = row[name], row[f"{name}_interval"]
     if value is None:
         return "-"
-    if not interval or interval[0] == interval[1]:
+    if not interval or show(interval[0]) == show(interval[1]):
         return f"{show(value)}{unit}"
     return f"{show(value)}{unit} [{show(interval[0])}, {show(interval[1])}]"
 

@@ -136,5 +136,5 @@ def _of_costs(report: dict[str, Any], log: Log) -> Found:
     if any(
         seconds < 0.85 * dearest for seconds, dearest in zip(verify, accumulate(verify, max), strict=True)
     ):
-        message = "Some longer verify length was measured as much cheaper than a shorter one."
-        yield "uneven_costs", f"{message} If the machine was busy, measure again or give `--verify-ms`."
+        message = "The measured cost falls as more drafts are verified."
+        yield "uneven_costs", f"{message} If the machine was busy, measure it again."
