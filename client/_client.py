@@ -47,8 +47,8 @@ class Client:
 
     `endpoints` is one endpoint, or several replicas as a list or with commas between them. `timeout` is each
     call's deadline in seconds. For CURVE, `server_key` names the server's public key file and `client_key`
-    this client's secret one; they default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Each request's window
-    is kept for resending, up to `resend_bytes`, until it is released. Use a client from one thread at a time.
+    this client's secret one; they default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Requests' windows are
+    kept for resending, up to `resend_bytes` for all of them together. Use a client from one thread at a time.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Client:
         *,
         server_key: PathLike | None = None,
         client_key: PathLike | None = None,
-        resend_bytes: int = 16 << 20,
+        resend_bytes: int = 256 << 20,
     ) -> None:
         texts = split_list([endpoints]) if isinstance(endpoints, str) else endpoints
         parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
@@ -221,7 +221,7 @@ class Client:
         if info := self._dispatcher.info:
             rows = copy_rows(step.taps, step.position, info.tap_width, info.window)
         else:
-            max_rows = max(1, self._dispatcher.budget // (2 * tap_shape(step.taps)[1]))
+            max_rows = max(1, self._dispatcher.share // (2 * tap_shape(step.taps)[1]))
             rows = copy_rows(step.taps, step.position, None, max_rows)
         anchor = step.anchor
         if type(anchor) is not int and anchor is not None:
@@ -254,7 +254,7 @@ def _seconds(value: Any) -> float:
 def _lengths(depth: Any, n_out: Any, info: ServerInfo | None) -> tuple[int | None, int | None]:
     if depth is not None and not 0 < (depth := whole_number(depth, "depth")) <= _MAX_DEPTH:
         raise ValueError(f"depth must be from 1 to {_MAX_DEPTH}, not {depth}")
-    most = depth or (info.block_size if info else _MAX_DEPTH)
+    most = (depth or info.block_size) - info.first_draft_row if info else depth or _MAX_DEPTH
     if n_out is not None and not 0 < (n_out := whole_number(n_out, "n_out")) <= most:
-        raise ValueError(f"n_out must be from 1 to the depth, {most}, not {n_out}")
+        raise ValueError(f"n_out must be from 1 to the block's {most} drafts, not {n_out}")
     return depth, n_out

@@ -35,6 +35,7 @@ class Dispatcher:
         self._requests: dict[str, Request] = {}
         self._active: dict[Request, None] = {}  # those with jobs, oldest first
         self._opened = 0
+        self._kept_bytes = 0  # in all histories, at most: only `_shed` counts what has left them
         self._context = zmq.Context()
         try:
             for endpoint, own_keys in zip(endpoints, keys, strict=True):
@@ -42,6 +43,11 @@ class Dispatcher:
         except ValueError:
             self.close()
             raise
+
+    @property
+    def share(self) -> int:
+        """One request's part of the budget, were another to open."""
+        return self.budget // (len(self._requests) + 1)
 
     def enqueue(self, request_id: str, job: Job) -> None:
         request = self._requests.get(request_id)
@@ -81,6 +87,8 @@ class Dispatcher:
         for link in self.links:
             if link.releases:
                 link.send_releases(now)
+        if self._kept_bytes > self.budget:
+            self._shed(now)
 
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
@@ -108,6 +116,18 @@ class Dispatcher:
         self._context.term()
         self.links = []
         self._requests.clear()
+
+    def _shed(self, now: float) -> None:
+        """Cuts the longest histories down to one size. Rows on their way to a working server are spared."""
+        requests = sorted(self._requests.values(), key=lambda request: request.history.kept_bytes)
+        if sum(request.history.kept_bytes for request in requests) > self.budget:
+            room = self.budget * 7 // 8  # leaves some free, or every step would come here
+            for index, request in enumerate(requests):
+                link, share = request.link, room // (len(requests) - index)
+                is_served = link is not None and link.is_usable(now) and not request.lacks_slot
+                request.history.shed(share, spare_unconfirmed=is_served or bool(request.jobs))
+                room -= min(share, request.history.kept_bytes)
+        self._kept_bytes = sum(request.history.kept_bytes for request in requests)
 
     def _next_link(self, request: Request, now: float) -> Link | None:
         """Answers the request's jobs that need no server, and returns where the next one can go now."""
@@ -149,7 +169,8 @@ class Dispatcher:
             rows.bits if len(rows.bits) <= info.window else rows.bits[-info.window :]
         ):
             return Draft(Status.BAD_TAPS, detail="the taps hold NaN or infinity")
-        request.history.write(rows, info.window, self.budget)
+        request.history.write(rows, info.window)
+        self._kept_bytes += rows.bits.nbytes
         job.is_written = True
         return None
 
@@ -170,7 +191,7 @@ class Dispatcher:
         if self.info is None:
             request.early.append(job)
             request.early_bytes += _weight(job)
-            while request.early_bytes - _weight(request.early[0]) >= self.budget and len(request.early) > 1:
+            while request.early_bytes - _weight(request.early[0]) >= self.share and len(request.early) > 1:
                 request.early_bytes -= _weight(request.early.popleft())
         if not request.jobs:
             del self._active[request]
@@ -231,6 +252,8 @@ class Dispatcher:
             if draft and _is_awaited(sent):
                 draft.drafter_seconds = seconds if type(seconds) is float and 0 <= seconds < inf else 0.0
                 self._finish(request, draft, now)
+        if self._kept_bytes > self.budget:  # these rows need no sparing now
+            self._shed(now)
 
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None:
         for sent in message.entries:
@@ -282,7 +305,8 @@ class Dispatcher:
             return Draft(status, detail=read_detail(result))
         assert self.info
         call = job.call
-        counts = range(call.n_out or 1, (call.n_out or call.depth or self.info.block_size) + 1)
+        most = call.n_out or (call.depth or self.info.block_size) - self.info.first_draft_row
+        counts = range(call.n_out or 1, most + 1)
         draft = read_draft(result, status, counts, call.margins, self.info.vocab_size)
         if job.sampling and link.can_sample:
             read_candidates(result, draft, self.info.vocab_size)

@@ -1,27 +1,30 @@
 """The client's copy of one request's window, and how much of it the server is known to have."""
 
 from collections import deque
+from itertools import takewhile
 
 import numpy as np
 
 from ._protocol import held_after
 from ._taps import Rows
 
+_CHUNK_BYTES = 1 << 20  # of the parts into which a long step is cut, once some of it has to go
+
 
 class History:
     """`held` is the window of an undisturbed run. Sending `piece()` until none is left recreates it."""
 
-    __slots__ = ("_chunks", "_kept_bytes", "confirmed", "epoch", "held")
+    __slots__ = ("_chunks", "confirmed", "epoch", "held", "kept_bytes")
 
     def __init__(self) -> None:
         self.held = range(0)
         self.confirmed: int | None = None  # the server's rows are right below this; None: it must start anew
         self.epoch = 0  # changes whenever acknowledgements still on their way lose their meaning
         self._chunks: deque[Rows] = deque()  # consecutive, ending at held.stop
-        self._kept_bytes = 0
+        self.kept_bytes = 0
 
-    def write(self, rows: Rows, window: int, budget: int) -> None:
-        """Applies a step. Of the earlier rows, at most `budget` bytes are kept for resending."""
+    def write(self, rows: Rows, window: int) -> None:
+        """Applies a step."""
         position, held = rows.position, self.held
         if position != held.stop:
             # While rows are unacknowledged, nobody knows which older ones they evicted on the server.
@@ -33,14 +36,30 @@ class History:
             self._drop_from(position if position < held.stop else 0)
         self.held = held_after(held, position, len(rows.bits), window)
         chunks = self._chunks
-        while chunks and (chunks[0].stop <= self.held.start or self._kept_bytes > budget):
-            oldest = chunks.popleft()
-            self._kept_bytes -= oldest.bits.nbytes
-            if oldest.stop > self.held.start:
-                self._keep_tail(oldest, budget)
+        while chunks and chunks[0].stop <= self.held.start:
+            self.kept_bytes -= chunks.popleft().bits.nbytes
         if len(rows.bits):
             chunks.append(rows)
-            self._kept_bytes += rows.bits.nbytes
+            self.kept_bytes += rows.bits.nbytes
+
+    def shed(self, budget: int, spare_unconfirmed: bool) -> None:
+        """Forgets the oldest rows, until at most `budget` bytes are left or the rest are to be spared."""
+        chunks, limit = self._chunks, self.held.stop
+        if spare_unconfirmed:
+            limit = self.held.start if self.confirmed is None else self.confirmed
+        while self.kept_bytes > budget and chunks[0].position < limit:
+            oldest = chunks[0]
+            row_bytes = oldest.bits[0].nbytes
+            cut = oldest.position - (budget - self.kept_bytes) // row_bytes
+            if limit < min(cut, oldest.stop):
+                return  # a prompt on its way would be copied again for each piece
+            chunks.popleft()
+            self.kept_bytes -= oldest.bits.nbytes
+            # In small parts, so that later cuts don't copy these rows again.
+            for start in reversed(range(cut, oldest.stop, rows := max(1, _CHUNK_BYTES // row_bytes))):
+                bits = oldest.bits[start - oldest.position :][:rows].copy()
+                chunks.appendleft(Rows(start, bits, oldest.format))
+                self.kept_bytes += bits.nbytes
 
     def start_anew(self) -> None:
         self.confirmed = None
@@ -62,7 +81,7 @@ class History:
         newest = self._chunks[-1]
         if newest.position == start and len(newest.bits) <= max_rows and newest.bits.nbytes <= max_bytes:
             return newest
-        chunks = [chunk for chunk in self._chunks if chunk.stop > start]
+        chunks = list(takewhile(lambda chunk: chunk.stop > start, reversed(self._chunks)))[::-1]
         first = chunks[0]
         stop = start + max(1, min(max_rows, max_bytes // first.bits[0].nbytes))
         parts = []
@@ -72,22 +91,13 @@ class History:
             parts.append(chunk.bits[max(0, start - chunk.position) : stop - chunk.position])
         return Rows(start, parts[0] if len(parts) == 1 else np.concatenate(parts), first.format)
 
-    def _keep_tail(self, oldest: Rows, budget: int) -> None:
-        # Leave some room, or a long chunk would be copied again at every step.
-        rows = min(
-            oldest.stop - self.held.start, (budget * 7 // 8 - self._kept_bytes) // oldest.bits[0].nbytes
-        )
-        if rows > 0:
-            self._chunks.appendleft(Rows(oldest.stop - rows, oldest.bits[-rows:].copy(), oldest.format))
-            self._kept_bytes += self._chunks[0].bits.nbytes
-
     def _drop_from(self, position: int) -> None:
         chunks = self._chunks
         while chunks and chunks[-1].stop > position:
             newest = chunks.pop()
-            self._kept_bytes -= newest.bits.nbytes
+            self.kept_bytes -= newest.bits.nbytes
             if newest.position < position:
                 chunks.append(
                     Rows(newest.position, newest.bits[: position - newest.position].copy(), newest.format)
                 )
-                self._kept_bytes += chunks[-1].bits.nbytes
+                self.kept_bytes += chunks[-1].bits.nbytes

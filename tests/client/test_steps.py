@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from dspark.client import Client, Limits, Step
+from dspark.client import Client, Limits, Step, _history
 from dspark.client._protocol import TAP_FORMATS
+from dspark.client._taps import Rows, copy_rows
 from support.fake_drafter import VOCAB, WINDOW, FakeDrafter, Sequence, WindowModel, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 
@@ -166,6 +167,67 @@ def test_resend_memory_is_bounded_at_the_price_of_a_partial_window(sidecar, budg
         sidecar.restart(FakeDrafter())
         assert client.step([sequence.next(1)])[0].status == "partial"
         assert budget // 64 < sidecar.drafter.rows_inserted <= budget // 32 + 1
+
+
+def kept_bytes(client):
+    return [request.history.kept_bytes for request in client._dispatcher._requests.values()]
+
+
+def test_the_cap_is_for_the_whole_client_and_takes_from_the_longest_windows():
+    long, cap = 4096, 40_000
+    with (
+        ThreadSidecar(FakeDrafter(window=long)) as sidecar,
+        Client(sidecar.endpoint, resend_bytes=cap) as client,
+    ):
+        client.timeout = PATIENCE
+        sequences = [Sequence(name, window=long) for name in "abc"]
+        for rows in ((3000, 20, 5000), (2, 2, 2), (1, 1, 1)):
+            assert [each.step(client, count) for each, count in zip(sequences, rows, strict=True)] == [
+                "ok"
+            ] * 3
+            assert sum(kept_bytes(client)) <= cap
+        sidecar.restart(FakeDrafter(window=long))
+        statuses = [draft.status for draft in client.step([each.next(1) for each in sequences])]
+        assert statuses == ["partial", "ok", "partial"]
+
+
+def test_a_long_prompt_arrives_whole_under_a_small_cap_while_steps_pile_up_behind_it():
+    drafter = FakeDrafter(window=4096, width=2048)  # 8 KB a row, so the prompt is several messages long
+    with (
+        ThreadSidecar(drafter) as sidecar,
+        Client(sidecar.endpoint, PATIENCE, resend_bytes=1 << 20) as client,
+    ):
+        client.wait_ready()
+        sequence = Sequence("a", width=2048, window=4096)
+        for rows in (4090, 3, 3):
+            client.submit([sequence.next(rows, anchor=None)], timeout=1e-9 if rows == 3 else PATIENCE)
+        assert sequence.step(client) == "ok"
+        assert drafter.rows_inserted == 4098
+        assert sum(kept_bytes(client)) <= 1 << 20
+
+
+def test_rows_for_a_dead_server_come_under_the_cap():
+    with ThreadSidecar(FakeDrafter(window=4096)) as sidecar:
+        client = Client(sidecar.endpoint, 0.01, resend_bytes=10_000)
+        client.wait_ready(PATIENCE)
+    with client:
+        for name in "abc":
+            assert Sequence(name).step(client, 2000) in ("timeout", "catching_up", "unavailable")
+        wait_until(lambda: Sequence("d").step(client) == "unavailable")
+        assert sum(kept_bytes(client)) <= 10_000
+
+
+def test_shedding_a_long_window_does_not_copy_it_again_and_again(monkeypatch):
+    copied = []
+    monkeypatch.setattr(_history, "_CHUNK_BYTES", 320)
+    monkeypatch.setattr(_history, "Rows", lambda *rows: copied.append(len(rows[1])) or Rows(*rows))
+    history = _history.History()
+    history.write(copy_rows(random_taps(4000), 0, None, 4096), 4096)
+    for position in range(4000, 8000):
+        history.write(copy_rows(random_taps(1), position, None, 4096), 4096)
+        history.shed(3000 * 32, spare_unconfirmed=False)
+    assert history.first_missing() == 5000
+    assert sum(copied) < 3000 + 4000 * 10  # the prompt once, then at most a chunk a step
 
 
 @pytest.mark.parametrize(
