@@ -78,8 +78,8 @@ class Backlog:
         taken = [self.pieces.popleft()]
         while self.pieces and not taken[-1].asks and self.pieces[0].position == taken[-1].stop:
             taken.append(self.pieces.popleft())
-        if taken[-1].round in self._unasked:
-            self._unasked.remove(taken[-1].round)
+        if (asked := taken[-1].round) and asked in self._unasked:
+            self._unasked.remove(asked)
         return taken
 
     def settled(self) -> Iterator[tuple[Round, list[int]]]:

@@ -8,6 +8,7 @@ say in its own admission, which keeps sampled drafts exact.
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, takewhile
 from numbers import Integral, Real
 from operator import mul
@@ -78,10 +79,15 @@ class Scheduler:
                 heapq.heappush(waiting, (key * confidences[request][lengths[request]], request))
         return lengths
 
+    @cached_property
+    def _times(self) -> list[float]:
+        """Kernels can make a pass cheaper than a shorter one. Such a bump must not stop the search."""
+        return list(accumulate(reversed(self.costs.verify_seconds), min))[::-1]
+
     def _pass(self, drafts: int) -> float:
         """Past the table's end, each row costs what the table's rows do on average."""
-        times = self.costs.verify_seconds
+        times = self._times
         last = len(times) - 1
         if drafts <= last:
             return times[drafts]
-        return times[last] + (drafts - last) * max(times[last] - times[0], 0.0) / last
+        return times[last] + (drafts - last) * (times[last] - times[0]) / last

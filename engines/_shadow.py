@@ -10,12 +10,12 @@ from operator import eq
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ..client import Client, Draft, ServerInfo, Status, Step
+from ..client._taps import tap_shape, whole_number
 from ._backlog import Backlog, Piece, Round
 from ._costs import CostTable
-from ._fit import served_depth
+from ._fit import served_depth, served_drafts
 from ._log import AcceptanceLog
 from ._records import EndReason, RunRecords
 from ._tally import Tally
@@ -86,11 +86,13 @@ class Shadow:
             raise ValueError("a Shadow observes only between start and close")
         info = self.info
         for index, step in enumerate(steps):
-            piece = _copy_piece(step, info.window) if info and step.taps is not None else None
+            if not isinstance(step.request_id, str):
+                raise ValueError(f"a request id must be a string, not {step.request_id!r}")
+            piece = _copy_piece(step, info) if info and step.taps is not None else None
             with self._lock:
                 backlog = self._open.get(step.request_id)
                 if backlog is None:
-                    temperature = temperatures[index] if temperatures else 0.0
+                    temperature = float(temperatures[index]) if len(temperatures) else 0.0
                     backlog = self._open[step.request_id] = Backlog(step.request_id, temperature)
                 if info and piece:
                     if step.anchor is not None:
@@ -168,7 +170,7 @@ class Shadow:
 
     def _adopt(self, info: ServerInfo) -> None:
         self._check(info)
-        self._records.drafter(info, served_depth(info))
+        self._records.drafter(info, served_drafts(info))
         self.info = info
 
     def _ask(self, taken: dict[str, list[Piece]]) -> None:
@@ -176,7 +178,7 @@ class Shadow:
         rounds = [pieces[-1].round if pieces[-1].asks else None for pieces in taken.values()]
         try:
             steps = [
-                Step(request_id, _join(pieces), pieces[0].position, asked and asked.anchor)
+                Step(request_id, _join(pieces), pieces[0].position, asked.anchor if asked else None)
                 for (request_id, pieces), asked in zip(taken.items(), rounds, strict=True)
             ]
             drafts = self._client.step(steps, depth=served_depth(self.info))
@@ -222,9 +224,14 @@ class Shadow:
         )
 
 
-def _copy_piece(step: Step, window: int) -> Piece:
-    """The engine may reuse its buffer at once."""
-    stop, tail = int(step.position) + len(step.taps), step.taps[-window:]
+def _copy_piece(step: Step, info: ServerInfo) -> Piece:
+    """The engine may reuse its buffer at once. Its mistakes are raised here, on its own thread."""
+    rows, width = tap_shape(step.taps)
+    if width != info.tap_width:
+        raise ValueError(f"taps are {width} wide, but the drafter takes rows of {info.tap_width}")
+    if (position := whole_number(step.position, "position")) < 0:
+        raise ValueError(f"position must not be negative, but is {position}")
+    stop, tail = position + rows, step.taps[-info.window :]
     taps = tail.copy() if isinstance(tail, np.ndarray) else tail.detach().to("cpu", copy=True)
     return Piece(stop - len(taps), stop, taps, None)
 
@@ -233,4 +240,8 @@ def _join(pieces: list[Piece]) -> Any:
     parts = [piece.taps for piece in pieces]
     if len(parts) == 1:
         return parts[0]
-    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else torch.cat(parts)
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    import torch
+
+    return torch.cat(parts)

@@ -44,6 +44,8 @@ class Speculation:
             raise ValueError("--log-token-ids needs --shadow or --log")
         self._endpoint, self._is_shadow, self._token_ids = endpoint, shadow is not None, token_ids
         self._log_path, self._costs_path = shadow or log, costs
+        if costs and self._log_path and costs.resolve() == self._log_path.resolve():
+            raise ValueError(f"the log and the cost table are the same file, {costs}")
         self._is_scheduled = length is not None and length.strip().lower() == _AUTO
         self._policy = None if self._is_scheduled else _simple_policy(length, threshold)
         self._costs: CostTable | None = CostTable.load(costs) if costs and costs.exists() else None
@@ -62,6 +64,7 @@ class Speculation:
         default = _SHADOW_SECONDS if self._is_shadow else _LIVE_SECONDS
         with ExitStack() as stack:
             client = stack.enter_context(Client(self._endpoint, default if timeout is None else timeout))
+            self._client = client
             if self._log_path:
                 log = AcceptanceLog(self._log_path, token_ids=self._token_ids, wait=True)
                 self._log = stack.enter_context(log)
@@ -74,12 +77,13 @@ class Speculation:
     def prepare(self, engine: "Engine", sampling: "Sampling") -> None:
         from ..engines import Scheduler
 
-        if self._costs:
-            engine.record_costs(self._costs)
-        elif self._is_scheduled or self._costs_path:
-            self._costs = _measure(engine, sampling=sampling)
+        if not self._costs and (self._is_scheduled or self._costs_path):
+            # A scheduler needs the call's time too, which only a live engine measures.
+            self._costs = _measure(type(engine)(engine.model, client=self._client), sampling=sampling)
             if self._costs and self._costs_path:
                 self._costs.save(self._costs_path)
+        if self._costs:
+            engine.record_costs(self._costs)
         if self._is_scheduled and self._costs:
             engine.policy = Scheduler(self._costs)
 

@@ -12,7 +12,7 @@ import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
 from .._costs import CostTable
-from .._fit import TargetShape, check_fit, served_depth
+from .._fit import TargetShape, check_fit, served_depth, served_drafts
 from .._policies import VerifyPolicy
 from .._records import RunRecords
 from .._verification import DraftDistribution
@@ -103,7 +103,7 @@ class Drafting:
         check_fit(info, self._target)
         self.info = info
         if self._records:
-            self._records.drafter(info, served_depth(info))
+            self._records.drafter(info, served_drafts(info))
 
     def _look_for_sidecar(self, client: Client) -> None:
         """Costs no wait while the client knows that the sidecar is down."""

@@ -9,7 +9,7 @@ import torch
 
 from ...client import ServerInfo
 from .._costs import CostTable
-from .._fit import served_depth
+from .._fit import served_drafts
 from ._drafting import Drafting
 from ._request import Request
 from ._shadowing import Shadowing
@@ -30,7 +30,7 @@ def measure_costs(
     chunk: int,
 ) -> CostTable:
     """Each sweep runs every length once, in a new order. The first sweep only warms up."""
-    depth, rng = served_depth(info), random.Random(0)
+    depth, rng = served_drafts(info), random.Random(0)
     lengths = list(range(_PLAIN, depth + 1))
     growth = (repeats + 1) * len(lengths)  # a round keeps one token
 

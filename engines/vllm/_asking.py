@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from time import perf_counter
+from typing import Any
 
 import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
 from .._fit import served_depth
 from .._tally import Tally
+from ._journal import Journal
 from ._rows import Kept, Pass, RowFetcher
 from ._setup import Plan
 
@@ -21,7 +23,8 @@ _HANDSHAKE_SECONDS = 2.0  # a round's deadline can be too short to connect in
 class Asker:
     """A preempted request keeps its window: vLLM resumes it from cached blocks, which give no taps."""
 
-    def __init__(self, client: Client, plan: Plan, device: torch.device) -> None:
+    def __init__(self, client: Client, plan: Plan, device: torch.device, journal: Journal | None) -> None:
+        self._journal = journal
         self.tally = Tally()
         self.info: ServerInfo | None = None  # once set it holds, since the client refuses another drafter
         self._client, self._plan, self._fetcher = client, plan, RowFetcher(device)
@@ -30,6 +33,10 @@ class Asker:
         self._has_failed = False
         with suppress(TimeoutError, ConnectionError):
             self._adopt(client.wait_ready(_HANDSHAKE_SECONDS))
+
+    def add(self, request: Any) -> None:
+        if self._journal:
+            self._journal.add(request)
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
         """Up to `count` drafts for each request that sampled a token, by its place in the batch.
@@ -52,11 +59,14 @@ class Asker:
         finished = list(request_ids)
         self._drafted.difference_update(finished)
         self._client.release(*finished)
+        if self._journal:
+            self._journal.finish(finished)
         self.tally.report_if_due()
 
     def close(self) -> None:
         self.tally.report()
-        self._client.close()
+        if self._journal:
+            self._journal.close()
 
     def _adopt(self, info: ServerInfo) -> None:
         try:
@@ -65,18 +75,24 @@ class Asker:
             self._fault = Draft(Status.WRONG_DRAFTER, detail=str(error))
         else:
             self.info = info
+            if self._journal:
+                self._journal.records.drafter(info, self._plan.num_drafts)
 
     def _exchange(self, target: Pass, count: int) -> dict[int, Draft]:
         if self.info is None and self._fault.status is Status.UNAVAILABLE and (late := self._client.info):
             self._adopt(late)
         if (info := self.info) is None:
+            if self._journal:
+                for kept in self._fetcher.fetch(target, [0], window=1):  # for the positions alone
+                    self._journal.record(kept, self._fault)
             return self._go_without(target, self._fault)
         order = [self._plan.layers.index(layer) for layer in info.tap_layers]
         steps: dict[int, Step] = {}
         inserts: list[Step] = []
         drafts: dict[int, Draft] = {}
-        for kept in self._fetcher.fetch(target, order, info.window):
-            request_id = target.batch.req_ids[kept.row]
+        fetched = self._fetcher.fetch(target, order, info.window)
+        for kept in fetched:
+            request_id = kept.request_id
             if kept.accepted is not None and request_id in self._drafted:
                 self.tally.count_verified(kept.accepted)
             anchor = kept.anchor if count else None
@@ -89,12 +105,18 @@ class Asker:
                 steps[kept.row] = Step(request_id, kept.taps, kept.position, anchor)
         started = perf_counter()
         if steps:
-            replies = self._client.step(steps.values(), depth=served_depth(info), n_out=count, margins=False)
+            margins = self._journal is not None
+            replies = self._client.step(
+                steps.values(), depth=served_depth(info), n_out=count, margins=margins
+            )
             drafts.update(zip(steps, replies, strict=True))
         if drafts:
             self.tally.count_call(list(drafts.values()), perf_counter() - started)
         if inserts:
             self._client.submit(inserts)  # last and unawaited, so that a prompt delays nobody's drafts
+        if self._journal:
+            for kept in fetched:
+                self._journal.record(kept, drafts.get(kept.row))
         return drafts
 
     def _go_without(self, target: Pass, fault: Draft) -> dict[int, Draft]:

@@ -15,6 +15,7 @@ class SidecarConfig(SpeculatorConfig):
     speculator_class = f"{__package__}._speculator.SidecarSpeculator"
     supported_options = frozenset({"speculator_options"})
     uses_target_hidden_states = True
+    adaptive_verification_uses_draft_logits = False
     # max_model_len stays None: vLLM would cut the target's context down to the drafter's.
 
     @classmethod
@@ -23,6 +24,8 @@ class SidecarConfig(SpeculatorConfig):
         _refuse_unusable_settings(spec)
         super().configure(spec)
         options = Options.parse(spec.speculator_options)
+        if options.shadow:
+            _verify_nothing(spec)
         plan = negotiate(options, _shape(spec.target_model_config), spec.num_speculative_tokens)
         spec.num_speculative_tokens = plan.num_drafts
         # The runner reads the layers from here. Copies, so that the target's own config stays as it is.
@@ -43,6 +46,8 @@ def read_plan(spec: Any) -> Plan:
         target=_shape(spec.target_model_config),
         layers=tuple(spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids),
         num_drafts=spec.num_speculative_tokens,
+        name=spec.target_model_config.model,
+        max_model_len=spec.target_model_config.max_model_len,
     )
 
 
@@ -62,10 +67,18 @@ def _shape(model_config: Any) -> TargetShape:
     )
 
 
+def _verify_nothing(spec: Any) -> None:
+    """vLLM wants at least one speculative token, but lets a schedule by batch size use none of them.
+
+    The settings for going live are overridden, not refused, so that one option switches between the two.
+    """
+    spec.num_speculative_tokens = 1
+    spec.num_speculative_tokens_per_batch_size = [(1, 1, 0)]  # the last range carries on
+    spec.enable_adaptive_verification = False
+
+
 def _refuse_unusable_settings(spec: Any) -> None:
     if spec.model is not None:
         raise ValueError(f"{METHOD} takes no model: give the drafter's checkpoint to `dspark serve`")
-    if spec.enable_adaptive_verification:
-        raise ValueError(f"{METHOD} does not support enable_adaptive_verification")
     if spec.draft_sample_method != "greedy":
         raise ValueError(f"{METHOD} drafts greedily, so leave draft_sample_method unset; requests may sample")

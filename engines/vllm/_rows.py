@@ -1,13 +1,17 @@
 """Picks the rows that the drafter's windows need out of vLLM's flat batch, and brings them to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-_FACTS = 4  # int64 values for each request, which travel ahead of the rows
+# vLLM embeds every draft, its own -1 for an empty place included. So a missing draft is a real token, which
+# the target judges like any other.
+PADDING = 0
+
+_FACTS = 5  # int64 values for each request, which travel ahead of the rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,38 +28,47 @@ class Pass:
 class Kept(NamedTuple):
     """What one request kept of a pass."""
 
+    request_id: str
     row: int  # the request's place in the batch
-    taps: torch.Tensor  # [rows, tap_width], on the host, until the next `fetch`
+    taps: torch.Tensor  # [rows, tap_width], on the host
     position: int
     anchor: int | None  # None while its prefill is unfinished
     accepted: int | None  # None unless the pass verified drafts
+    verified: int  # how many; adaptive verification may take fewer than were scheduled
+
+
+class Download(NamedTuple):
+    has_arrived: Callable[[], bool]
+    wait: Callable[[], list[Kept]]
 
 
 class RowFetcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._host = torch.empty(0, dtype=torch.uint8)
 
     def fetch(self, target: Pass, order: Sequence[int], window: int) -> list[Kept]:
         """`order` indexes `target.taps`. It waits for the device once, or not at all if it needs no row."""
-        drafts = _draft_counts(target.batch)
-        spans = _needed_spans(target.batch, drafts, window)
+        return self.start(target, order, window).wait()
+
+    def start(self, target: Pass, order: Sequence[int], window: int) -> Download:
+        """`fetch` without the wait. vLLM may reuse the pass's buffers at once."""
+        batch, dtype = target.batch, target.taps[0].dtype
+        request_ids, drafts = list(batch.req_ids), _draft_counts(batch)
+        spans = _needed_spans(batch, drafts, window)
         if not any(spans):
-            return []
+            return Download(lambda: True, list)
         packed = self._pack(target, [target.taps[index] for index in order], spans)
-        facts, rows = _sections(self._download(packed), len(spans), target.taps[0].dtype)
-        chunks = rows.view(sum(map(len, spans)), -1).split([len(span) for span in spans])
-        kept = []
-        for row, (chunk, end, rejected, sampled, anchor) in enumerate(
-            zip(chunks, *facts.tolist(), strict=True)
-        ):
-            if len(chunk):
-                taps = chunk[: len(chunk) - rejected][-window:]
-                accepted = sampled - 1 if drafts[row] and sampled else None
-                kept.append(
-                    Kept(row, taps, end - rejected - len(taps), anchor if sampled else None, accepted)
-                )
-        return kept
+        # A new tensor each time: torch keeps pinned memory, and reuses it only once its copy has ended.
+        host = torch.empty_like(packed, device="cpu", pin_memory=packed.is_cuda)
+        host.copy_(packed, non_blocking=True)
+        copied = _mark_stream(self._device)
+
+        def wait() -> list[Kept]:
+            if copied:
+                copied.synchronize()
+            return _unpack(*_sections(host, len(spans), dtype), request_ids, drafts, spans, window)
+
+        return Download(copied.query if copied else lambda: True, wait)
 
     def _pack(self, target: Pass, taps: list[torch.Tensor], spans: list[range]) -> torch.Tensor:
         """Positions are read from the device: under async scheduling the host's count no rejections yet."""
@@ -64,7 +77,9 @@ class RowFetcher:
         packed = torch.empty(8 * _FACTS * count + total * row_bytes, dtype=torch.uint8, device=self._device)
         facts, rows = _sections(packed, count, target.taps[0].dtype)
         anchors = target.last_sampled.view(-1)[batch.idx_mapping]
-        torch.stack([batch.seq_lens[:count], target.num_rejected, target.num_sampled, anchors], out=facts)
+        lengths = batch.query_start_loc[: count + 1].diff()
+        columns = [lengths, batch.seq_lens[:count], target.num_rejected, target.num_sampled, anchors]
+        torch.stack(columns, out=facts)
         if total == spans[-1].stop:  # every row, as in a batch that only decodes
             parts = [tap[:total] for tap in taps]
         else:
@@ -74,12 +89,34 @@ class RowFetcher:
         torch.cat(parts, dim=1, out=rows.view(total, -1))
         return packed
 
-    def _download(self, packed: torch.Tensor) -> torch.Tensor:
-        size = len(packed)
-        if len(self._host) < size:
-            capacity = 1 << size.bit_length()  # pinning is slow, so grow seldom
-            self._host = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=packed.is_cuda)
-        return self._host[:size].copy_(packed)
+
+def _mark_stream(device: torch.device) -> Any:
+    """An event that follows the work queued so far. None on a CPU, which queues nothing."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+def _unpack(
+    facts: torch.Tensor,
+    rows: torch.Tensor,
+    request_ids: list[str],
+    drafts: list[int],
+    spans: list[range],
+    window: int,
+) -> list[Kept]:
+    lengths, *others = facts.tolist()
+    # Under adaptive verification the host knows the verifying requests' rows only in total. They come first.
+    sizes = [lengths[row] if drafts[row] else len(span) for row, span in enumerate(spans)]
+    chunks = rows.view(sum(sizes), -1).split(sizes)
+    kept = []
+    for row, (chunk, end, rejected, sampled, anchor) in enumerate(zip(chunks, *others, strict=True)):
+        if len(chunk):
+            taps = chunk[: len(chunk) - rejected][-window:]
+            accepted = sampled - 1 if drafts[row] and sampled else None
+            position, verified = end - rejected - len(taps), 0 if accepted is None else accepted + rejected
+            kept.append(
+                Kept(request_ids[row], row, taps, position, anchor if sampled else None, accepted, verified)
+            )
+    return kept
 
 
 def _sections(packed: torch.Tensor, requests: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -102,6 +139,6 @@ def _needed_spans(batch: Any, drafts: list[int], window: int) -> list[range]:
     unread = (batch.prefill_len_np - batch.num_computed_prefill_tokens_np).tolist()  # before this pass
     spans = []
     for start, stop, drafted, prompt_rows in zip(edges[:-1], edges[1:], drafts, unread, strict=True):
-        surely_kept = max(prompt_rows, stop - start - drafted)  # by then, counting from `start`
-        spans.append(range(min(start + max(0, surely_kept - window), stop), stop))
+        skipped = 0 if drafted else max(0, max(prompt_rows, stop - start) - window)
+        spans.append(range(min(start + skipped, stop), stop))
     return spans

@@ -1,6 +1,7 @@
 """The user's options, and what the first handshake settles for the life of the engine."""
 
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from math import inf
@@ -8,9 +9,12 @@ from typing import Any, Self
 
 from ...client import Client, ServerInfo
 from ...client._protocol import DEFAULT_ENDPOINT
-from .._fit import TargetShape, check_fit, served_depth
+from .._fit import TargetShape, check_fit, served_drafts
+from .._log import AcceptanceLog
 
 logger = logging.getLogger("dspark.engines")
+
+_LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +22,14 @@ class Options:
     """`speculator_options` in vLLM's speculative config. Times are in seconds."""
 
     endpoint: str | Sequence[str] = DEFAULT_ENDPOINT
-    timeout: float = 0.05
+    timeout: float | None = None
     startup_timeout: float = 120.0
     server_key: str | None = None
     client_key: str | None = None
+    resend_bytes: int | None = None
+    shadow: str | None = None  # a log's path, like the next
+    log: str | None = None
+    log_token_ids: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:
@@ -36,14 +44,33 @@ class Options:
             self._refuse("endpoint", "a string or a list of strings")
         for name in ("timeout", "startup_timeout"):
             value = getattr(self, name)
-            if type(value) not in (int, float) or not 0 < value < inf:
+            if value is not None and (type(value) not in (int, float) or not 0 < value < inf):
                 self._refuse(name, "a positive number of seconds")
         for name in ("server_key", "client_key"):
             if not isinstance(getattr(self, name), str | None):
                 self._refuse(name, "a key file's path, as a string")
+        for name in ("shadow", "log"):
+            if not isinstance(value := getattr(self, name), str | None) or value == "":
+                self._refuse(name, "the path of the log to write, as a string")
+        if self.resend_bytes is not None and (type(self.resend_bytes) is not int or self.resend_bytes < 0):
+            self._refuse("resend_bytes", "a whole number of bytes")
+        if type(self.log_token_ids) is not bool:
+            self._refuse("log_token_ids", "true or false")
+        if self.shadow and self.log:
+            raise ValueError("speculator_options takes shadow or log, not both: a run is shadowed or live")
+        if self.log_token_ids and not (self.shadow or self.log):
+            raise ValueError("log_token_ids in speculator_options needs shadow or log")
 
     def connect(self) -> Client:
-        return Client(self.endpoint, self.timeout, server_key=self.server_key, client_key=self.client_key)
+        timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else _LIVE_SECONDS)
+        memory = {} if self.resend_bytes is None else {"resend_bytes": self.resend_bytes}
+        return Client(
+            self.endpoint, timeout, server_key=self.server_key, client_key=self.client_key, **memory
+        )
+
+    def open_log(self) -> AcceptanceLog | None:
+        path = self.shadow or self.log
+        return AcceptanceLog(path, token_ids=self.log_token_ids) if path else None
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise ValueError(f"{name} in speculator_options must be {wanted}, not {getattr(self, name)!r}")
@@ -56,6 +83,8 @@ class Plan:
     target: TargetShape
     layers: tuple[int, ...]  # vLLM's auxiliary state n is the one entering layer n, as a tap is
     num_drafts: int
+    name: str | None = None  # the target's
+    max_model_len: int = sys.maxsize
 
     def check(self, info: ServerInfo) -> None:
         """Raises ValueError unless this drafter can serve the engine."""
@@ -65,9 +94,9 @@ class Plan:
                 f"the drafter taps layers {list(info.tap_layers)}, "
                 f"and vLLM was started for one that taps {list(self.layers)}"
             )
-        if self.num_drafts > served_depth(info):
+        if self.num_drafts > served_drafts(info):
             raise ValueError(
-                f"num_speculative_tokens is {self.num_drafts}, and the sidecar drafts {served_depth(info)}"
+                f"num_speculative_tokens is {self.num_drafts}, and the sidecar drafts {served_drafts(info)}"
             )
 
     def check_taps(self, taps: Sequence[Any] | None) -> None:
@@ -92,6 +121,6 @@ def negotiate(options: Options, target: TargetShape, num_drafts: int | None) -> 
                 "startup_timeout in speculator_options sets the wait"
             ) from None
     layers = tuple(sorted(set(info.tap_layers)))  # the order in which vLLM returns them
-    plan = Plan(target=target, layers=layers, num_drafts=num_drafts or served_depth(info))
+    plan = Plan(target=target, layers=layers, num_drafts=num_drafts or served_drafts(info))
     plan.check(info)
     return plan

@@ -24,7 +24,16 @@ class SidecarSpeculator(BaseSpeculator):
         share_log()
         spec, ranks = vllm_config.speculative_config, get_tp_group()
         group = ranks.cpu_group if ranks.world_size > 1 else None
-        self.proposer = Proposer(Options.parse(spec.speculator_options), read_plan(spec), device, group)
+        options, plan = Options.parse(spec.speculator_options), read_plan(spec)
+        # The runner reads these two.
+        self.enable_adaptive_verification = spec.enable_adaptive_verification
+        shape = (vllm_config.scheduler_config.max_num_seqs, plan.num_drafts)
+        self.draft_token_confidence_probs = torch.zeros(shape, dtype=torch.float32, device=device)
+        confidences = self.draft_token_confidence_probs if self.enable_adaptive_verification else None
+        self.proposer = Proposer(options, plan, device, group, confidences)
+        if self.proposer.asker and options.shadow:
+            rows = "no drafts" if spec.uses_dynamic_speculative_decoding() else "one row of padding a request"
+            logger.info("shadow mode: vLLM verifies %s, and the scores go to %s", rows, options.shadow)
         if self.proposer.asker and self.proposer.asker.info:
             _introduce(self.proposer.asker.info, vllm_config)
 
@@ -59,8 +68,12 @@ class SidecarSpeculator(BaseSpeculator):
         with gpu_sync_allowed():
             return self.proposer.propose(target, count=num_speculative_tokens, dummy_run=dummy_run)
 
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self.proposer.add(new_req_data)
+
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        self.proposer.finish(finished_req_ids)
+        with gpu_sync_allowed():
+            self.proposer.finish(finished_req_ids)
 
     def shutdown(self) -> None:
         self.proposer.close()

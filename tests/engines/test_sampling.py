@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from dspark.engines import _verification
+from dspark.engines import CostTable, Scheduler, _verification
 from dspark.engines._verification import DraftDistribution, verify_draft
 from dspark.engines.transformers import Completion, Engine, Sampling, _sampling
 from dspark.engines.transformers._request import Request
@@ -81,13 +81,41 @@ def answers_from_greedy_drafts():
     return answers_from(lambda anchor: ([likeliest[anchor], likeliest[likeliest[anchor]]], ()))
 
 
-def answers_from_sampled_drafts():
+def answers_from_sampled_drafts(verify_length=len):
     generator, sources = torch.Generator().manual_seed(3), (SOURCE, NEXT_SOURCE)
 
     def draw(source):
         return int(source.ids[source.probabilities.multinomial(1, generator=generator)])
 
-    return answers_from(lambda anchor: ([draw(source) for source in sources], sources))
+    def propose(anchor):
+        drafts = [draw(source) for source in sources]
+        return drafts[: verify_length(drafts)], sources
+
+    return answers_from(propose)
+
+
+def confidences_of(drafts):
+    """The second depends on the first draft, as the drafter's does."""
+    return [0.3, 0.9 if drafts[0] == 3 else 0.05]
+
+
+# The first row costs much and the second nothing, which tempts a search to look ahead.
+STEEP = CostTable([1.0, 1.35, 1.35])
+
+
+@pytest.mark.parametrize("policy", [Scheduler(CostTable([1.0, 1.1, 1.2])), Scheduler(STEEP)])
+def test_choosing_the_verify_length_keeps_the_targets_distribution(policy):
+    answers = answers_from_sampled_drafts(lambda drafts: policy.lengths([confidences_of(drafts)])[0])
+    assert p_value(answers) > 0.01
+
+
+def test_the_best_length_with_hindsight_fails_the_same_check():
+    def best(drafts):
+        first, second = confidences_of(drafts)
+        tokens = (1, 1 + first, 1 + first + first * second)
+        return max(range(3), key=lambda length: tokens[length] / STEEP.verify_seconds[length])
+
+    assert p_value(answers_from_sampled_drafts(best)) < 1e-6
 
 
 @pytest.mark.parametrize("answers", [answers_from_greedy_drafts, answers_from_sampled_drafts])

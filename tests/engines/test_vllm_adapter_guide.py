@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from dspark.client import Client
 from dspark.drafter._synthetic import V41_FLASH
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, FakeDrafter, Output
+from support.logs import read_log
 from support.sidecar import PATIENCE, ThreadSidecar
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
@@ -53,19 +55,25 @@ class TwoRightDrafter(FakeDrafter):
 
 
 @pytest.fixture
-def generate():
+def examples():
     namespace = {}
-    [example] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec(example, namespace)
-    return namespace["generate"]
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), namespace)
+    return SimpleNamespace(**namespace)
 
 
 @pytest.mark.parametrize(("max_model_len", "passes"), [(1000, 1 + 10), (len(PROMPT), 1 + 29)])
-def test_the_example_gives_the_targets_text_with_drafts_and_without(generate, max_model_len, passes):
+def test_the_example_gives_the_targets_text_with_drafts_and_without(examples, max_model_len, passes):
     target, drafter = ToyTarget(), TwoRightDrafter(max_model_len=max_model_len)
     with ThreadSidecar(drafter) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
-        assert generate(target, client, "one", PROMPT, 30) == continued(PROMPT, len(PROMPT), 30)
+        assert examples.generate(target, client, "one", PROMPT, 30) == continued(PROMPT, len(PROMPT), 30)
     assert target.passes == passes
+
+
+def test_the_shadow_example_scores_each_position(examples, tmp_path):
+    with ThreadSidecar(TwoRightDrafter()) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        answer = examples.shadow_generate(ToyTarget(), client, tmp_path / "log", PROMPT, 8)
+    assert answer == continued(PROMPT, len(PROMPT), 8)
+    assert [line["accepted"] for line in read_log(tmp_path / "log", "round")] == [2] * 6 + [1]
 
 
 def test_the_link_table_follows_from_the_drafters_sizes():

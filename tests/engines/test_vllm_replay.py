@@ -106,7 +106,7 @@ def test_only_the_prompts_last_window_is_copied_in_one_transfer_a_pass(recording
         with HostCopies() as copies:
             fetcher.fetch(target, [0, 1], WINDOW)
         assert len(copies.sizes) <= 1
-        copied.append(sum(size - 32 for size in copies.sizes) // (4 * WIDTH))  # less four int64 values
+        copied.append(sum(size - 40 for size in copies.sizes) // (4 * WIDTH))  # less five int64 values
         if record["num_sampled"][0]:
             break
     assert copied[:2] == [0, 0]

@@ -85,6 +85,7 @@ class ScriptedClient:
             **{
                 "identity": "scripted",
                 "calibration": None,
+                "first_draft_row": 0,
                 "target": None,
                 "hidden_size": config.hidden_size,
                 "vocab_size": config.vocab_size,
@@ -96,7 +97,9 @@ class ScriptedClient:
                 **info,
             }
         )
-        self.script, self.up = script, True
+        self.handshake.tap_width = len(self.handshake.tap_layers) * self.handshake.hidden_size
+        self.script, self.up, self.timeout = script, True, 1.0
+        self.confidences = [0.9, 0.8, 0.5, 0.5, 0.25]
         self.calls, self.released = [], []
 
     @property
@@ -111,7 +114,12 @@ class ScriptedClient:
     def step(self, steps, depth=None):
         self.calls.append(steps)
         replies = [self.script(step) for step in steps]
-        return [Draft(Status(each)) if isinstance(each, str) else Draft(Status.OK, each) for each in replies]
+        return [self._draft(each) for each in replies]
+
+    def _draft(self, reply):
+        if isinstance(reply, str):
+            return Draft(Status(reply))
+        return Draft(Status.OK, reply, self.confidences[: len(reply)], [2.0] * len(reply), seconds=0.25)
 
     def release(self, request_id):
         self.released.append(request_id)

@@ -68,3 +68,17 @@ def allow_async_scheduling():
         vllm_config.scheduler_config.async_scheduling = choice
 
     CpuPlatform.check_and_update_config = staticmethod(keep_choice)
+
+
+def allow_adaptive_verification():
+    """It asks for CUDA graphs only to time them, and for attention that reads the device's row counts."""
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.worker.gpu import model_runner
+    from vllm.v1.worker.gpu.spec_decode import adaptive_verification
+
+    VllmConfig._validate_adaptive_verification = lambda self: None
+    CPUAttentionBackend.supports_device_cpu_query_lens_mismatch = classmethod(lambda cls: True)
+    adaptive_verification.get_varlen_cudagraph_unsupported_backend = lambda *_, **__: None
+    model_runner.resolve_adaptive_cudagraph_mode = lambda mode, **_: mode
+    model_runner.GPUModelRunner.profile_adaptive_verification = lambda self: None

@@ -10,11 +10,14 @@ class Driver:
     def __init__(self):
         self.passes = []  # what vLLM gave the plugin, since the last step
 
-    def start(self, **arguments):
+    def start(self, verify_curve=None, **arguments):
+        """`verify_curve` is milliseconds by rows, for adaptive verification, which cannot profile a CPU."""
         from support import vllm_cpu
 
         vllm_cpu.install()
         vllm_cpu.allow_async_scheduling()
+        if verify_curve:
+            vllm_cpu.allow_adaptive_verification()
         from vllm import LLM
 
         self.engine = LLM(**vllm_cpu.ENGINE_ARGUMENTS | arguments).llm_engine
@@ -23,6 +26,8 @@ class Driver:
         self.speculator = self.worker.model_runner.speculator
         if self.speculator:
             self._record_calls()
+        if verify_curve:
+            self.worker.model_runner.adaptive_verification.set_cost_curves([(1, 0.0)], verify_curve)
         return {
             "scheduler": type(self.core.scheduler).__name__,
             "num_speculative_tokens": self.engine.vllm_config.num_speculative_tokens,
@@ -87,6 +92,10 @@ class Driver:
         def recording_propose(target, **options):
             ids = propose(target, **options)
             self.passes.append(record_pass(target) | options | {"drafts": ids.tolist()})
+            if self.speculator.enable_adaptive_verification:
+                confidences = self.speculator.draft_token_confidence_probs[: len(ids)]
+                self.passes[-1]["confidences"] = confidences.tolist()
+                self.passes[-1]["host_edges"] = target.batch.query_start_loc_np.tolist()
             return ids
 
         def recording_finish(request_ids):

@@ -21,6 +21,7 @@ _FOR_TAPS = ("input_ids", "positions")  # the plugin reads neither
 
 def record_pass(target):
     values = {name: getattr(target.batch, name) for name in (*_ON_HOST, *_ON_DEVICE, *_FOR_TAPS)}
+    values["query_start_loc_np"] = target.batch.query_start_loc  # exact under adaptive verification too
     values |= {name: getattr(target, name) for name in _SAMPLED}
     listed = {name: None if value is None else value.tolist() for name, value in values.items()}
     return {"req_ids": list(target.batch.req_ids), **listed}
@@ -47,6 +48,7 @@ def replay_pass(record, layers, hidden, *, dtype=torch.float32, device="cpu", pa
     batch = SimpleNamespace(
         req_ids=record["req_ids"], num_reqs=len(record["req_ids"]), **host, **tensors(_ON_DEVICE)
     )
+    batch.query_start_loc = torch.tensor(batch.query_start_loc_np, device=device)
     taps = [made_up_tap(record["input_ids"], record["positions"], layer, hidden) for layer in layers]
     taps = [np.pad(tap, ((0, padding), (0, 0)), constant_values=np.nan) for tap in taps]
     return Pass(

@@ -17,9 +17,11 @@ LAYERS = (1, 2)
 SHAPE = TargetShape(hidden_size=HIDDEN, vocab_size=VOCAB, layers=2)
 
 
-def proposer_for(endpoint, *, timeout=60.0, num_drafts=BLOCK, device="cpu", group=None):
+def proposer_for(endpoint, *, timeout=60.0, num_drafts=BLOCK, device="cpu", group=None, **options):
     plan = Plan(target=SHAPE, layers=LAYERS, num_drafts=num_drafts)
-    return Proposer(Options(endpoint=endpoint, timeout=timeout), plan, torch.device(device), group)
+    confidences = options.pop("confidences", None)
+    options = Options(endpoint=endpoint, timeout=timeout, **options)
+    return Proposer(options, plan, torch.device(device), group, confidences)
 
 
 def name_of(request_id):
@@ -27,7 +29,7 @@ def name_of(request_id):
 
 
 class Recording:
-    """`mode` is sync or async. Token ids are folded into the fake drafter's vocabulary."""
+    """`mode` is sync, async or shadow. Token ids are folded into the fake drafter's vocabulary."""
 
     def __init__(self, mode="async"):
         lines = (Path(__file__).parents[1] / "vllm" / "recorded" / f"{mode}.jsonl").read_text().splitlines()

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from dspark.client import Client
 from dspark.drafter import Drafter
 from dspark.engines.transformers import Engine
 from dspark.tools.cli import app
+from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
 from support.targets import byte_tokenizer, greedy_reference, tiny_target, write_tiny_pair
 
@@ -89,6 +91,59 @@ def test_bad_options_name_the_cause(generate, drafter, tmp_path):
     byte_tokenizer().save_pretrained(tmp_path / "narrow")
     with ThreadSidecar(drafter) as sidecar, pytest.raises(ValueError, match="hidden size of 128"):
         generate(f"--drafter {sidecar.endpoint} --timeout {PATIENCE}", target=tmp_path / "narrow")
+
+
+def test_shadow_and_live_runs_add_to_one_log_and_keep_the_text(generate, drafter, expected, tmp_path):
+    log, costs = tmp_path / "log.jsonl", tmp_path / "costs.json"
+    runs = [
+        f"--shadow {log} --batch-size 2",
+        f"--log {log} --log-token-ids --verify-length auto --costs {costs}",
+        f"--log {log} --verify-length 0 --costs {costs}",
+    ]
+    with ThreadSidecar(drafter) as sidecar:
+        for options in runs:
+            lines = records(generate(f"--drafter {sidecar.endpoint} --timeout {PATIENCE} --json {options}"))
+            assert [line["token_ids"] for line in lines] == expected
+    shadow, scheduled, none = (
+        [line for line in read_log(log, "round") if line["run"] == run]
+        for run in dict.fromkeys(line["run"] for line in read_log(log))
+    )
+    assert [line["status"] for line in shadow] == ["ok"] * 21
+    assert all("tokens" in line for line in scheduled)
+    assert columns(none, "status", "offered") == [("ok", 0)] * 21
+    assert len(read_log(log, "end")) == 9
+    measured, saved, given = (line["verify_seconds"] for line in read_log(log, "costs"))
+    assert len(measured) == 6
+    assert saved == given == json.loads(costs.read_text())["verify_seconds"]
+
+
+def test_a_shadow_run_without_its_sidecar_or_its_disk_still_answers(generate, expected, tmp_path):
+    with ipc_endpoint() as endpoint:
+        result = generate(f"--drafter {endpoint} --timeout 0.01 --json --shadow {tmp_path}/log")
+        assert [line["token_ids"] for line in records(result)] == expected
+        assert "21 of 21 rounds had no drafts (unavailable 21)" in result.stderr
+        if Path("/dev/full").exists():
+            with pytest.raises(OSError, match="25 lines could not be written"):
+                generate(f"--drafter {endpoint} --timeout 0.01 --log /dev/full")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--shadow {0}/log", "--shadow needs a sidecar"),
+        ("{1} --shadow {0}/log --log {0}/log", "not both"),
+        ("{1} --shadow {0}/log --verify-length 2", "verifies no drafts"),
+        ("{1} --shadow {0}/prompts.jsonl", "not a plain acceptance log"),
+        ("{1} --verify-length=-1", "a number from 0"),
+        ("{1} --verify-threshold 30", "from 0 to 1"),
+        ("{1} --log-token-ids", "needs --shadow or --log"),
+        ("{1} --costs {0}/prompts.jsonl", "cannot read the cost table"),
+        ("{1} --log {0}/log --costs {0}/log", "the same file"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_the_target_loads(generate, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        generate(options.format(tmp_path, f"--drafter ipc://{tmp_path}/s"[:90]), target=tmp_path / "missing")
 
 
 def test_drafting_starts_stops_and_resumes_with_the_sidecar(model, drafter):

@@ -4,6 +4,7 @@ vLLM is slow to start, so each scheduler plays all the scenes once and the tests
 DSPARK_RECORD=1 also rewrites the recordings that tests/engines/test_vllm_*.py replay.
 """
 
+import itertools
 import json
 import os
 import re
@@ -12,15 +13,18 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from dspark.client import Client
 from dspark.client._endpoints import parse_endpoint
 from dspark.client._stats import fetch_stats
+from dspark.engines import AcceptanceLog, Shadow
 from dspark.engines.transformers import Engine
 from dspark.engines.transformers._text import encode_prompt
 from support.fake_drafter import FakeDrafter
+from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint
 from support.targets import SMOLLM
 from support.vllm_process import VllmError, VllmProcess
@@ -47,8 +51,8 @@ PROMPTS = {
 MEASURED = ("primes", "water", "letter", "sum")
 
 
-def speculation(endpoint, **settings):
-    options = {"endpoint": endpoint, "timeout": 5.0}
+def speculation(endpoint, options=None, **settings):
+    options = {"endpoint": endpoint, "timeout": 5.0, **(options or {})}
     return {"method": "dspark_sidecar", "speculator_options": options, **settings}
 
 
@@ -182,7 +186,7 @@ def test_a_drafter_for_another_target_is_refused(plain):
     [
         ({"num_speculative_tokens": 50}, "num_speculative_tokens is 50, and the sidecar drafts"),
         ({"model": "some/drafter"}, "takes no model"),
-        ({"enable_adaptive_verification": True}, "does not support enable_adaptive_verification"),
+        ({"options": {"shadow": True}}, "shadow in speculator_options must be the path"),
         ({"draft_sample_method": "probabilistic"}, "drafts greedily"),
         ({"speculator_options": {"address": "x"}}, "has no 'address'"),
     ],
@@ -277,3 +281,108 @@ def test_finished_requests_free_their_slots(run):
 
 def test_the_log_reports_acceptance(run):
     assert re.search(r"INFO.*sidecar rounds: \d+ ok.*accepted length \d\.\d\d over", run.log)
+
+
+def logged(path, kind, name):
+    return [line for line in read_log(path, kind) if line["request"].rpartition("-")[0] == name]
+
+
+@pytest.fixture(scope="module")
+def shadow_run(prompts, sidecar, plain, tmp_path_factory):
+    path = tmp_path_factory.mktemp("shadow") / "log.jsonl"
+    config = speculation(sidecar.endpoint, {"shadow": str(path), "timeout": PATIENCE})
+    with VllmProcess() as vllm:
+        vllm.call("start", **ENGINE, **CRAMPED, speculative_config=config, async_scheduling=True)
+        vllm.call("warm_up")
+        add(vllm, prompts, "primes")
+        stop = plain.tokens["water"][6]
+        vllm.call("add", name="water", prompt=prompts["water"], temperature=0, stop_token_ids=[stop])
+        vllm.finish()
+        add(vllm, prompts, "crowd-1", "crowd-2", "crowd-3")
+        vllm.finish()
+        vllm.call("stop")
+        if os.environ.get("DSPARK_RECORD") == "1":
+            write_recording("shadow", vllm, prompts)
+        return SimpleNamespace(vllm=vllm, path=path, log=vllm.log())
+
+
+def test_shadow_mode_verifies_no_row_and_changes_no_token(shadow_run, plain):
+    tokens = shadow_run.vllm.tokens
+    assert len(tokens["water"]) <= 7
+    assert tokens == {name: plain.tokens[name] for name in tokens} | {
+        "water": plain.tokens["water"][: len(tokens["water"])]
+    }
+    passes = [record for name in tokens for record, _ in passes_of(shadow_run.vllm.passes, name)]
+    assert {record["num_draft_tokens_per_req"] is None for record in passes} == {True}
+    assert "shadow mode: vLLM verifies no drafts" in shadow_run.log
+
+
+def test_shadow_mode_scores_every_position_through_a_stop_and_a_preemption(shadow_run, prompts):
+    assert shadow_run.vllm.preempted
+    for name, tokens in shadow_run.vllm.tokens.items():
+        first, last = len(prompts[name]), len(prompts[name]) + len(tokens) - 1
+        rounds = columns(logged(shadow_run.path, "round", name), "position", "status", "offered")
+        assert rounds == [(position, "ok", min(5, last - position)) for position in range(first, last)]
+        ends = columns(logged(shadow_run.path, "end", name), "position", "reason")
+        assert ends == [(last, "stop" if name == "water" else "length")]
+
+
+def test_the_shadow_log_equals_our_engines(shadow_run, prompts, sidecar, tmp_path):
+    with (
+        Client(sidecar.endpoint, PATIENCE) as client,
+        AcceptanceLog(tmp_path / "log") as log,
+        Shadow(client, log, wait=True) as shadow,
+    ):
+        engine = Engine.load(SMOLLM, device="cpu", shadow=shadow)
+        engine.generate([prompts["primes"]], max_new_tokens=NEW_TOKENS, stop_ids=())
+    ours, theirs = read_log(tmp_path / "log", "round"), logged(shadow_run.path, "round", "primes")
+    assert columns(theirs, "position", "accepted") == columns(ours, "position", "accepted")
+    assert sum(line["accepted"] for line in ours) > 0
+
+
+@pytest.fixture(scope="module")
+def adaptive_run(prompts, sidecar, tmp_path_factory):
+    path = tmp_path_factory.mktemp("adaptive") / "log.jsonl"
+    options = {"log": str(path), "log_token_ids": True, "timeout": PATIENCE}
+    config = speculation(sidecar.endpoint, options, enable_adaptive_verification=True)
+    curve = [(rows, 10.0 + rows) for rows in range(1, 33)]
+    with VllmProcess() as vllm:
+        vllm.call(
+            "start", **ENGINE, **CRAMPED, speculative_config=config, async_scheduling=True, verify_curve=curve
+        )
+        add(vllm, prompts, "primes", "water")
+        vllm.finish()
+        vllm.call("stop")
+        return SimpleNamespace(vllm=vllm, path=path)
+
+
+def test_adaptive_verification_splits_rows_by_our_confidences_and_changes_no_token(adaptive_run, plain):
+    assert adaptive_run.vllm.tokens == {name: plain.tokens[name] for name in ("primes", "water")}
+    uneven = 0
+    passes = [record for record in adaptive_run.vllm.passes if "req_ids" in record]
+    for before, record in itertools.pairwise(passes):
+        if sorted(before["req_ids"]) == sorted(record["req_ids"]) and min(before["num_sampled"]):
+            rows = dict(zip(record["req_ids"], np.diff(record["query_start_loc_np"]), strict=False))
+            admitted, refused = [], []
+            for request_id, survivals in zip(
+                before["req_ids"], np.cumprod(before["confidences"], 1), strict=True
+            ):
+                admitted += list(survivals[: rows[request_id] - 1])
+                refused += list(survivals[rows[request_id] - 1 :])
+            assert min(admitted, default=1) >= max(refused, default=0)
+            uneven += record["host_edges"] != record["query_start_loc_np"]
+    assert uneven, "the host's guess at the rows was never wrong"
+
+
+def test_the_live_log_follows_the_text_and_counts_only_verified_drafts(adaptive_run, prompts):
+    for name, tokens in adaptive_run.vllm.tokens.items():
+        rounds = logged(adaptive_run.path, "round", name)
+        assert [token for line in rounds for token in line["tokens"]] == tokens[1:]
+        assert all(
+            line["tokens"][: line["accepted"]] == line["drafts"][: line["accepted"]] for line in rounds
+        )
+        assert {line["status"] for line in rounds} == {"ok"}
+        assert len({line["offered"] for line in rounds}) > 1
+        assert sum(line["accepted"] for line in rounds) > 0
+        ends = columns(logged(adaptive_run.path, "end", name), "position", "reason")
+        assert ends == [(len(prompts[name]) + NEW_TOKENS - 1, "length")]
