@@ -1,0 +1,48 @@
+"""Every golden drafter, quantised to 8 bits, still drafts its golden ids."""
+
+import pytest
+import torch
+
+from dspark.drafter import Drafter
+from dspark.exl3._dequantize import dequantize
+from dspark.exl3._quantize import quantize_matrix
+from dspark.tools.quantization import _job
+from support.commands import run_json
+from support.golden import CASES, DENSE_SETS, golden_folder, load_case
+
+NEAR_MARGIN = 0.5  # no golden case has a near tie in its routing
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_matrix_once():
+    """The five dense sets share nearly all their weights, and the search is the cost of this test."""
+    known = {}
+
+    def remembered(source, bits, *, seed, **options):
+        key = (dequantize(source).numpy().tobytes(), bits, seed)
+        if key not in known:
+            known[key] = quantize_matrix(source, bits, seed=seed, **options)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_job, "quantize_matrix", remembered)
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "variant"), [("v41-native", ""), ("v4", ""), *DENSE_SETS])
+def test_ids_hold_up_to_the_first_near_tie(shared, name, variant, tmp_path):
+    report = run_json(
+        "quantize", golden_folder(shared, name, variant, tmp_path), tmp_path / "k8", "--bits", 8
+    )
+    assert max(matrix["relative_error"] for matrix in report["matrices"]) < 0.006
+    drafter, compared = Drafter.load(tmp_path / "k8", kv_format="none"), 0
+    for index in CASES:
+        case = load_case(shared / "golden" / name, index)
+        positions = case["positions"]
+        drafter.insert(torch.full_like(positions, index), positions, case["taps"])
+        ids = drafter.draft([index], case["anchor"][None], positions[-1:]).ids[0]
+        sure = int((case[f"{variant}margin"] >= NEAR_MARGIN).cumprod(0).sum())
+        assert ids[:sure].tolist() == case[f"{variant}ids"][:sure].tolist()
+        compared += sure
+    assert compared >= len(CASES)
