@@ -122,7 +122,8 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
     check_slots(ring, call.slots, call.batch);
     const int64_t size = ring.head_size, width = padded(size), rows = call.batch * call.depth;
     const int64_t group = call.heads / ring.kv_heads, members = call.depth * group;
-    const int64_t lanes = divide_up(members, kernel.lanes) * kernel.lanes, kv_width = 2 * ring.kv_heads * size;
+    const int64_t lanes = divide_up(members, kernel.lanes) * kernel.lanes,
+                  kv_width = 2 * ring.kv_heads * size;
     std::vector<int64_t> firsts;
     std::vector<Span> spans = list_spans(ring, call, firsts);
 
@@ -158,7 +159,8 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
             }
         }
     });
-    Phase weigh(spans.size(), [&](int64_t span, int worker) { kernel.run(spans[span], work + worker * per_worker); });
+    Phase weigh(spans.size(),
+                [&](int64_t span, int worker) { kernel.run(spans[span], work + worker * per_worker); });
     Phase finish(kv_heads, [&](int64_t item, int worker) {
         const Span& span = spans[firsts[item]];
         float* const result = work + worker * per_worker;
@@ -166,8 +168,10 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
         for (int64_t lane = 0; lane < members; ++lane) {
             for (int64_t channel = 0; channel < size; ++channel)
                 result[channel] = span.sums[channel * lanes + lane] / span.totals[lane];
-            const int64_t row = span.request * call.depth + lane / group, head = span.head * group + lane % group;
-            store_activations(result, size, ring.bf16, call.out + (row * call.heads + head) * ring.head_bytes());
+            const int64_t row = span.request * call.depth + lane / group,
+                          head = span.head * group + lane % group;
+            store_activations(result, size, ring.bf16,
+                              call.out + (row * call.heads + head) * ring.head_bytes());
         }
     });
     team.sized_for(2 * keys * size * lanes).run(prepare, weigh, finish);

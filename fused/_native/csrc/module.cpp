@@ -74,7 +74,8 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_dense", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "_dense", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace dspark

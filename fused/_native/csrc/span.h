@@ -7,7 +7,8 @@
 INLINE F32 power_of_two(F32 x) {
     const F32 shifted = x + 0x1.8p23f, fraction = x - (shifted - 0x1.8p23f);
     F32 power = splat(1.5252734e-5f);
-    for (float term : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f})
+    for (float term :
+         {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f})
         power = multiply_add(power, fraction, splat(term));
     return x < -100.f ? F32{} : power * F32((U32(shifted) + 127) << 23);
 }
@@ -16,7 +17,22 @@ INLINE F32 round_to_bf16(F32 x) {
     return x == x ? F32((U32(x) + 0x7FFF + (U32(x) >> 16 & 1)) & 0xFFFF0000) : x;
 }
 
-// out [kRows, lanes] = out * kept + left [kRows, terms] x right [terms, lanes]. With no `kept`, out is unread.
+// Prefetches the next tile, a line at a time so that none is dropped. A head's rows lie a page or so apart,
+// where the processor's own prefetcher doesn't look.
+struct Lookahead {
+    const uint8_t* const* head;
+    const uint8_t* const* end;
+    int64_t head_bytes, byte = 0;
+
+    INLINE void step() {
+        if (head == end) return;
+        __builtin_prefetch(*head + byte, 0, 2);
+        if ((byte += 64) >= head_bytes) byte = 0, ++head;
+    }
+};
+
+// out [kRows, lanes] = out * kept + left [kRows, terms] x right [terms, lanes]. With no `kept`, out is
+// unread.
 struct Product {
     const float* left;
     int64_t row_stride, term_stride;
@@ -25,9 +41,10 @@ struct Product {
     int64_t terms, lanes;
 
     template <int Vectors>
-    INLINE void columns(int64_t lane) const {
+    INLINE void columns(int64_t lane, Lookahead& ahead) const {
         F32 sums[kRows][Vectors] = {};
         for (int64_t term = 0; term < terms; ++term) {
+            ahead.step();
             UNROLL for (int row = 0; row < kRows; ++row) {
                 const F32 factor = splat(left[row * row_stride + term * term_stride]);
                 UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -40,30 +57,30 @@ struct Product {
             UNROLL for (int v = 0; v < Vectors; ++v) {
                 float* cell = out + row * lanes + lane + v * kLanes;
                 const F32 sum = sums[row][v];
-                store(cell, kept ? multiply_add(load<F32>(cell), load<F32>(kept + lane + v * kLanes), sum) : sum);
+                store(cell,
+                      kept ? multiply_add(load<F32>(cell), load<F32>(kept + lane + v * kLanes), sum) : sum);
             }
         }
     }
 
-    INLINE void run() const {
+    INLINE void run(Lookahead& ahead) const {
         int64_t lane = 0;
-        for (; lane + 2 * kLanes <= lanes; lane += 2 * kLanes) columns<2>(lane);
-        if (lane < lanes) columns<1>(lane);
+        for (; lane + 2 * kLanes <= lanes; lane += 2 * kLanes) columns<2>(lane, ahead);
+        if (lane < lanes) columns<1>(lane, ahead);
     }
 };
 
 INLINE void widen_head(const Ring& ring, const uint8_t* head, float* out) {
-    if (!ring.bf16) return void(__builtin_memcpy(out, head, ring.head_bytes()));
-    for (int64_t i = 0; i < ring.head_size; ++i) store(out + i, uint32_t(load<uint16_t>(head + 2 * i)) << 16);
-}
-
-// A head's rows lie a page or so apart, where the processor's own prefetcher doesn't look.
-INLINE void prefetch_head(const Ring& ring, const uint8_t* head) {
-    for (int64_t byte = 0; byte < ring.head_bytes(); byte += 64) __builtin_prefetch(head + byte, 0, 2);
+    int64_t i = 0;
+    for (; i + kLanes <= ring.head_size; i += kLanes)
+        store(out + i, ring.bf16 ? load_bf16(head + 2 * i) : load<F32>(head + 4 * i));
+    for (; i < ring.head_size; ++i)
+        store(out + i,
+              ring.bf16 ? uint32_t(load<uint16_t>(head + 2 * i)) << 16 : load<uint32_t>(head + 4 * i));
 }
 
 // Turns scores [keys, lanes] into weights, and leaves in `kept` what the earlier sums must be scaled by.
-INLINE void weigh(const Span& span, float* scores, int keys, float* kept) {
+INLINE void weigh(const Span& span, bool bf16, float* scores, int keys, float* kept) {
     for (int64_t lane = 0; lane < span.lanes; lane += kLanes) {
         const F32 old_peak = load<F32>(span.peaks + lane);
         F32 peak = old_peak, total = {};
@@ -73,7 +90,7 @@ INLINE void weigh(const Span& span, float* scores, int keys, float* kept) {
         for (int key = 0; key < keys; ++key) {
             float* cell = scores + key * span.lanes + lane;
             F32 weight = power_of_two(load<F32>(cell) * span.scale - peak);
-            if (span.ring->bf16) weight = round_to_bf16(weight);
+            if (bf16) weight = round_to_bf16(weight);
             store(cell, weight);
             total += weight;
         }
@@ -84,8 +101,9 @@ INLINE void weigh(const Span& span, float* scores, int keys, float* kept) {
     }
 }
 
-void attend_span(const Span& span, float* scratch) {
-    const Ring& ring = *span.ring;
+void attend_span(const Span& given, float* scratch) {
+    const Span span = given;  // copies, which the compiler knows that no store changes
+    const Ring ring = *span.ring;
     const int64_t width = padded(ring.head_size), lanes = span.lanes;
     const int64_t count = span.context_rows + span.block_rows, to_value = ring.row_bytes() / 2;
     const int64_t first_cell = (span.first_position % ring.window + ring.window) % ring.window;
@@ -102,23 +120,26 @@ void attend_span(const Span& span, float* scratch) {
 
     for (int64_t first = 0; first < count; first += kKeyTile) {
         const int keys = count - first < kKeyTile ? count - first : kKeyTile;
+        const uint8_t *coming[2 * kKeyTile], **end = coming;
+        for (int64_t next = first + keys; next < count && next < first + 2 * kKeyTile; ++next)
+            *end++ = key_at(next), *end++ = key_at(next) + to_value;
+        Lookahead ahead{coming, end, ring.head_bytes()};
+
         for (int key = 0; key < keys; key += kRows) {
-            for (int row = 0; row < kRows && key + row < keys; ++row) {
+            for (int row = 0; row < kRows && key + row < keys; ++row)
                 widen_head(ring, key_at(first + key + row), heads + row * width);
-                prefetch_head(ring, key_at(first + key + row) + to_value);
-            }
-            Product{heads, width, 1, span.queries, nullptr, scores + key * lanes, ring.head_size, lanes}.run();
+            Product{heads, width, 1, span.queries, nullptr, scores + key * lanes, ring.head_size, lanes}.run(
+                ahead);
         }
         for (int key = 0; span.causal && key < keys; ++key)
             for (int64_t lane = 0; lane < (first + key - span.context_rows) * span.group; ++lane)
                 scores[key * lanes + lane] = -__builtin_inff();
-        weigh(span, scores, keys, kept);
+        weigh(span, ring.bf16, scores, keys, kept);
 
-        for (int key = 0; key < keys; ++key) widen_head(ring, key_at(first + key) + to_value, heads + key * width);
-        for (int64_t channel = 0, next = first + kKeyTile; channel < width; channel += kRows) {
-            for (; next < count && (next - first - kKeyTile) * width < (channel + kRows) * kKeyTile; ++next)
-                prefetch_head(ring, key_at(next));
-            Product{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes}.run();
-        }
+        for (int key = 0; key < keys; ++key)
+            widen_head(ring, key_at(first + key) + to_value, heads + key * width);
+        for (int64_t channel = 0; channel < width; channel += kRows)
+            Product{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes}.run(
+                ahead);
     }
 }

@@ -11,7 +11,8 @@
 // Only after the includes, so that no inline library function is compiled for a tier.
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
@@ -25,6 +26,10 @@ namespace portable {
 constexpr int kLanes = 4, kRows = 4;
 #include "../../../exl3/_native/csrc/vectors.h"
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+INLINE F32 load_bf16(const void* source) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+    return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
+}
 #include "span.h"
 }  // namespace portable
 
@@ -34,6 +39,9 @@ namespace avx2 {
 constexpr int kLanes = 8, kRows = 4;
 #include "../../../exl3/_native/csrc/vectors.h"
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F32 load_bf16(const void* source) {
+    return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
+}
 #include "span.h"
 }  // namespace avx2
 END_TARGET
@@ -43,6 +51,9 @@ namespace avx512 {
 constexpr int kLanes = 16, kRows = 8;
 #include "../../../exl3/_native/csrc/vectors.h"
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE F32 load_bf16(const void* source) {
+    return F32(U32(_mm512_maskz_cvtepu16_epi32(-1, load<__m256i>(source))) << 16);
+}
 #include "span.h"
 }  // namespace avx512
 END_TARGET
