@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._format import CODEBOOKS
 from ._minifloats import decode_minifloats, load_minifloats
 from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, weights_of
 from ._transforms import power_of_two
@@ -16,13 +17,13 @@ from ._trellis import as_operand, decode_runs, from_result_order, load_inputs, l
 
 # Without fusion, the compiler can't round differently in two specialisations. The loop prefetches by itself.
 LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
+_MUL1 = tl.constexpr(CODEBOOKS.index("mul1"))
 
 
 def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
     """The constants and options of a kernel that calls `multiply_block`."""
     options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
-    # FP4 and FP8 decode too quickly to hide a late fetch, so four tiles of them get more registers.
-    if parts == 1 and max(formats) < (BF16.value if tiles == 1 else FP8.value):
+    if parts == 1 and max(formats) < BF16.value and (tiles == 1 or not any(map(_is_roomy, formats))):
         # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
         options["maxnreg"] = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168
     return options
@@ -32,6 +33,15 @@ def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[st
 def _run_words(kind: int) -> int:
     """Twice the bits per weight."""
     return {FP4.value: 8, FP8.value: 16}.get(kind, kind & 31)
+
+
+@triton.constexpr_function
+def _is_roomy(kind: int) -> bool:
+    """Whether four tiles get the registers to fetch early, at the cost of a program on each multiprocessor.
+
+    Only mul1 at up to 6 bits stays within the limit without spilling.
+    """
+    return kind >> 5 != _MUL1.value or _run_words(kind) > 12
 
 
 def row_tiles(rows: int) -> int:
@@ -113,7 +123,7 @@ def _add_packed(
     WORDS: tl.constexpr = _run_words(KIND)
     SIZE: tl.constexpr = 256 * WORDS + 128 * (KIND >= FP8)  # of a block, with any scales
     # The next block is fetched before this one is decoded, unless both would take too many registers.
-    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 6 or KIND >= FP8
+    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 4 or _is_roomy(KIND)
     start, stop, steps = span
     matrix = weights_of(entry, KIND) + block.to(tl.int64) * steps * SIZE
     words = load_block(matrix + start * SIZE, KIND)

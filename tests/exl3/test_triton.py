@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from dspark.exl3._format import rates
 from dspark.exl3._launch import intercept_launches
 from dspark.exl3._random import random_matrix
 from support.interpreter import on_each_device, run_kernel_tests
@@ -122,6 +123,20 @@ def test_the_fp4_and_fp8_loops_stay_in_registers(rows):
     assert fp8.per_weight < 3.25
     assert not [name for name in fp4.opcodes | fp8.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
     assert compiled.local_bytes == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("codebook", "bits"), [*(("mul1", bits) for bits in rates("mul1")), ("mcg", 4), ("3inst", 6)]
+)
+def test_no_rate_spills_on_a_3090(codebook, bits):
+    """Kernels take their sizes at run time, so these are also the dense family's large products."""
+    expert = random_expert(bits=bits, codebook=codebook)
+    linear, bank = META.linear([expert.up]), META.expert_bank([expert], expert, 10.0)
+    for rows in (7, 128):
+        x = rows_of(rows, 128)
+        for launches in (launches_of(linear, x), launches_of(bank, x, *random_choices(rows, 1, 1))):
+            assert compile_launch(launches[1], 86).local_bytes == 0, (launches[1].name, rows)
 
 
 @pytest.mark.slow
