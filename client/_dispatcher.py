@@ -20,7 +20,15 @@ from ._steps import Draft
 _READABLE = int(zmq.POLLIN)
 _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a call past its deadline
 _ON_ITS_WAY = "a window is still on its way to the server"
-_SAME_DRAFTER = ("identity", "hidden_size", "vocab_size", "tap_layers", "block_size", "window")
+_SAME_DRAFTER = (
+    "identity",
+    "hidden_size",
+    "vocab_size",
+    "tap_layers",
+    "block_size",
+    "first_draft_row",
+    "window",
+)
 
 
 class Dispatcher:

@@ -1,6 +1,6 @@
 """The embedding or head that a drafter leaves to its target. Only the shards that hold them are fetched."""
 
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +10,10 @@ from ._errors import CheckpointError
 from ._folders import ModelFolder
 from ._tensor_files import StoredTensor
 
-# As text models, multimodal wrappers and DeepSeek name them.
-_EMBEDDINGS = (
-    "model.embed_tokens",
-    "model.language_model.embed_tokens",
-    "language_model.model.embed_tokens",
-    "embed_tokens",
-    "embed",
-)
-_HEADS = ("lm_head", "language_model.lm_head", "head")
+# Wrappers, such as multimodal ones, put a prefix before the first name of each kind.
+_EMBEDDINGS = r"(.+\.)?embed_tokens|(llm\.)?embed|tok_embeddings|backbone\.embeddings|transformer\.wte"
+_HEADS = r"(.+\.)?lm_head|head|output|llm\.unembed"
+_MOST_PADDING = 1024  # rows; with more, it is another vocabulary
 
 
 @dataclass(frozen=True)
@@ -46,19 +41,18 @@ class Lender:
         return layers if type(layers) is int and layers > 0 else None
 
     def embedding(self, name: str | None = None) -> StoredTensor:
-        names = [name] if name else [f"{module}.weight" for module in _EMBEDDINGS]
-        found = self._folder.tensors(names.__contains__)
-        if not found:
-            raise CheckpointError(f"{names[0]} is missing from {self._folder.name}")
-        return self._unpadded(found[min(found, key=names.index)])
+        parts = self._module(re.escape(name.removesuffix(".weight")) if name else _EMBEDDINGS)
+        if list(parts) != ["weight"]:
+            raise CheckpointError(f"{self._folder.name} has no plain {name or 'embed_tokens.weight'}")
+        return self._unpadded(parts["weight"])
 
     def head(self, target_ids: Tensor | None) -> dict[str, StoredTensor]:
         """The head's tensors by suffix, cut to a pruned vocabulary's rows."""
         parts = self._module(_HEADS)
-        if not parts and self._config.get("tie_word_embeddings") is not False:
+        if not parts and self._config.get("tie_word_embeddings") is not False:  # older configs omit a true
             parts = {"weight": self.embedding()}
         if not parts:
-            raise CheckpointError(f"{_HEADS[0]}.weight is missing from {self._folder.name}")
+            raise CheckpointError(f"lm_head.weight is missing from {self._folder.name}")
         if list(parts) != ["weight"]:
             if target_ids is not None:
                 raise CheckpointError(f"the head of {self._folder.name} is quantised, so it can't be pruned")
@@ -71,17 +65,16 @@ class Lender:
             "weight": _ChosenRows(whole.name, whole.path, whole.offset, whole.dtype, shape, whole, target_ids)
         }
 
-    def _module(self, modules: Sequence[str]) -> dict[str, StoredTensor]:
-        found = self._folder.tensors(lambda name: name.rpartition(".")[0] in modules)
-        for module in modules:
-            prefix = f"{module}."
-            if parts := {
-                name.removeprefix(prefix): t for name, t in found.items() if name.startswith(prefix)
-            }:
-                return parts
-        return {}
+    def _module(self, pattern: str) -> dict[str, StoredTensor]:
+        """By suffix. Of several modules the shortest name wins: the others belong to extras, such as MTP."""
+        modules = {name.rpartition(".")[0] for name in self._folder.tensor_names()}
+        if not (matching := sorted(module for module in modules if re.fullmatch(pattern, module))):
+            return {}
+        prefix = min(matching, key=lambda module: (module.startswith("mtp"), len(module))) + "."
+        found = self._folder.tensors(lambda name: name.startswith(prefix))
+        return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
 
     def _unpadded(self, tensor: StoredTensor) -> StoredTensor:
-        if len(tensor.shape) != 2:
-            return tensor
-        return replace(tensor, shape=(min(tensor.shape[0], self._vocab_size), tensor.shape[1]))
+        if len(tensor.shape) == 2 and 0 < tensor.shape[0] - self._vocab_size <= _MOST_PADDING:
+            return replace(tensor, shape=(self._vocab_size, tensor.shape[1]))
+        return tensor

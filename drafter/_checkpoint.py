@@ -21,6 +21,7 @@ from ._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ._tensor_files import StoredTensor, raw_bytes
 
 _TOP_TOKENS = "markov_top_tokens.json"
+_MASK_ROW = "mask_embedding.pt"
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -69,6 +70,10 @@ class Checkpoint:
         self.config = parse_config(self.document, self._conventions)
         self.on_read: Callable[[int], None] = lambda nbytes: None
 
+        if "dflash_config" in self.document and self.folder.find(_MASK_ROW):
+            raise CheckpointError(
+                f"{_MASK_ROW} replaces a row of the embedding, and pickles are never loaded"
+            )
         found = self.folder.tensors(tensor_filter(self.config))
         self.layout = layout_of(self.config, found)
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
@@ -111,7 +116,7 @@ class Checkpoint:
     def target_ids(self) -> Tensor | None:
         if DRAFT_TO_TARGET not in self._stored:
             return None
-        ids = torch.arange(self.config.draft_vocab_size)
+        ids = torch.arange(self.config.draft_vocab_size, device="cpu")
         if self._headers_only:
             return ids.to("meta")
         ids += self._tensors[DRAFT_TO_TARGET]
@@ -209,6 +214,7 @@ class Checkpoint:
             else:
                 folder = ModelFolder(given, headers_only=self._headers_only)
             lender = Lender(folder, config.vocab_size)
+            self._check_lender(lender, folder.name)
             if needs["embedding"]:
                 self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
                 self.borrowed.add(layout.embedding)
@@ -221,10 +227,15 @@ class Checkpoint:
             raise CheckpointError(f"this drafter {use}, but {error}{advice}") from None
         self.target = folder.location
         self.config = replace(config, target_layers=config.target_layers or lender.layers)
-        if max(config.tap_layers) > (layers := lender.layers or max(config.tap_layers)):
+
+    def _check_lender(self, lender: Lender, name: str) -> None:
+        layers, expected, last_tap = lender.layers, self.config.target_layers, max(self.config.tap_layers)
+        if layers and expected not in (None, layers):
             raise CheckpointError(
-                f"this drafter taps layer {max(config.tap_layers)}, and {self.target} has {layers} layers"
+                f"{name} has {layers} layers, and it was trained for a target of {expected}"
             )
+        if layers and last_tap > layers:
+            raise CheckpointError(f"{name} has {layers} layers, and it taps layer {last_tap}")
 
 
 def _require(

@@ -21,7 +21,7 @@ from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from ._families import build_model
 from ._info import DrafterInfo
-from ._loading import require_room, ring_outline, showing_progress, sized_config
+from ._loading import passing_needs, require_room, ring_outline, showing_progress, sized_config
 from ._output import DraftOutput
 from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, graph_keys
@@ -105,8 +105,7 @@ class Drafter:
         ring = ring_outline(config, slots, dtype)
         slots = ring.shape[1] - 1
         needs = {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes}
-        head_bytes = weights.matrix_nbytes(weights.layout.head)
-        require_room(device, needs | {"the self-check's copy of the head": head_bytes})
+        require_room(device, needs | passing_needs(weights))
 
         with self._setting_up(), showing_progress(weights, progress):
             self._parts = LoadedParts(weights, backend, select_ops(backend.name), device, dtype, cache_bytes)

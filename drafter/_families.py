@@ -20,7 +20,13 @@ from ._model import Model
 from ._parts import Parts
 
 _SUPPORTED = "DeepSeek's V4.1 and V4 drafters, and dense Qwen3-style DSpark and DFlash drafters are supported"
-_OTHER_DRAFTERS = {"eagle": "an EAGLE", "medusa": "a Medusa", "mlpspeculator": "an MLP"}
+_OTHER_DRAFTERS = {  # by a part of the architecture's name or of a key
+    "eagle": "an EAGLE",
+    "medusa": "a Medusa",
+    "mlpspeculator": "an MLP",
+    "dflash2": "a DFlash2",
+    "k3dspark": "a K3",
+}
 
 
 def parse_config(document: dict[str, Any], conventions: Conventions | None = None) -> Config:
@@ -38,12 +44,14 @@ def parse_config(document: dict[str, Any], conventions: Conventions | None = Non
     if model_type in deepseek.MODEL_TYPES:
         return deepseek.parse_deepseek(keys, conventions)
     for marker, kind in _OTHER_DRAFTERS.items():
-        if marker in architecture.lower():
+        if any(marker in name.lower() for name in (architecture, *keys.values)):
             raise _unsupported(f"{kind} drafter ({architecture})")
     if "dflash_config" in keys or "target_layer_ids" in keys or "aux_hidden_state_layer_ids" in keys:
         if "gemma" in f"{architecture} {model_type}".lower():
             raise _unsupported(f"a drafter with Gemma layers ({architecture or model_type})")
         return dense.parse_flat(keys, architecture, conventions)
+    if "draft_vocab_size" in keys:
+        raise _unsupported(f"an EAGLE-style drafter ({architecture})")
     raise CheckpointError(
         f"config.json describes a model without a DSpark drafter (model_type is {model_type!r}). If it is "
         "the target, give the checkpoint of the drafter that was trained for it"

@@ -1,8 +1,10 @@
 """Finds a model's files, in a local folder or on the Hugging Face hub."""
 
 import json
+import os
 import re
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -24,7 +26,8 @@ class ModelFolder:
 
     def __init__(self, location: str | Path, *, headers_only: bool = False) -> None:
         self.name, self._headers_only = str(location), headers_only
-        path = BUNDLED if location == "demo" else Path(location).expanduser()
+        self._unreachable: CheckpointError | None = None
+        path = BUNDLED if location == "demo" else Path(os.path.expanduser(location))
         self.local = path if path.is_dir() else None
         if self.local is None and path.exists():
             if path.is_file():
@@ -53,9 +56,9 @@ class ModelFolder:
         try:
             return Path(hf_hub_download(self.name, file_name))
         except LocalEntryNotFoundError as error:
-            if file_name != _CONFIG:
-                return None  # offline, and the cache holds the model without this file
-            raise self._hub_failure(file_name, error) from None
+            # Offline, an optional file may be taken as absent. For a needed one, this is the real cause.
+            self._unreachable = self._hub_failure(file_name, error)
+            return None
         except EntryNotFoundError:
             return None
         except Exception as error:  # the hub's HTTP client, and so its errors, vary between releases
@@ -78,12 +81,8 @@ class ModelFolder:
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
         """Reads headers only. With an index, no shard without a wanted tensor is fetched or opened."""
-        index = self.read_json(_INDEX)
-        if index is None:
+        if (shard_of := self._weight_map) is None:
             return list_tensors(self._unindexed_shards(), wanted)
-        shard_of = index.get("weight_map") if isinstance(index, dict) else None
-        if not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
-            raise CheckpointError(f"{_INDEX} in {self.name} has no weight_map from tensors to files")
         examples = {shard: tensor for tensor, shard in shard_of.items() if wanted(tensor)}
         for shard, tensor in examples.items():
             path = PurePosixPath(shard.replace("\\", "/"))
@@ -91,10 +90,24 @@ class ModelFolder:
                 raise CheckpointError(f"{_INDEX} puts {tensor} in {shard}, outside the checkpoint's folder")
         return list_tensors((self._indexed_shard(*example) for example in sorted(examples.items())), wanted)
 
+    def tensor_names(self) -> list[str]:
+        if self._weight_map is not None:
+            return list(self._weight_map)
+        return [name for header in self._unindexed_shards() for name in header.entries]
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str] | None:
+        if (index := self.read_json(_INDEX)) is None:
+            return None
+        shard_of = index.get("weight_map") if isinstance(index, dict) else None
+        if not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
+            raise CheckpointError(f"{_INDEX} in {self.name} has no weight_map from tensors to files")
+        return shard_of
+
     def _indexed_shard(self, shard: str, tensor: str) -> Header:
         if header := self._header(shard):
             return header
-        raise CheckpointError(f"{shard} is missing from {self.name}; it holds {tensor}")
+        raise self._unreachable or CheckpointError(f"{shard} is missing from {self.name}; it holds {tensor}")
 
     def _unindexed_shards(self) -> list[Header]:
         if header := self._header(_SINGLE):
@@ -127,6 +140,8 @@ class ModelFolder:
 
     def _lacks(self, problem: str) -> CheckpointError:
         """Says what the folder holds in place of a missing file, where that explains it."""
+        if self._unreachable:
+            return self._unreachable
         suffixes = {path.suffix.lower() for path in self.local.iterdir()} if self.local else set()
         if ".gguf" in suffixes or (not self.local and "gguf" in self.name.lower()):
             problem += f": it holds {GGUF_ADVICE}"

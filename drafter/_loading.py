@@ -13,7 +13,7 @@ from ._config import MAX_WINDOW, Config
 from ._weights import Weights
 
 _MAX_SLOTS = 1 << 16
-WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
+_WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
 _one_bar_at_a_time = threading.Lock()  # replicas load in parallel, and two live bars garble a terminal
 
 
@@ -33,6 +33,11 @@ def ring_outline(config: Config, slots: int, dtype: torch.dtype) -> torch.Tensor
     return torch.empty(config.stages, slots, config.window, config.ring_width, dtype=dtype, device="meta")
 
 
+def passing_needs(weights: Weights) -> dict[str, int]:
+    """Bytes that must be free beside the resident ones."""
+    return {"self-check": weights.matrix_nbytes(weights.layout.head), "working memory": _WORKING_BYTES}
+
+
 def require_room(device: torch.device, needs: dict[str, int]) -> None:
     """Refuses before anything is read, rather than running out of memory minutes later."""
     if device.type == "cuda":
@@ -44,7 +49,6 @@ def require_room(device: torch.device, needs: dict[str, int]) -> None:
         room = f"the machine has {free >> 20:,} MiB"
     else:
         return
-    needs = needs | {"working memory": WORKING_BYTES}
     if sum(needs.values()) > free:
         parts = ", ".join(f"{name} {size >> 20:,}" for name, size in needs.items() if size)
         advice = "; lower --slots or --window" if sum(needs.values()) - needs.get("windows", 0) < free else ""

@@ -130,12 +130,14 @@ def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
             Request(scratch, 1, count - 1, index % config.vocab_size, index, 20, 1.0)
             for index in range(key.batch)
         ]
-        ring[:, scratch] = 0
+        cells = ring[
+            :, scratch, : key.insert_rows + _PROBE_WINDOW
+        ].zero_()  # a long window is too big to copy
         runner.inputs.fill(requests, rows)
         runner.clear_outputs()
         run()
         out = runner.output(key, key.batch, key.n_out)
-        return ring[:, scratch, 1:].clone(), *out._fields
+        return cells[:, 1:].clone(), *out._fields
 
     for key, replay in runner.graphs.items():
         if getattr(replay, "func", None) == runner.run_eagerly:

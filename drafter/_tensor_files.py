@@ -117,7 +117,7 @@ def _locate(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
             if dtype not in _DTYPES:
                 raise CheckpointError(f"{name} has the unsupported dtype {dtype}")
             tensor = StoredTensor(name, path, data_start + start, _DTYPES[dtype], tuple(shape))
-            sizes_valid = all(type(size) is int and size >= 0 for size in (start, *shape))
+            sizes_valid = all(type(size) is int and 0 <= size < 1 << 48 for size in (start, *shape))
             if sizes_valid and tensor.nbytes == end - start:
                 return tensor
     raise CheckpointError(f"{name} has a damaged header entry in {path}")

@@ -8,7 +8,7 @@ import torch
 from ..drafter._arguments import activation_dtype
 from ..drafter._checkpoint import Checkpoint
 from ..drafter._dense.config import DenseConfig
-from ..drafter._loading import WORKING_BYTES, ring_outline, sized_config
+from ..drafter._loading import passing_needs, ring_outline, sized_config
 from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
 
 
@@ -24,7 +24,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         )
         sizes[layout.component_of(name)] += outline.nbytes
         formats[layout.component_of(name)].add(_format_of(outline))
-    memory = dict(sizes.most_common()) | {"windows": ring.nbytes, "working memory": WORKING_BYTES}
+    memory = dict(sizes.most_common()) | {"windows": ring.nbytes} | passing_needs(checkpoint)
     dense = config if isinstance(config, DenseConfig) else None
     return {
         "family": config.family,

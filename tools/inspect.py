@@ -62,6 +62,7 @@ def _show(facts: dict[str, Any]) -> None:
     notes = {name: ", ".join(formats) for name, formats in facts["formats"].items()}
     notes |= {name: f"{notes[name]}, from the target" for name in facts["borrowed"]}
     notes["windows"] = f"{facts['dtype']}, {facts['slots']} slots and a scratch one"
+    notes["self-check"] = "a copy of the head, at start-up"
     notes["working memory"] = "an allowance, without the CUDA context"
     for name, size in facts["memory_bytes"].items():
         memory.add_row(name, notes[name], f"{size / _MIB:,.1f}")

@@ -25,6 +25,14 @@ _LAYER_SIZES = {
 }
 # architecture: (what its tap ids mean, its block layout)
 _FLAT_CONVENTIONS = {"Qwen3DSparkModel": ("output", "anchor"), "DFlashDraftModel": ("output", "mask")}
+# Variants of DFlash change the maths with these keys. Ignoring one would only show as poor drafts.
+_FIXED = {
+    "attention_value_scale": 1,
+    "is_neox_style": True,
+    "logit_scale": 1,
+    "tap_shift": 0,
+    "no_rope_layers": [],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +47,7 @@ class DenseConfig(Config):
     rotary: Rotary
     sliding_windows: tuple[int | None, ...]  # by layer; None where attention is full
     sliding_causal: bool = True  # inside the block
+    full_causal: bool = False
     markov_kind: MarkovKind = "vanilla"
     confidence_head: bool = True
     confidence_reads_markov: bool = True
@@ -83,6 +92,10 @@ def parse_speculators(keys: Keys, conventions: Conventions) -> DenseConfig:
 def parse_flat(document: Keys, architecture: str, conventions: Conventions) -> DenseConfig:
     """The target's own config with the drafter's keys added, which DFlash nests in `dflash_config`."""
     keys = Keys(document.values | document.section("dflash_config", optional=True).values)
+    if (architecture, keys.values.get("model_type")) == ("DSparkDraftModel", "qwen3"):
+        architecture = "Qwen3DSparkModel"  # its other name
+    for section in (keys, keys.section("rope_parameters", optional=True)):
+        section.choice("partial_rotary_factor", 1)  # speculators leaves this key in, but never obeys it
     tap_ids, layout = _FLAT_CONVENTIONS.get(architecture, (None, None))
     if "markov_rank" in keys and architecture == "DFlashDraftModel":
         layout = None  # DSpark trainers reuse the name, with either layout
@@ -133,6 +146,7 @@ def config_document(config: DenseConfig) -> dict[str, Any]:
         "mask_token_id": config.noise_token,
         "draft_vocab_size": config.draft_vocab_size,
         "sliding_window_non_causal": not config.sliding_causal,
+        "is_causal": config.full_causal or None,
         "markov_rank": config.markov_rank,
         "markov_head_type": "vanilla" if config.markov_kind == "none" else config.markov_kind,
         "enable_confidence_head": config.confidence_head,
@@ -158,6 +172,9 @@ def _speculators_block_layout(
 
 def _parse(keys: Keys, layer: Keys, *, has_heads: bool, **settled: Any) -> DenseConfig:
     """`has_heads` says whether the format's Markov and confidence heads are there unless turned off."""
+    for key, value in _FIXED.items():
+        keys.choice(key, value)
+    keys.section("quantization_config", optional=True).choice("quant_method", "exl3")
     layer.choice("hidden_act", "silu")
     layer.choice("attention_bias", False)
     sizes: dict[str, Any] = {field: layer.integer(*rule) for field, rule in _LAYER_SIZES.items()}
@@ -182,8 +199,7 @@ def _parse(keys: Keys, layer: Keys, *, has_heads: bool, **settled: Any) -> Dense
         head_size=head_size,
         norm_eps=layer.positive("rms_norm_eps"),
         rotary=parse_rotary(layer, head_size, sizes["max_positions"]),
-        sliding_windows=_sliding_windows(layer, sizes["stages"]),
-        sliding_causal=not keys.get("sliding_window_non_causal", bool, default=False),
+        **_masks(keys, layer, sizes["stages"]),
         markov_rank=rank,
         markov_kind=keys.choice("markov_head_type", "vanilla", "gated", "rnn") if rank else "none",
         confidence_head=keys.get("enable_confidence_head", bool, default=has_heads),
@@ -195,12 +211,27 @@ def _parse(keys: Keys, layer: Keys, *, has_heads: bool, **settled: Any) -> Dense
     return replace(config, window=min(DEFAULT_WINDOW, config.reach or DEFAULT_WINDOW))
 
 
-def _sliding_windows(layer: Keys, stages: int) -> tuple[int | None, ...]:
+def _masks(keys: Keys, layer: Keys, stages: int) -> dict[str, Any]:
+    """What a block row sees. DFlash's own keys override the layer types."""
+    key = "swa_window_size" if "swa_window_size" in layer else "sliding_window"
+    windows = _sliding_windows(layer, key, stages)
+    causal = not keys.get("sliding_window_non_causal", bool, default=False)
+    if layer.get("use_swa", bool, default=False) and not any(windows):
+        windows, causal = (layer.integer(key, 1, 1 << 31),) * stages, False
+    everywhere = keys.get("is_causal" if "is_causal" in keys else "causal", bool, default=None)
+    return {
+        "sliding_windows": windows,
+        "sliding_causal": causal if everywhere is None else everywhere,
+        "full_causal": bool(everywhere),
+    }
+
+
+def _sliding_windows(layer: Keys, key: str, stages: int) -> tuple[int | None, ...]:
     kinds = layer.get("layer_types", list, default=None)
     if kinds is None:  # the older way: the layers from `max_window_layers` on slide
-        sliding = layer.get("use_sliding_window", bool, default=False) and "sliding_window" in layer
+        sliding = layer.get("use_sliding_window", bool, default=False) and key in layer
         first = layer.integer("max_window_layers", 0, _MAX_LAYERS) if sliding else stages
         kinds = [_SLIDING if index >= first else _FULL for index in range(stages)]
     if len(kinds) != stages or any(kind not in (_FULL, _SLIDING) for kind in kinds):
         raise layer.bad("layer_types", f"must give {_FULL} or {_SLIDING} for each of the {stages} layers")
-    return tuple(layer.integer("sliding_window", 1, 1 << 31) if kind == _SLIDING else None for kind in kinds)
+    return tuple(layer.integer(key, 1, 1 << 31) if kind == _SLIDING else None for kind in kinds)

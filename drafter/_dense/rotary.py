@@ -26,7 +26,9 @@ def plain_rotary(theta: float, head_size: int) -> Rotary:
 
 def parse_rotary(layer: Keys, head_size: int, max_positions: int) -> Rotary:
     key = "rope_parameters" if "rope_parameters" in layer else "rope_scaling"
-    keys = layer.section(key, optional=True)
+    keys, older = layer.section(key, optional=True), layer.section("rope_scaling", optional=True)
+    if any(keys.values.get(name) != value for name, value in older.values.items()):
+        raise layer.bad("rope_scaling", "and rope_parameters disagree; keep one of them")
     if "sliding_attention" in keys:  # given by layer type, of which the trainer uses this one throughout
         keys = keys.section("sliding_attention")
     theta = (keys if "rope_theta" in keys else layer).positive("rope_theta")

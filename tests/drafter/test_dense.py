@@ -245,7 +245,7 @@ def test_only_the_lent_shards_are_fetched_from_a_hub(tmp_path, monkeypatch):
         (None, {}, "takes its embedding and head from its target, but .*; name the target with --target"),
         (64, {}, r"embed_tokens.weight has shape \[512, 64\].*the right target"),
         (128, {"tie_word_embeddings": False}, "lm_head.weight is missing from"),
-        (128, {"num_hidden_layers": 2}, "taps layer 3, and .* has 2 layers"),
+        (128, {"num_hidden_layers": 2}, "has 2 layers, and it taps layer 3"),
     ],
 )
 def test_a_wrong_target_is_explained(tmp_path, width, config, message):
@@ -254,6 +254,32 @@ def test_a_wrong_target_is_explained(tmp_path, width, config, message):
         case.target({"model.embed_tokens.weight": case.embedding[:, :width].contiguous()}, **config)
     with pytest.raises(CheckpointError, match=message):
         Drafter.load(case.folder)
+
+
+def test_another_model_of_the_same_width_is_no_target(tmp_path):
+    case = Borrower(tmp_path)
+    case.target({"model.embed_tokens.weight": case.embedding.repeat(4, 1)})
+    with pytest.raises(CheckpointError, match=r"has shape \[2048, 128\]"):
+        Drafter.load(case.folder)
+    write_checkpoint(case.folder, case.own, replace(case.config, target_layers=6))
+    with pytest.raises(CheckpointError, match="has 4 layers, and it was trained for a target of 6"):
+        Drafter.load(case.folder)
+
+
+def test_a_head_under_another_name_is_not_taken_for_a_tied_one(tmp_path):
+    case = Borrower(tmp_path, pruned=200)
+    decoy = {"mtp.embed_tokens.weight": case.head, "layers.0.output.weight": case.embedding}
+    case.target(decoy | {"thinker.model.embed_tokens.weight": case.embedding, "output.weight": case.head})
+    case.check(case.head)
+    with torch.device("meta"):
+        assert Drafter.load(case.folder, window=8).info.device == "cpu"
+
+
+def test_a_causal_block_hides_later_rows_in_full_layers_too(tmp_path):
+    drafter, _ = build(tmp_path, full_causal=True)
+    assert_same_values(
+        fields(drafter.draft([0], [7], [8], depth=3)), fields(drafter.draft([0], [7], [8], n_out=3))
+    )
 
 
 def test_a_vocabulary_map_that_contradicts_itself_is_refused(tmp_path):

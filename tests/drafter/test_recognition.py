@@ -4,8 +4,10 @@ import json
 import shutil
 from dataclasses import replace
 
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
@@ -61,6 +63,7 @@ def write(folder, document, tensors=None):
         ),
         (DEEPSPEC, {"tap_ids": "output"}, (1, 2, 3), 0, "vanilla"),
         (DEEPSPEC | {"target_layer_ids": [-1, 3], "markov_rank": 0}, {}, (0, 4), 0, "none"),
+        (DEEPSPEC | {"architectures": ["DSparkDraftModel"]}, {}, (1, 2, 3), 0, "vanilla"),
         (DFLASH, {}, (1, 2, 3), 1, "none"),
         (UNKNOWN, {"tap_ids": "input", "block_layout": "mask"}, (0, 1, 2), 1, "vanilla"),
     ],
@@ -78,6 +81,33 @@ def test_both_dense_formats_give_one_config():
 def test_an_older_configs_keys_are_understood():
     older = {"rope_parameters": None, "rope_theta": 1e6, "layer_types": None, "max_window_layers": 1}
     assert parse_config(DEEPSPEC | older) == parse_config(DEEPSPEC)
+
+
+@pytest.mark.parametrize(
+    ("keys", "masks"),
+    [
+        ({"is_causal": False}, ((None, 6), False, False)),
+        ({"causal": True}, ((None, 6), True, True)),
+        (
+            {"use_swa": True, "swa_window_size": 9, "layer_types": ["full_attention"] * 2},
+            ((9, 9), False, False),
+        ),
+    ],
+)
+def test_dflashs_own_mask_keys_are_obeyed(keys, masks):
+    config = parse_config(DFLASH | {"dflash_config": DFLASH["dflash_config"] | keys})
+    assert (config.sliding_windows, config.sliding_causal, config.full_causal) == masks
+
+
+def test_an_unreachable_hub_is_not_called_a_missing_file(tmp_path, monkeypatch):
+    def download(repo, name):
+        if name != "config.json":
+            raise LocalEntryNotFoundError("no connection")
+        return write(tmp_path, DEEPSPEC, {}) / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(CheckpointError, match=r"the hub gave no model\.safetensors: no connection"):
+        Drafter.load("owner/name")
 
 
 def test_v4_taps_leave_the_listed_layers():
@@ -112,6 +142,13 @@ def test_the_full_size_layouts_have_the_released_counts():
             {},
             "a target without a DSpark drafter",
         ),
+        (LAYERS | {"draft_vocab_size": 100}, {}, "this is an EAGLE-style drafter"),
+        (LAYERS | {"medusa_num_heads": 4}, {}, "this is a Medusa drafter"),
+        (DFLASH | {"architectures": ["DFlash2DraftModel"]}, {}, "this is a DFlash2 drafter"),
+        (DFLASH | {"logit_scale": 0.5}, {}, "logit_scale is 0.5"),
+        (DFLASH | {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is 0.5"),
+        (DEEPSPEC | {"rope_scaling": {"rope_type": "yarn"}}, {}, "rope_scaling and rope_parameters disagree"),
+        (DEEPSPEC | {"quantization_config": {"quant_method": "awq"}}, {}, "quant_method is 'awq'"),
         ([], {}, "must hold a JSON object"),
         (DEEPSPEC | {"rope_parameters": {"rope_theta": 1, "rope_type": "dynamic"}}, {}, "rope_type is 'dyn"),
         (DEEPSPEC | {"rope_parameters": {"rope_theta": 9, "rope_type": "llama3"}}, {}, "not valid llama3"),
@@ -150,6 +187,7 @@ def test_a_targets_weights_under_a_drafters_config_are_explained(tmp_path):
         ({"config.json": None, "model.safetensors": b"GGUF\3\0\0\0"}, "", "is GGUF"),
         ({"config.json": None, "pytorch_model.bin": b"PK"}, "", "pickles are never loaded"),
         ({"config.json": b"version https://git-lfs.github.com/spec/v1\n"}, "", "Git LFS pointer"),
+        ({"config.json": json.dumps(DFLASH).encode(), "mask_embedding.pt": b"PK"}, "", "replaces a row"),
         ({"snapshots/abc/config.json": None}, "", "hub's cache; give .*abc"),
     ],
 )

@@ -21,7 +21,7 @@ def test_headers_alone_foretell_what_a_load_finds(tmp_path, monkeypatch, family)
         assert facts[name] == json.loads(json.dumps(getattr(drafter.info, name)))
     foretold = facts["memory_bytes"]
     assert foretold.pop("windows") == table.pop("windows")
-    del foretold["working memory"], table["buffers"]
+    del foretold["working memory"], foretold["self-check"], table["buffers"]
     assert sum(foretold.values()) == pytest.approx(sum(table.values()), rel=0.1)
 
 
