@@ -12,10 +12,12 @@ from support.ptx_emulator import emulate
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", CASES)
-def test_compiled_kernels_match_the_golden_drafter(shared, monkeypatch, index):
+@pytest.mark.parametrize(
+    ("name", "index"), [*(("v41-exl3", index) for index in CASES), ("v41-native", 3), ("v4", 3)]
+)
+def test_compiled_kernels_match_the_golden_drafter(shared, monkeypatch, name, index):
     monkeypatch.setattr(_select, "_check_device", lambda choice, device: None)
-    folder = shared / "golden" / "v41-exl3"
+    folder = shared / "golden" / name
     with intercept_launches(emulate):
         drafter = Drafter.load(folder, "cpu", "bfloat16", VARIANTS[""][0], slots=2, exl3_backend="triton")
         check_in_process(drafter, load_case(folder, index), "")

@@ -5,6 +5,7 @@ import torch
 
 from dspark.drafter import Drafter
 from support.checkpoints import FAMILIES, write_family
+from support.conversions import FORMS, check_against_twin
 from support.fused_cases import assert_same_bits
 from support.golden import CASES, SETS, check_in_process, load_case, load_golden
 from support.replay import capture_with_recorder
@@ -24,6 +25,12 @@ def golden_runs():
 def test_matches_the_golden_drafter(shared, tmp_path, device, name, index, variant, dtype_name):
     drafter = load_golden(shared, name, variant, tmp_path, device, dtype_name, slots=2, exl3_backend="triton")
     check_in_process(drafter, load_case(shared / "golden" / name, index), variant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_v4_drafts_as_its_plain_twin(tmp_path, device, form):
+    check_against_twin(tmp_path, form, "triton", device)
 
 
 @pytest.fixture(
