@@ -42,14 +42,16 @@ class CostTable:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
             stored = json.loads(Path(path).expanduser().read_bytes())
-            if not isinstance(stored, dict) or type(stored.get("version")) is not int:
+            if not isinstance(stored, dict) or "version" not in stored:
                 raise ValueError('it is not an object with a "version"')
             if stored["version"] != _VERSION:
-                raise ValueError(f"its version is {stored['version']}, and this release reads {_VERSION}")
+                raise ValueError(f"its version is {stored['version']!r}, and this release reads {_VERSION}")
             known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
             return cls(known.pop("verify_seconds", ()), **known)
         except OSError as error:
             raise OSError(f"cannot read the cost table {path}: {error.strerror}") from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"cannot read the cost table {path}: it is not JSON ({error})") from None
         except ValueError as error:
             raise ValueError(f"cannot read the cost table {path}: {error}") from None
 

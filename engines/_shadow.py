@@ -25,6 +25,11 @@ logger = logging.getLogger("dspark.engines")
 _FIRST_HANDSHAKE_SECONDS = 2.0  # a round's deadline can be too short to connect in
 _MAX_ENDED = 16  # finished requests that may keep their taps while they wait for the sidecar
 
+# Waking a thread can cost the waker its core. So while requests are open the thread looks for news by itself,
+# and is woken only for a first request, or when this many of one's steps are waiting.
+_LOOK_EVERY_SECONDS = 0.01
+_WAKE_AT_STEPS = 4
+
 
 class Shadow:
     """Scores a sidecar's greedy drafts against the tokens that an engine really produced, into `log`.
@@ -42,7 +47,7 @@ class Shadow:
         self._open: dict[str, Backlog] = {}
         self._ended: list[Backlog] = []
         self._lock = threading.Lock()  # over both and their backlogs; never held during a call or a copy
-        self._has_news = threading.Event()
+        self._has_news, self._alarm = False, threading.Event()
         self._thread: threading.Thread | None = None
         self._is_started = self._is_closed = self._has_failed = False
 
@@ -84,7 +89,7 @@ class Shadow:
         """
         if not self._is_started or self._is_closed:
             raise ValueError("a Shadow observes only between start and close")
-        info = self.info
+        info, is_urgent = self.info, False
         for index, step in enumerate(steps):
             if not isinstance(step.request_id, str):
                 raise ValueError(f"a request id must be a string, not {step.request_id!r}")
@@ -94,14 +99,16 @@ class Shadow:
                 if backlog is None:
                     temperature = float(temperatures[index]) if len(temperatures) else 0.0
                     backlog = self._open[step.request_id] = Backlog(step.request_id, temperature)
+                    is_urgent |= len(self._open) == 1
                 if info and piece:
                     if step.anchor is not None:
                         piece.round = backlog.add_token(piece.stop, int(step.anchor))
                     backlog.add_taps(piece, info.window)
+                    is_urgent |= len(backlog.pieces) == _WAKE_AT_STEPS
                 elif step.anchor is not None:
                     position = int(step.position) + (0 if step.taps is None else len(step.taps))
                     backlog.add_token(position, int(step.anchor), Status.CATCHING_UP if info else self._fault)
-        self._wake()
+        self._announce(is_urgent)
 
     def finish(self, request_id: str, reason: EndReason, last: tuple[int, int] | None = None) -> None:
         """Ends a request. `last` is the position and id of its last token, if that was not observed."""
@@ -114,7 +121,7 @@ class Shadow:
             self._ended.append(backlog)
             if len(self._ended) > _MAX_ENDED:
                 backlog.give_up()
-        self._wake()
+        self._announce(is_urgent=False)
 
     def record_costs(self, costs: CostTable) -> None:
         """Logs what verifying costs this engine, from which a report projects the speed-up."""
@@ -127,24 +134,30 @@ class Shadow:
         for request_id in list(self._open):
             self.finish(request_id, "aborted")
         self._is_closed = True
-        self._wake()
+        self._announce(is_urgent=True)
         if self._thread:
             self._thread.join()
 
-    def _wake(self) -> None:
+    def _announce(self, is_urgent: bool) -> None:
         if self._wait:
             self._catch_up()
-        else:
-            self._has_news.set()
+            return
+        self._has_news = True
+        if is_urgent:
+            self._alarm.set()
 
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            self._has_news.wait()
-            self._has_news.clear()
+            with self._lock:
+                is_idle = not (self._open or self._ended)
+            self._alarm.wait(None if is_idle else _LOOK_EVERY_SECONDS)
+            self._alarm.clear()
             is_last = self._is_closed
-            self._catch_up()
-            self._tally.report_if_due()
+            if self._has_news or is_last:
+                self._has_news = False
+                self._catch_up()
+                self._tally.report_if_due()
         self._tally.report()
 
     def _catch_up(self) -> None:

@@ -122,7 +122,7 @@ def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "Expecting value"),
+        ("", "not JSON"),
         ("[1, 2]", 'with a "version"'),
         ('{"version": 2}', "its version is 2"),
         ('{"version": 1}', "verify_seconds must"),

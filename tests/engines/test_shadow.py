@@ -12,7 +12,7 @@ from dspark.engines._backlog import MAX_WAITING
 from dspark.engines.transformers import Engine, Sampling
 from support.fake_drafter import WIDTH, WINDOW, FakeDrafter, Sequence
 from support.logs import columns, read_log
-from support.sidecar import PATIENCE, ThreadSidecar
+from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_target
 
 PROMPT = list(range(3, 24))
@@ -116,6 +116,13 @@ def test_a_sidecar_that_starts_late_is_checked_and_used(model, answer, path, hid
         for count, _ in enumerate(engine.stream([PROMPT], max_new_tokens=5), 1):
             client.up = count >= 2
     assert [line["status"] for line in read_log(path, "round")] == ["unavailable"] * 2 + [later] * 2
+
+
+def test_rounds_reach_the_log_while_the_shadow_is_open(model, answer, path):
+    with shadowed(model, ScriptedClient(model, drafts_from(PROMPT + answer)), path, wait=False) as engine:
+        for count in (1, 2):  # the thread sleeps in between
+            engine.generate([PROMPT], max_new_tokens=3)
+            wait_until(lambda count=count: path.read_text().count('"end"') == count)
 
 
 def test_a_fault_in_the_client_costs_only_the_drafts(model, answer, path, caplog):

@@ -39,9 +39,7 @@ def command(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    table = Table(
-        "Sidecar", "Step, ms", "Hook, ms", "Longest hook", "Hook's share", "Against plain", "Rounds"
-    )
+    table = Table("Sidecar", "Step, ms", "Hook, ms", "Longest", "Share", "Against plain")
     for state in ("running", "frozen"):
         row = report[state]
         table.add_row(
@@ -51,12 +49,14 @@ def _print_report(report: dict[str, Any]) -> None:
             f"{row['longest_hook_ms']:.1f}",
             f"{row['hook_share']:.2%}",
             f"{row['step_over_plain']:.3f}x",
-            ", ".join(f"{count} {status}" for status, count in row["rounds"].items()),
         )
     console, memory = Console(markup=False, highlight=False), report["memory"]
     console.print(f"{report['target']} on {report['hardware']}", table)
     console.print(f"Target for the hook's share with the sidecar frozen: under {_TARGET_SHARE:.0%}.")
     console.print("Against plain: the whole step, over that of an engine without a shadow, taking turns.")
+    for state in ("running", "frozen"):
+        counts = ", ".join(f"{count} {status}" for status, count in report[state]["rounds"].items())
+        console.print(f"Positions logged while {state}: {counts}.")
     growth = ", ".join(f"{each / 1e6:.1f}" for each in memory["growth_bytes"])
     console.print(
         f"Frozen, through {memory['positions']:,} positions and {memory['tap_bytes'] / 1e6:,.0f} MB of taps, "
