@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable, Sequence
-from statistics import median
+from math import sqrt
+from statistics import linear_regression, median
 from time import perf_counter
 
 import torch
@@ -16,6 +17,7 @@ from ._shadowing import Shadowing
 from ._target import Target
 
 _PLAIN = -1  # in place of a verify length: a step that takes no taps either
+_NOISE_PER_DEVIATION = 5.5  # three standard errors of a median, in median absolute deviations
 
 
 @torch.inference_mode()
@@ -85,9 +87,21 @@ def _time_round(target: Target, request: Request, drafts: list[int], tap_layers:
 
 
 def _typical(sweeps: Sequence[dict[int, float]]) -> dict[int, float]:
-    """Medians, taken relative to each sweep's own, so that a machine's drift favours no length."""
+    """Medians, taken relative to each sweep's own, so that a machine's drift favours no length.
+
+    A scheduler reads the differences between lengths, in which noise is large. So if the verify times lie
+    on a straight line as far as the noise can tell, the line replaces them.
+    """
     levels = [median(sweep.values()) for sweep in sweeps]
-    return {
-        length: median(levels) * median(sweep[length] / at for sweep, at in zip(sweeps, levels, strict=True))
+    samples = {
+        length: [sweep[length] * median(levels) / at for sweep, at in zip(sweeps, levels, strict=True)]
         for length in sweeps[0]
     }
+    seconds = {length: median(each) for length, each in samples.items()}
+    deviation = median(abs(value - seconds[length]) for length, each in samples.items() for value in each)
+    noise = _NOISE_PER_DEVIATION * deviation / sqrt(len(sweeps))
+    lengths = [length for length in seconds if length != _PLAIN]
+    slope, start = linear_regression(lengths, [seconds[length] for length in lengths])
+    line = {length: start + slope * length for length in lengths}
+    fits = all(abs(seconds[length] - line[length]) <= noise and line[length] > 0 for length in lengths)
+    return seconds | line if fits else seconds

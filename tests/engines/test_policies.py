@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import random
 
 import pytest
 from hypothesis import given
@@ -107,6 +108,18 @@ def test_measured_costs_are_each_lengths_own_through_drift_and_spikes(monkeypatc
     assert {step.request_id for [step] in client.calls} == set(client.released)
     for [before], [after] in itertools.pairwise(client.calls):
         assert after.request_id != before.request_id or after.position == before.position + len(before.taps)
+
+
+@pytest.mark.parametrize("bump", [0, 10])
+def test_noise_is_taken_out_of_a_cost_table_and_a_real_bump_is_not(bump):
+    rng, true = random.Random(0), {length: 40 + length + bump * (length == 1) for length in range(-1, 6)}
+    seconds = _timing._typical([{k: rng.gauss(at, 2) for k, at in true.items()} for _ in range(9)])
+    rows = [seconds[length + 1] - seconds[length] for length in range(5)]
+    if bump:
+        assert rows[0] > 7 > -5 > rows[1]
+    else:
+        assert rows == pytest.approx([rows[0]] * 5)
+        assert rows[0] == pytest.approx(1, abs=0.5)
 
 
 def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path):

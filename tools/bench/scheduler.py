@@ -31,7 +31,7 @@ def command(
     calibration: Annotated[Path | None, typer.Option(help="A file from `dspark calibrate`.")] = None,
     costs: Annotated[Path | None, typer.Option(help="A cost table.", show_default="measured first")] = None,
     max_new_tokens: MaxNewTokens = 96,
-    seconds: Annotated[float, typer.Option(min=0, help="No further prompt starts after this long.")] = 180,
+    seconds: Annotated[float, typer.Option(min=0, help="No further prompt starts after this long.")] = 170,
     as_json: JsonFlag = False,
 ) -> None:
     """Tokens per second of the scheduler, of each fixed verify length and of plain decoding, in one run."""
