@@ -73,4 +73,4 @@ def command(
     print(f"Trained on {summary['answer_tokens']:,} tokens of {summary['texts']:,} answers; wrote {dest}.")
     if summary["held_out_accepted"] is not None:
         print(f"Drafts accepted per anchor on held-out answers: {summary['held_out_accepted']:.2f}")
-    print(f"The corpus in {plan.corpus} is needed only to train again.")
+    print(f"The corpus in {plan.corpus} serves to train again, and to calibrate `dspark quantize`.")

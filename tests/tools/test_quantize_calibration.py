@@ -12,7 +12,7 @@ from dspark.tools.distillation._writer import Writer
 from dspark.tools.quantization import _calibration, _job, _texts
 from dspark.tools.quantization._calibration import Calibration
 from dspark.tools.quantization._texts import Text, open_texts
-from support.checkpoints import write_tiny_checkpoint
+from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint
 from support.commands import run, run_json
 from support.matrices import make_input
 from support.targets import byte_tokenizer, tiny_target
@@ -62,7 +62,11 @@ def test_prompts_and_their_corpus_give_the_same_texts(folder):
 @pytest.mark.parametrize("base", [V41_TINY, V4_TINY, DENSE_TINY], ids=lambda config: config.family)
 def test_the_recorded_inputs_are_those_of_serving(base, tmp_path, monkeypatch):
     """The texts outgrow the window, and differ in length."""
-    source = write_tiny_checkpoint(tmp_path / "drafter", base, dense=True)
+    tensors = tiny_tensors(base, dense=True)
+    if base is V4_TINY:  # as exllamav3 converts it
+        for group, rows in enumerate(tensors.pop("mtp.0.attn.wo_a.weight").chunk(base.output_groups)):
+            tensors[f"mtp.0.attn.wo_a.slice.{group}.weight"] = rows.clone()
+    source = write_checkpoint(tmp_path / "drafter", tensors, base)
     checkpoint, drafter = Checkpoint(source), Drafter.load(source, kv_format="none")
     texts, logits = [random_text(base, 30, 2), random_text(base, 9, 1)], []
     for slot, text in enumerate(texts):

@@ -16,7 +16,7 @@ from ._recording import expert_activation, record_inputs
 from ._texts import Text, Texts
 
 # Both are in rows for each of a matrix's inputs.
-_DOUBT = 0.25  # correlations are believed by half at this many rows: with few, they are mostly chance
+_DOUBT = 0.5  # correlations are believed by half at this many rows: with few, they are mostly chance
 _LAYER_WEIGHT = 0.5  # what a routed expert takes from its whole layer's rows, beside its own
 _LAYER_SAMPLE = 4096
 

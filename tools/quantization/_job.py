@@ -35,6 +35,7 @@ from ._texts import open_texts
 from ._workspace import Workspace, open_workspace, workspace_folder
 
 log = logging.getLogger("dspark.quantize")
+_FEW_TEXTS = 16
 _TOP_TOKENS = "markov_top_tokens.json"
 
 
@@ -52,6 +53,8 @@ def quantize_checkpoint(checkpoint: Checkpoint, dest: Path, plan: Plan) -> dict[
     device = usable_device(plan.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rates = plan.rates.by_linear(checkpoint)
     texts = plan.calibration and open_texts(plan.calibration, plan.calibration_count, checkpoint, device)
+    if texts and len(texts) < _FEW_TEXTS:
+        log.warning("calibrating on only %d texts, which can be worse than on none", len(texts))
     files = _json_files(checkpoint, plan)
     search = _choose_search(device, set(rates.values()))
     job = {

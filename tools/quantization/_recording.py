@@ -16,10 +16,9 @@ from torch.nn.functional import silu
 from ...drafter._checkpoint import Checkpoint
 from ...drafter._config import Config
 from ...drafter._families import build_model
-from ...drafter._layout import EXPERT_MATRICES
+from ...drafter._layout import EXPERT_MATRICES, slice_names
 from ...drafter._model import Model
-from ...drafter._parts import LoadedParts, Product
-from ...exl3._reading import split_outputs
+from ...drafter._parts import LoadedParts, Product, read_groups
 from ...exl3._reference import ReferenceBackend
 from ...fused._ops import REFERENCE_OPS
 from ...fused._types import Context
@@ -43,10 +42,9 @@ def record_inputs(checkpoint: Checkpoint, texts: Iterable[Text], device: torch.d
         parts.calls = {}
 
 
-def multiply(checkpoint: Checkpoint, name: str, x: Tensor, groups: int = 1) -> Tensor:
+def multiply(checkpoint: Checkpoint, name: str, x: Tensor) -> Tensor:
     """In fp32. The matrix is read for this call alone."""
-    backend = ReferenceBackend(x.device, torch.float32)
-    return backend.grouped_linear(split_outputs(checkpoint.matrix(name), groups))(x)
+    return ReferenceBackend(x.device, torch.float32).linear([checkpoint.matrix(name)])(x)
 
 
 def expert_activation(checkpoint: Checkpoint, expert: str, x: Tensor, limit: float) -> Tensor:
@@ -82,7 +80,8 @@ class _RecordingParts:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.ops, self.device, self.dtype = REFERENCE_OPS, device, torch.float32
-        small = LoadedParts(checkpoint, ReferenceBackend(device, self.dtype), self.ops, device, self.dtype)
+        self._backend = ReferenceBackend(device, self.dtype)
+        small = LoadedParts(checkpoint, self._backend, self.ops, device, self.dtype)
         self.tensor, self.table, self.target_ids = small.tensor, small.table, small.target_ids
         self.markov_head, self.markov_bias = small.markov_head, small.markov_bias
         self._checkpoint = checkpoint
@@ -108,8 +107,12 @@ class _RecordingParts:
 
     def grouped_linear(self, name: str, groups: int) -> Product:
         def product(x: Tensor) -> Tensor:
-            self.note([name], x.reshape(len(x) * groups, -1))  # one matrix has one Hessian
-            return multiply(self._checkpoint, name, x, groups)
+            if name in self._checkpoint.layout.linears:
+                self.note([name], x.reshape(len(x) * groups, -1))  # one matrix has one Hessian
+            else:
+                for part, inputs in zip(slice_names(name, groups), x.chunk(groups, 1), strict=True):
+                    self.note([part], inputs)
+            return self._backend.grouped_linear(read_groups(self._checkpoint, name, groups))(x)
 
         return product
 
