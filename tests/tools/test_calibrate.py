@@ -5,9 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from dspark.server._calibration import read_calibration
+from dspark.client import Client
+from dspark.engines import AcceptanceLog, Shadow
+from dspark.server._calibration import Calibration, read_calibration
 from dspark.tools.reporting import _fit
 from support.commands import run, run_json
+from support.fake_drafter import FakeDrafter, Sequence
+from support.sidecar import PATIENCE, ThreadSidecar
 from support.synthetic_logs import IDENTITY, drawn_rounds, run_line, sigmoid, write_log
 
 TEMPERATURES, BIASES = np.array([2.0, 0.7, 1.4]), np.array([-0.8, -0.5, 0.4])
@@ -93,9 +97,32 @@ def test_an_unfit_log_leaves_the_old_file(fit, tmp_path, first, requests, cause)
 def test_a_calibration_is_for_one_drafter_and_never_replaces_a_log(tmp_path):
     log, out = write_log(tmp_path / "log", [run_line(), *drawn(3)]), tmp_path / "out"
     assert "rough" in run("calibrate", log, "--out", out).stdout
-    assert "Error with file" in " ".join(run("report", log, "--calibration", out).stdout.split())
+    assert "With file" in " ".join(run("report", log, "--calibration", out).stdout.split())
     out.write_text(json.dumps(json.loads(out.read_text()) | {"drafter": "beef"}))
     with pytest.raises(ValueError, match="fitted for drafter 'beef'"):
         run("report", log, "--calibration", out)
     with pytest.raises(ValueError, match="is a log"):
         run("calibrate", log, "--out", log)
+
+
+@pytest.mark.xfail(strict=True, raises=ValueError, reason="the run line lacks calibration_biases")
+def test_shadow_modes_own_log_of_a_calibrated_server_can_be_undone(tmp_path):
+    def shadowed(name, **options):
+        with (
+            ThreadSidecar(FakeDrafter(), **options) as sidecar,
+            Client(sidecar.endpoint, PATIENCE) as client,
+            AcceptanceLog(tmp_path / name) as log,
+            Shadow(client, log, wait=True) as shadow,
+        ):
+            shadow.start("test")
+            sequence = Sequence("a")
+            for _ in range(20):
+                shadow.observe([sequence.next(1)])
+        report = run_json("report", tmp_path / name, "--calibration", tmp_path / "tried")
+        return [[row["predicted"] for row in report[key]] for key in ("calibration", "calibration_with_file")]
+
+    for name, stored in (("served", ((1.5, 0.8), (0.5, -1))), ("tried", ((2,), (1,)))):
+        (tmp_path / name).write_text(json.dumps(Calibration(IDENTITY, *stored).to_json()))
+    plain, calibrated = shadowed("plain"), shadowed("calibrated", calibration=tmp_path / "served")
+    assert calibrated[0] != pytest.approx(plain[0], rel=0.01)
+    assert calibrated[1] == pytest.approx(plain[1], rel=1e-4)
