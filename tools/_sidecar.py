@@ -58,8 +58,11 @@ class PrivateSidecar:
 
 
 @contextmanager
-def private_sidecar(checkpoint: str) -> Iterator[PrivateSidecar]:
-    """Starts `dspark serve` on a socket that only this user can reach, and doesn't wait for it."""
+def private_sidecar(checkpoint: str, *options: str) -> Iterator[PrivateSidecar]:
+    """Starts `dspark serve` on a socket that only this user can reach, and doesn't wait for it.
+
+    `options` are serve's, and win over the usual ones.
+    """
     from ..client import Client
 
     for name in _DEPLOYMENT_VARIABLES + _CHECKPOINT_VARIABLES * (checkpoint == BUNDLED_DRAFTER):
@@ -74,7 +77,7 @@ def private_sidecar(checkpoint: str) -> Iterator[PrivateSidecar]:
         command = [sys.executable, "-P", "-m", __package__, "serve", checkpoint, "--bind", endpoint]
         # In a session of its own, Ctrl-C reaches only us. If we are killed outright, its stdin closes.
         process = subprocess.Popen(
-            [*command, "--slots", "2", "--batch-sizes", "1", "--json", "--exit-with-stdin"],
+            [*command, "--slots", "2", "--batch-sizes", "1", "--json", "--exit-with-stdin", *options],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
