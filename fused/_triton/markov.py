@@ -94,6 +94,7 @@ class MarkovHead:
                     HALF_RANK=self._sketch.codes.shape[1],
                     TOKENS=_SCREEN_TOKENS,
                     num_warps=4,
+                    maxnreg=255,  # or ptxas spills a few at some sizes, for programs that never come
                 )
             launch(
                 scan_kernel,

@@ -31,8 +31,7 @@ struct Lookahead {
     }
 };
 
-// out [kRows, lanes] = out * kept + left [kRows, terms] x right [terms, lanes]. With no `kept`, out is
-// unread.
+// out [kRows, lanes] = out * kept + left [kRows, terms] x right [terms, lanes]. `kept` may be null, for 0.
 struct Product {
     const float* left;
     int64_t row_stride, term_stride;
@@ -104,7 +103,7 @@ INLINE void weigh(const Span& span, bool bf16, float* scores, int keys, float* k
 void attend_span(const Span& given, float* scratch) {
     const Span span = given;  // copies, which the compiler knows that no store changes
     const Ring ring = *span.ring;
-    const int64_t width = padded(ring.head_size), lanes = span.lanes;
+    const int64_t size = ring.head_size, width = padded(size), lanes = span.lanes;
     const int64_t count = span.context_rows + span.block_rows, to_value = ring.row_bytes() / 2;
     const int64_t first_cell = (span.first_position % ring.window + ring.window) % ring.window;
     const uint8_t* const cells = ring.row(span.slot, 0);
@@ -114,6 +113,7 @@ void attend_span(const Span& given, float* scratch) {
         return (block_row < 0 ? cells + cell * ring.row_bytes() : span.block + block_row * ring.row_bytes()) +
                span.head * ring.head_bytes();
     };
+    // Past the last key or channel, products work on stale scratch, and nothing reads their results.
     float *heads = scratch, *scores = heads + kKeyTile * width, *kept = scores + kKeyTile * lanes;
     for (int64_t lane = 0; lane < lanes; ++lane) span.peaks[lane] = -__builtin_inff(), span.totals[lane] = 0;
     __builtin_memset(span.sums, 0, width * lanes * sizeof(float));
@@ -128,8 +128,8 @@ void attend_span(const Span& given, float* scratch) {
         for (int key = 0; key < keys; key += kRows) {
             for (int row = 0; row < kRows && key + row < keys; ++row)
                 widen_head(ring, key_at(first + key + row), heads + row * width);
-            Product{heads, width, 1, span.queries, nullptr, scores + key * lanes, ring.head_size, lanes}.run(
-                ahead);
+            Product scoring{heads, width, 1, span.queries, nullptr, scores + key * lanes, size, lanes};
+            scoring.run(ahead);
         }
         for (int key = 0; span.causal && key < keys; ++key)
             for (int64_t lane = 0; lane < (first + key - span.context_rows) * span.group; ++lane)
@@ -138,8 +138,9 @@ void attend_span(const Span& given, float* scratch) {
 
         for (int key = 0; key < keys; ++key)
             widen_head(ring, key_at(first + key) + to_value, heads + key * width);
-        for (int64_t channel = 0; channel < width; channel += kRows)
-            Product{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes}.run(
-                ahead);
+        for (int64_t channel = 0; channel < width; channel += kRows) {
+            Product mixing{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes};
+            mixing.run(ahead);
+        }
     }
 }
