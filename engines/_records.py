@@ -28,7 +28,8 @@ class RunRecords:
         self._write("run", **self._facts, drafter=None, block=None, calibration=None)
 
     def drafter(self, info: ServerInfo, block: int) -> None:
-        self._write("run", **self._facts, drafter=info.identity, block=block, calibration=info.calibration)
+        applied = {"calibration": info.calibration, "calibration_biases": info.calibration_biases}
+        self._write("run", **self._facts, drafter=info.identity, block=block, **applied)
 
     def costs(self, table: CostTable) -> None:
         self._write("costs", **table.as_fields())

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shapes import check_shape
 from .._types import Context
-from .launching import check_shape, empty, launch
+from .launching import empty, launch
 from .numerics import INF, TILE, exact_dot, inverse_rms, rounded
 from .rotary import cos_sin, pair_angles, rotate
 

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shapes import check_shape
 from .._types import KvRecord, Norm
-from .launching import check_shape, empty, launch, row_warps
+from .launching import empty, launch, row_warps
 from .norms import load_normed, store_row
 from .numerics import rounded
 from .rotary import cos_sin, pair_angles, rotate

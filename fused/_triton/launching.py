@@ -29,12 +29,6 @@ def empty(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Te
     return torch.empty(shape, dtype=dtype, device=beside.device)
 
 
-def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
-    """A kernel would read or write past a tensor of the wrong shape."""
-    if tensor.shape != shape:
-        raise ValueError(f"`{name}` must have shape {shape}, not {tuple(tensor.shape)}")
-
-
 def row_warps(width: int) -> int:
     """Warps for a program that holds one row: eight channels a thread, or more in the widest rows."""
     return min(max(triton.next_power_of_2(width) // 256, 1), 16)

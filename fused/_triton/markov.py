@@ -10,8 +10,9 @@ import triton
 from torch import Tensor
 
 from ...exl3._interface import Backend
+from .._shapes import check_shape
 from .._types import Drafts, MarkovWeights
-from .launching import check_shape, empty, launch, row_warps
+from .launching import empty, launch, row_warps
 from .numerics import TILE
 from .scan import bias_kernel, finish_drafts_kernel, scan_kernel
 from .screen import screen_kernel, sketch_projection

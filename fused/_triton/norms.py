@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .._reference.norms import _TAP_LIMIT_LOG2
+from .._shapes import check_shape
 from .._types import Norm
-from .launching import check_shape, empty, launch, row_warps
+from .launching import empty, launch, row_warps
 from .numerics import inverse_rms, rounded
 
 _LIMIT_LOG2 = tl.constexpr(_TAP_LIMIT_LOG2)

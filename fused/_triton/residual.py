@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shapes import check_shape
 from .._types import Norm
-from .launching import check_shape, empty, launch, row_warps
+from .launching import empty, launch, row_warps
 from .norms import fp16_shift, load_row, magnitude_bits, normed, power_of_two, store_row
 from .numerics import rounded
 

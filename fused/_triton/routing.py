@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import check_shape, empty, launch
+from .._shapes import check_shape
+from .launching import empty, launch
 from .numerics import INF
 
 

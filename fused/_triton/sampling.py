@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .._reference.sampling import INCREMENT, MULTIPLIERS
+from .._shapes import check_shape
 from .._types import CANDIDATES, Draw, SamplingControls
-from .launching import check_shape, empty, launch
+from .launching import empty, launch
 from .numerics import INF
 from .scan import biased
 

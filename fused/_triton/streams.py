@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shapes import check_shape
 from .._types import MixSite, Norm, Streams
-from .launching import check_shape, empty, launch, row_warps
+from .launching import empty, launch, row_warps
 from .mixes import collapse, finish_entry_kernel
 from .norms import store_row
 from .numerics import TILE, exact_dot, inverse_rms, rounded, sigmoid

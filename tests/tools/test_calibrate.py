@@ -105,7 +105,6 @@ def test_a_calibration_is_for_one_drafter_and_never_replaces_a_log(tmp_path):
         run("calibrate", log, "--out", log)
 
 
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="the run line lacks calibration_biases")
 def test_shadow_modes_own_log_of_a_calibrated_server_can_be_undone(tmp_path):
     def shadowed(name, **options):
         with (

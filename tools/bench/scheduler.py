@@ -12,9 +12,8 @@ from rich.console import Console
 from rich.table import Table
 
 from .._generation import JsonFlag, MaxNewTokens, configure_output, describe_missed_rounds, summarise, warm_up
-from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption
+from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 from ._lockstep import PromptsOption, answer_in_lockstep, chosen_prompts
-from ._roomy_sidecar import sidecar_with
 
 if TYPE_CHECKING:
     from ...engines.transformers import Completion
@@ -39,7 +38,7 @@ def command(
 
     texts, table = chosen_prompts(prompts), CostTable.load(costs) if costs else None
     options = ["--slots", str(_SLOTS), *(["--calibration", str(calibration)] if calibration else [])]
-    with sidecar_with(drafter, *options) as sidecar, Console(stderr=True).status("Measuring"):
+    with private_sidecar(drafter, *options) as sidecar, Console(stderr=True).status("Measuring"):
         import torch
 
         from ...engines import FixedLength, Scheduler
