@@ -216,6 +216,8 @@ class Checkpoint:
             lender = Lender(folder, config.vocab_size)
             self._check_lender(lender, folder.name)
             if needs["embedding"]:
+                for coded in ("trellis", "signs"):  # exllamav3's quantised table, which the target's replaces
+                    self._stored.pop(layout.embedding.removesuffix("weight") + coded, None)
                 self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
                 self.borrowed.add(layout.embedding)
             if needs_head:

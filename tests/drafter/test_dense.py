@@ -224,6 +224,14 @@ def test_a_tied_target_given_by_option_lends_its_embedding_twice(tmp_path):
     case.check(case.embedding, target=folder)
 
 
+def test_the_targets_embedding_replaces_a_quantised_one(tmp_path):
+    case = Borrower(tmp_path)
+    case.target({"model.embed_tokens.weight": case.embedding})
+    coded = {f"embed_tokens.{name}": torch.ones(4, dtype=torch.int16) for name in ("trellis", "signs")}
+    write_checkpoint(case.folder, case.own | coded, case.config)
+    case.check(case.embedding)
+
+
 def test_only_the_lent_shards_are_fetched_from_a_hub(tmp_path, monkeypatch):
     case, asked = Borrower(tmp_path), set()
     folder = case.target({"model.embed_tokens.weight": case.embedding, "lm_head.weight": case.head}, "hub")
