@@ -22,14 +22,19 @@ class RunRecords:
             "engine": engine,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "target": target,
-            "text": log.token_ids,
+            "token_ids": log.token_ids,
             **details,
         }
-        self._write("run", **self._facts, drafter=None, block=None, calibration=None)
+        self._served = dict.fromkeys(("drafter", "block", "calibration", "calibration_biases"))
+        self._write("run", **self._facts, **self._served)
 
     def drafter(self, info: ServerInfo, block: int) -> None:
-        applied = {"calibration": info.calibration, "calibration_biases": info.calibration_biases}
-        self._write("run", **self._facts, drafter=info.identity, block=block, **applied)
+        self._update(drafter=info.identity, block=block, **_calibration(info))
+
+    def follow(self, info: ServerInfo | None) -> None:
+        """After each call: a sidecar may come back with another calibration, which a later fit must undo."""
+        if info:
+            self._update(**_calibration(info))
 
     def costs(self, table: CostTable) -> None:
         self._write("costs", **table.as_fields())
@@ -67,8 +72,17 @@ class RunRecords:
     def end(self, request: str, position: int, reason: EndReason) -> None:
         self._write("end", request=request, position=position, reason=reason)
 
+    def _update(self, **served: Any) -> None:
+        if (updated := self._served | served) != self._served:
+            self._served = updated
+            self._write("run", **self._facts, **updated)
+
     def _write(self, kind: str, **fields: Any) -> None:
         self._log.write({"type": kind, "run": self._id, **fields})
+
+
+def _calibration(info: ServerInfo) -> dict[str, Any]:
+    return {"calibration": info.calibration, "calibration_biases": info.calibration_biases}
 
 
 def _short(values: Sequence[float]) -> list[float]:

@@ -61,6 +61,8 @@ class Drafting:
         if steps and self.info:
             drafts = self._client.step(list(steps.values()), depth=served_depth(self.info))
             replies = dict(zip(steps, drafts, strict=True))
+            if self._records:
+                self._records.follow(self._client.info)
         waited = perf_counter() - started
         for request in requests:
             request.completion.draft_seconds.append(waited)
@@ -141,7 +143,7 @@ class Drafting:
 
 
 def _step(request: Request) -> Step:
-    sampling = request.sampler.draft_sampling
+    sampling = request.sampler.draft_sampling(len(request.completion.token_ids))
     return Step(request.id, request.taps, request.first_tap_position, request.anchor, sampling=sampling)
 
 

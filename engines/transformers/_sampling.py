@@ -85,15 +85,17 @@ class Sampler:
         self._seed = np.random.SeedSequence(sampling.seed).entropy
         self._prompt_index = prompt_index
         self._history_rules = _history_rules(sampling, config)
-        self.draft_sampling: DraftSampling | None = None
-        if sampling.temperature and sampling.draft_temperature:
-            # Its key is shorter than any of `choose`'s, so the drafter's noise is independent of ours.
-            key = np.random.SeedSequence(self._seed, spawn_key=(prompt_index,))
-            seed = int(key.generate_state(1, np.uint64)[0]) >> 1
-            top_k = min(sampling.top_k or DraftSampling.top_k, DraftSampling.top_k)
-            self.draft_sampling = DraftSampling(
-                temperature=sampling.draft_temperature, seed=seed, top_k=top_k
-            )
+
+    def draft_sampling(self, answered: int) -> DraftSampling | None:
+        """A new seed each round. Discarded drafts can sway a scheduler, so their noise must not return."""
+        sampling = self._sampling
+        if not (sampling.temperature and sampling.draft_temperature):
+            return None
+        # Its key is longer than any of `choose`'s, so the drafter's noise is independent of ours.
+        key = np.random.SeedSequence(self._seed, spawn_key=(self._prompt_index, answered, 1))
+        seed = int(key.generate_state(1, np.uint64)[0]) >> 1
+        top_k = min(sampling.top_k or DraftSampling.top_k, DraftSampling.top_k)
+        return DraftSampling(temperature=sampling.draft_temperature, seed=seed, top_k=top_k)
 
     def choose(
         self, logits: Tensor, answer: list[int], draft: int | None, source: DraftDistribution | None = None

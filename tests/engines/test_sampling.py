@@ -163,6 +163,19 @@ def test_a_seed_fixes_the_text_whatever_the_drafter_does(kind):
     assert run(2).token_ids != plain
 
 
+def test_no_round_reuses_the_noise_of_drafts_that_an_earlier_one_discarded():
+    """Through a batch mate's verify length, that noise could have a say in its own draft's admission."""
+    model, sampling = tiny_target(), Sampling(temperature=1, draft_temperature=1, seed=1)
+
+    def seeds():
+        client = ScriptedClient(model, lambda step: "busy")
+        Engine(model, client=client).generate([[3], [3]], max_new_tokens=5, sampling=sampling, stop_ids=())
+        return [step.sampling.seed for call in client.calls for step in call]
+
+    assert len(set(first := seeds())) == 8
+    assert seeds() == first
+
+
 def test_unseeded_runs_and_repeated_prompts_differ():
     engine = Engine(tiny_target())
     options = {"max_new_tokens": 12, "sampling": Sampling(temperature=5)}

@@ -85,6 +85,7 @@ class ScriptedClient:
             **{
                 "identity": "scripted",
                 "calibration": None,
+                "calibration_biases": None,
                 "first_draft_row": 0,
                 "target": None,
                 "hidden_size": config.hidden_size,
