@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from math import inf
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 _VERSION = 1
+_MOST_SECONDS = 1e6  # as a log's reader takes them
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class CostTable:
         for name in ("draft_seconds", "plain_seconds"):
             if (value := getattr(self, name)) is not None and not _is_time(value):
                 raise ValueError(f"{name} must be a number of seconds, not {value!r}")
+        if self.context is not None and (type(self.context) not in (int, float) or not self.context >= 0):
+            raise ValueError(f"context must be a number of tokens, not {self.context!r}")
         if not isinstance(self.batched, bool):
             raise ValueError(f"batched must be true or false, not {self.batched!r}")
 
@@ -42,15 +44,15 @@ class CostTable:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
             stored = json.loads(Path(path).expanduser().read_bytes())
-            if not isinstance(stored, dict) or "version" not in stored:
-                raise ValueError('it is not an object with a "version"')
-            if stored["version"] != _VERSION:
-                raise ValueError(f"its version is {stored['version']!r}, and this release reads {_VERSION}")
+            if not isinstance(stored, dict) or "format_version" not in stored:
+                raise ValueError('it is not an object with a "format_version"')
+            if (version := stored["format_version"]) != _VERSION:
+                raise ValueError(f"its version is {version!r}, and this release reads {_VERSION}")
             known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
             return cls(known.pop("verify_seconds", ()), **known)
         except OSError as error:
             raise OSError(f"cannot read the cost table {path}: {error.strerror}") from None
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"cannot read the cost table {path}: it is not JSON ({error})") from None
         except ValueError as error:
             raise ValueError(f"cannot read the cost table {path}: {error}") from None
@@ -60,7 +62,7 @@ class CostTable:
         draft = final.with_name(f".{final.name}.{os.getpid()}")
         try:
             final.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"version": _VERSION, **self.as_fields()}, indent=2) + "\n")
+            draft.write_text(json.dumps({"format_version": _VERSION, **self.as_fields()}, indent=2) + "\n")
             draft.replace(final)
         except OSError as error:
             if draft.exists():
@@ -71,5 +73,6 @@ class CostTable:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def _is_time(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < inf
+def _is_time(value: Any) -> bool:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and 0 <= value <= _MOST_SECONDS

@@ -147,7 +147,7 @@ def _check_contents(path: Path) -> bool:
         if not head:
             return False
         first = _FIRST_LINE.match(head)
-        if first is None and not b'{"v":'.startswith(head):
+        if first is None and not b'{"v":'.startswith(head.lstrip().partition(b"\n")[0]):
             raise ValueError(f"{path} exists and is not a plain acceptance log, so nothing is added to it")
         if first and int(first[1] or 0) > VERSION:
             raise ValueError(f"{path} is a log of version {int(first[1])}, and this release writes {VERSION}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from operator import eq
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -87,8 +87,7 @@ class Shadow:
         While `info` is None the layers are unknown, so pass None for the taps and the anchor's position.
         `temperatures` are the target's, one for each step, for the log.
         """
-        if not self._is_started or self._is_closed:
-            raise ValueError("a Shadow observes only between start and close")
+        self._check_running()
         info, is_urgent = self.info, False
         for index, step in enumerate(steps):
             if not isinstance(step.request_id, str):
@@ -112,6 +111,8 @@ class Shadow:
 
     def finish(self, request_id: str, reason: EndReason, last: tuple[int, int] | None = None) -> None:
         """Ends a request. `last` is the position and id of its last token, if that was not observed."""
+        if reason not in get_args(EndReason):
+            raise ValueError(f"a request ends by stop, length or aborted, not {reason!r}")
         with self._lock:
             if (backlog := self._open.pop(request_id, None)) is None:
                 return
@@ -125,6 +126,7 @@ class Shadow:
 
     def record_costs(self, costs: CostTable) -> None:
         """Logs what verifying costs this engine, from which a report projects the speed-up."""
+        self._check_running()
         self._records.costs(costs)
 
     def close(self) -> None:
@@ -137,6 +139,10 @@ class Shadow:
         self._announce(is_urgent=True)
         if self._thread:
             self._thread.join()
+
+    def _check_running(self) -> None:
+        if not self._is_started or self._is_closed:
+            raise ValueError("a Shadow works only between start and close")
 
     def _announce(self, is_urgent: bool) -> None:
         if self._wait:
@@ -157,7 +163,6 @@ class Shadow:
             if self._has_news or is_last:
                 self._has_news = False
                 self._catch_up()
-                self._tally.report_if_due()
         self._tally.report()
 
     def _catch_up(self) -> None:
@@ -170,16 +175,18 @@ class Shadow:
                 taken = {each.request_id: each.take() for each in firsts.values() if each.pieces}
             if taken:
                 self._ask(taken)
-            if not self._score(firsts.values()) and not taken:
+            any_done = self._score(firsts.values())
+            self._tally.report_if_due()  # here, since under load this loop never ends
+            if not any_done and not taken:
                 return
 
     def _look_for_sidecar(self) -> None:
         try:
             if info := self._client.info:
                 self._adopt(info)
-        except ValueError as error:
+        except Exception as error:  # were the thread to end, its queue would only grow
             self._fault = Status.WRONG_DRAFTER
-            logger.error("%s", error)
+            logger.error("%s", error, exc_info=not isinstance(error, ValueError))
 
     def _adopt(self, info: ServerInfo) -> None:
         self._check(info)
@@ -195,6 +202,7 @@ class Shadow:
                 for (request_id, pieces), asked in zip(taken.items(), rounds, strict=True)
             ]
             drafts = self._client.step(steps, depth=served_depth(self.info))
+            self._records.follow(self._client.info)
         except Exception as error:  # the engine can do without drafts, and this thread must go on
             logger.log(logging.DEBUG if self._has_failed else logging.ERROR, "drafting failed", exc_info=True)
             self._has_failed = True

@@ -115,6 +115,7 @@ class Asker:
         if inserts:
             self._client.submit(inserts)  # last and unawaited, so that a prompt delays nobody's drafts
         if self._journal:
+            self._journal.records.follow(self._client.info)
             for kept in fetched:
                 self._journal.record(kept, drafts.get(kept.row))
         return drafts

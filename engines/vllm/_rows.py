@@ -84,7 +84,9 @@ class RowFetcher:
             parts = [tap[:total] for tap in taps]
         else:
             wanted = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-            index = torch.from_numpy(wanted).to(self._device, non_blocking=True)
+            index = torch.from_numpy(wanted)
+            # From pageable memory, even a non-blocking upload may wait for the stream.
+            index = (index.pin_memory() if packed.is_cuda else index).to(self._device, non_blocking=True)
             parts = [tap.index_select(0, index) for tap in taps]
         torch.cat(parts, dim=1, out=rows.view(total, -1))
         return packed

@@ -39,6 +39,7 @@ def test_what_a_log_already_holds_is_kept_and_spoils_no_new_line(tmp_path, old):
     (path := tmp_path / "log").write_bytes(old)
     with AcceptanceLog(path) as log:
         log.write({"type": "end"})
+    AcceptanceLog(path).close()  # the mended file is still a log
     assert path.read_bytes() == old.removesuffix(b"\n") + b'\n{"v":1,"type":"end"}\n'
 
 

@@ -136,12 +136,15 @@ def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path)
     ("text", "message"),
     [
         ("", "not JSON"),
-        ("[1, 2]", 'with a "version"'),
-        ('{"version": 2}', "its version is 2"),
-        ('{"version": 1}', "verify_seconds must"),
-        ('{"version": 1, "verify_seconds": [1, NaN]}', "verify_seconds must"),
-        ('{"version": 1, "verify_seconds": "12"}', "verify_seconds must"),
-        ('{"version": 1, "verify_seconds": [1, 2], "draft_seconds": -1}', "draft_seconds must"),
+        ("[1, 2]", 'with a "format_version"'),
+        ('{"format_version": 2}', "its version is 2"),
+        ('{"format_version": 1}', "verify_seconds must"),
+        ('{"format_version": 1, "verify_seconds": [1, NaN]}', "verify_seconds must"),
+        ('{"format_version": 1, "verify_seconds": "12"}', "verify_seconds must"),
+        ('{"format_version": 1, "verify_seconds": [1, 2], "draft_seconds": -1}', "draft_seconds must"),
+        ('{"format_version": 1, "verify_seconds": [1, 2], "context": NaN}', "context must"),
+        pytest.param(f'{{"format_version": 1, "verify_seconds": [1, {10**400}]}}', "must list", id="huge"),
+        pytest.param("[" * 100_000, "not JSON", id="deep"),
     ],
 )
 def test_a_bad_cost_table_is_named(tmp_path, text, message):

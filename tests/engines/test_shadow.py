@@ -1,5 +1,6 @@
 """Shadow mode and the live log: what is scored, and what is given up under load."""
 
+import copy
 import threading
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from dspark.client import Client, Step
-from dspark.engines import AcceptanceLog, FixedLength, Shadow
+from dspark.engines import AcceptanceLog, CostTable, FixedLength, Shadow, _tally
 from dspark.engines._backlog import MAX_WAITING
 from dspark.engines.transformers import Engine, Sampling
 from support.fake_drafter import WIDTH, WINDOW, FakeDrafter, Sequence
@@ -61,6 +62,7 @@ def test_each_position_is_scored_against_the_tokens_that_followed(model, answer,
     assert not any({"drafts", "tokens", "temperature"} & line.keys() for line in rounds)
     assert columns(read_log(path)[-1:], "type", "position", "reason") == [("end", 29, "length")]
     assert columns(read_log(path, "run")[-1:], "mode", "drafter", "block") == [("shadow", "scripted", 5)]
+    assert [line["token_ids"] for line in read_log(path, "run")] == [False, False]
     assert client.released == [rounds[0]["request"]]
 
 
@@ -130,6 +132,50 @@ def test_a_fault_in_the_client_costs_only_the_drafts(model, answer, path, caplog
         assert engine.generate([PROMPT], max_new_tokens=9)[0].token_ids == answer
     assert [line["status"] for line in read_log(path, "round")] == ["failed"] * 8
     assert caplog.text.count("Traceback") == 1
+
+
+def test_a_fault_in_the_engines_check_does_not_end_the_thread(model, path):
+    client = ScriptedClient(model, None)
+    client.up = False
+    with AcceptanceLog(path) as log, Shadow(client, log) as shadow:
+        shadow.start("test", check=lambda info: 1 / 0)
+        client.up = True
+        for position in range(3):
+            shadow.observe([Step("a", None, position, 1)])
+        wait_until(lambda: shadow.counts.total() == 2)
+
+
+def test_a_shadow_that_never_catches_up_still_gives_its_summaries(model, path, monkeypatch, caplog):
+    monkeypatch.setattr(_tally, "_INTERVAL", 0)
+    caplog.set_level("INFO", "dspark.engines")
+    taps, summaries = np.zeros((1, 64)), []
+
+    def outrun(step):
+        summaries.append(caplog.text.count("sidecar rounds"))
+        if step.position < 9:
+            shadow.observe([Step("a", taps, step.position + 1, 1)])
+        return [1]
+
+    with AcceptanceLog(path) as log, Shadow(ScriptedClient(model, outrun), log) as shadow:
+        shadow.start("test")
+        shadow.observe([Step("a", taps, 0, 1)])
+        wait_until(lambda: len(summaries) == 10)
+    assert summaries[-1] == 9
+
+
+@pytest.mark.parametrize("is_shadow", [True, False])
+def test_the_log_follows_a_sidecar_that_comes_back_calibrated(model, path, is_shadow):
+    client = ScriptedClient(model, lambda step: "busy")
+    calibrated = copy.copy(client.handshake)
+    calibrated.calibration, calibrated.calibration_biases = (2.0,), (-1.0,)
+    with AcceptanceLog(path) as log, Shadow(client, log, wait=True) as shadow:
+        engine = Engine(model, shadow=shadow) if is_shadow else Engine(model, client=client, log=log)
+        for _ in range(2):
+            engine.generate([PROMPT], max_new_tokens=3)
+            client.handshake = calibrated
+    lines = read_log(path)[1:]
+    assert [line["type"] for line in lines] == ["run", "round", "round", "end"] * 2
+    assert columns(lines[::4], "calibration", "calibration_biases") == [(None, None), ([2], [-1])]
 
 
 @contextmanager
@@ -209,6 +255,8 @@ def test_misuse_is_named(model, path):
     with AcceptanceLog(path) as log, Shadow(client, log) as shadow:
         with pytest.raises(ValueError, match="between start and close"):
             shadow.observe([Step("a", np.zeros((1, WIDTH)), 0, 1)])
+        with pytest.raises(ValueError, match="between start and close"):
+            shadow.record_costs(CostTable([1, 2]))
         for options, message in [
             ({"shadow": shadow, "client": client}, "its own client"),
             ({"log": log}, "needs a client"),
@@ -225,5 +273,7 @@ def test_misuse_is_named(model, path):
         ]:
             with pytest.raises(ValueError, match=message):
                 shadow.observe([step])
+        with pytest.raises(ValueError, match="stop, length or aborted, not None"):
+            shadow.finish("a", None)
         with pytest.raises(ValueError, match="serves one engine"):
             Engine(model, shadow=shadow)

@@ -1,5 +1,6 @@
 """Shadow mode, the live log and confidences in the plugin, on inputs recorded from vLLM."""
 
+import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from dspark.engines import _backlog
 from dspark.engines.vllm import _rows
 from dspark.engines.vllm._rows import PADDING
 from dspark.engines.vllm._setup import Options
+from dspark.server._calibration import Calibration
 from support.fake_drafter import BLOCK, FakeDrafter
 from support.logs import columns, read_log
 from support.sidecar import ThreadSidecar, ipc_endpoint
@@ -147,6 +149,18 @@ def test_a_stop_token_ends_the_log_though_vllm_decodes_on(path, monkeypatch, mod
     assert columns([end], "type", "position", "reason") == [("end", stop, "stop")]
     assert set(columns(rounds, "status", "temperature")) == {("ok" if is_up else "unavailable", 0.5)}
     assert rounds[-1]["position"] < stop
+
+
+def test_the_live_log_follows_a_sidecar_that_comes_back_calibrated(path, tmp_path):
+    drafter, recording = FakeDrafter(slots=16), Recording()
+    (tmp_path / "fit").write_text(json.dumps(Calibration(drafter.info.identity, (2,), (-1,)).to_json()))
+    with ipc_endpoint() as endpoint, ThreadSidecar(drafter, endpoint) as sidecar:
+        proposer = proposer_for(endpoint, log=str(path))
+        sidecar.options["calibration"] = tmp_path / "fit"
+        sidecar.restart()
+        play_all(proposer, recording)
+        proposer.close()
+    assert [line["calibration"] for line in read_log(path, "run")] == [None, None, [2]]
 
 
 def test_confidences_reach_vllm_and_rows_are_split_as_the_device_says():
