@@ -62,6 +62,14 @@ def test_a_log_taken_under_a_calibration_gives_the_same_fit(fit):
         assert again[name] == pytest.approx(first[name], abs=0.002)
 
 
+def test_a_rotated_log_given_newest_first_is_not_fitted_on_the_wrong_confidences(fit, tmp_path):
+    served = run_line(calibration=[1.5], calibration_biases=[0.5])
+    with pytest.raises(ValueError, match="oldest first"):
+        fit([*drawn(3, seed=1), served, *drawn(3)])
+    assert "unknown_runs" in [each["code"] for each in run_json("report", tmp_path / "log")["warnings"]]
+    assert fit([*drawn(3, seed=1), served, *drawn(3)], "--drafter", IDENTITY)["rounds"] == 300
+
+
 def test_a_long_log_is_sampled_from_end_to_end(fit, monkeypatch):
     monkeypatch.setattr(_fit, "SAMPLE_ROUNDS", 2000)
     monkeypatch.setattr("dspark.tools.reporting._rounds._BATCH_ROUNDS", 500)

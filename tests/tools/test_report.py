@@ -213,6 +213,16 @@ def test_a_healthy_log_gets_advice_that_follows_the_costs(tmp_path, costs, verdi
     assert text.endswith(f"{advice['headline']}. {advice['reason']}")
 
 
+def test_lengths_that_have_no_cost_or_were_not_verified_are_not_advised_against(report):
+    lines, costs = drawn_rounds(mean=3), ("--draft-ms", 10, "--verify-ms")
+    assert report([run_line(), *lines], *costs, "10,10,10,10")["recommendation"]["verdict"] == "enable"
+    assert report([run_line(), *lines], *costs, "10,10")["recommendation"]["verdict"] == "need_costs"
+    # A policy verifies three drafts in some requests and none in the rest, which then cost less.
+    some, rest = live_rounds(drawn_rounds(20, mean=3), 3), live_rounds(drawn_rounds(20, seed=1), 0)
+    advice = report([run_line("live"), *some, *rest], "--verify-ms", "10,14,18,22")["recommendation"]
+    assert (advice["verdict"], "shadow" in advice["reason"]) == ("more_data", True)
+
+
 def test_one_drafter_can_be_chosen(report):
     other = [run_line(run="s", drafter="beef"), *drawn_rounds(2, 5, run="s")]
     found = report([*other, *WORKED], "--drafter", "f0")

@@ -77,7 +77,7 @@ def test_a_log_as_found_reports_the_same_and_says_what_was_skipped(tmp_path, nam
     assert ("Skipped" in run("report", tmp_path / "found").stdout) == bool(skipped)
 
 
-def test_a_rotated_log_reads_as_one(tmp_path):
+def test_a_rotated_log_reads_as_one(tmp_path, recwarn):
     parts = (
         write_log(tmp_path / "1", LINES[:5]),
         write_log(tmp_path / "2", []),
@@ -85,6 +85,7 @@ def test_a_rotated_log_reads_as_one(tmp_path):
     )
     whole, _ = figures(write_log(tmp_path / "whole", LINES))
     assert figures(*parts, tmp_path / "." / "1") == (whole, {"repeated_files": 1})
+    assert not [each for each in recwarn if str(tmp_path) in str(each.message)]  # none is left unclosed
 
 
 def test_a_piped_log_needs_no_torch():

@@ -7,11 +7,13 @@ from ._warnings import FAULTS
 WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
 _GAP_BIAS = 0.2  # about what a replay overstates when nearly all of a shadow log's drafts were dropped
 _AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes the least from other requests
+_DEPENDS = "It depends on your verify cost"
 
 
 def recommend(report: dict[str, Any]) -> dict[str, Any]:
     """`verdict` is enable, dont, fix, more_data or need_costs."""
-    if any(warning["code"] in FAULTS for warning in report["warnings"]):
+    codes = {warning["code"] for warning in report["warnings"]}
+    if codes.intersection(FAULTS):
         return _advice(
             "fix", "Don't switch it on yet", "The warnings point to a fault. Mend it, then log again."
         )
@@ -26,6 +28,12 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
         f"Verifying {length} draft{'s' * (length > 1)} a round projects {speedup:.2f}x{spread} plain speed"
     )
     if interval and interval[1] < WORTHWHILE:
+        if "drafts_not_verified" in codes:
+            reason = f"{outcome}, but that takes unverified drafts for rejected. A shadow log would tell."
+            return _advice("more_data", "Log in shadow mode", reason, best)
+        if _could_pay_unpriced(report, rows[-1]):
+            reason = f"{outcome}. More drafts could pay, but have no cost: give them with `--verify-ms`."
+            return _advice("need_costs", _DEPENDS, reason)
         return _advice(
             "dont",
             "Don't switch it on",
@@ -48,7 +56,14 @@ def _without_costs(longest: dict[str, Any]) -> dict[str, Any]:
         f"It is faster if a round with {longest['verify_length']} drafts, the draft call included, takes "
         f"less than {tokens:.2f} plain steps. The logs have no verify costs: give them with `--verify-ms`."
     )
-    return _advice("need_costs", "It depends on your verify cost", reason)
+    return _advice("need_costs", _DEPENDS, reason)
+
+
+def _could_pay_unpriced(report: dict[str, Any], priced: dict[str, Any]) -> bool:
+    """Whether the whole block would pay, if it cost no more than the longest length that has a cost."""
+    longest = report["by_verify_length"][-1]
+    speedup = priced["speedup"] * longest["tokens_per_round"] / priced["tokens_per_round"]
+    return longest is not priced and bool(speedup >= WORTHWHILE)
 
 
 def _why_not(report: dict[str, Any], row: dict[str, Any]) -> str:

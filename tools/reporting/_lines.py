@@ -92,7 +92,7 @@ def read_lines(paths: Sequence[Path], skipped: Skipped) -> Iterator[Line]:
     for path in _distinct(paths, skipped):
         with ExitStack() as stack:
             file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-            yield from _read_file(file, str(path), skipped)
+            yield from _read_file(file, str(path), skipped, stack)
 
 
 def _distinct(paths: Sequence[Path], skipped: Skipped) -> list[Path]:
@@ -107,13 +107,14 @@ def _distinct(paths: Sequence[Path], skipped: Skipped) -> list[Path]:
     return list(found.values())
 
 
-def _read_file(file: Any, name: str, skipped: Skipped) -> Iterator[Line]:
+def _read_file(file: Any, name: str, skipped: Skipped, stack: ExitStack) -> Iterator[Line]:
     number = usable = 0
     complaint = ""
     try:
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)
-        readline = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace").readline
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        readline = stack.enter_context(io.TextIOWrapper(file, encoding, "replace")).readline
         while text := readline(_LONGEST_LINE):
             number += 1
             try:

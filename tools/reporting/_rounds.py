@@ -25,13 +25,14 @@ _LEAST_CHANCE = 1e-7  # about the spacing of float32 below 1
 
 @dataclass(slots=True, eq=False)
 class Run:
-    mode: str | None = None  # None: its first line is missing. A live log replays correctly as a shadow one
+    mode: str | None = None  # None until its first line. A live log replays correctly as a shadow one
     engine: str | None = None
     target: str | None = None
     drafter: str | None = None
     applied: RunLine | None = None  # the latest line, if it says that the server is calibrated
     costs: CostsLine | None = None
     rounds: int = 0
+    is_headless: bool = False  # some rounds came before its first line, or without it
 
 
 @dataclass(slots=True)
@@ -130,7 +131,7 @@ class Log:
     def check_logits(self) -> None:
         """`Batch.logits` are right only if the log says what each run's server did to the confidences."""
         for name, run in self.runs.items():
-            if run.mode is None:
+            if run.is_headless:
                 raise ValueError(
                     f"run {name[:40]!r} lacks its first line, which names its drafter and calibration; "
                     "give rotated logs oldest first, or keep to the known runs with --drafter"
@@ -161,6 +162,8 @@ class Log:
                 self.absent_rounds += position - request.position - 1
             request.position = position
         run.rounds += 1
+        if run.mode is None:
+            run.is_headless = True
         self.statuses[
             status if len(self.statuses) < _MAX_STATUSES or status in self.statuses else "other"
         ] += 1

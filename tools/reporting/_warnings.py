@@ -121,7 +121,7 @@ def _of_evidence(report: dict[str, Any], log: Log) -> Found:
         yield "mixed_models", "The figures pool several drafters or targets. Choose one with `--drafter`."
     if 0.05 < report["sampled_rounds"] / report["rounds"] < 0.95:
         yield "mixed_sampling", "The figures pool greedy and sampled requests, and hold for this mix alone."
-    if any(run.mode is None for run in log.runs.values()):
+    if any(run.is_headless for run in log.runs.values()):
         message = "Some runs' first lines are missing, so their drafter and calibration are unknown."
         yield "unknown_runs", f"{message} Give rotated logs oldest first."
 
