@@ -12,6 +12,7 @@ from .._interface import Expert, ExpertBank, Linear
 from .._matrices import Exl3Matrix, Matrix
 from .._random import random_matrix
 from .._triton import TritonBackend
+from .._triton._slabs import Slabs
 from ._extension import load_extension, log
 from ._products import Bank, Gemms, moved
 
@@ -59,17 +60,21 @@ class Exllamav3Backend:
         reason = self._expert_objection(shared, shared)
         if swiglu_limit < _LEAST_LIMIT:
             reason = f"a SwiGLU limit of {swiglu_limit:g}, which it applies after the SiLU"
-        experts: deque[Expert] = deque()
+        experts, slabs = deque[Expert](), Slabs()
         while not reason and (expert := next(remaining, None)) is not None:
             reason = self._expert_objection(expert, experts[0] if experts else expert)
-            experts.append(expert if reason else self._moved(expert))
+            experts.append(expert if reason else self._moved(expert, slabs))
+        slabs.flush()
         if reason or not experts:
             ours = self._ours(reason or "a bank of no routed experts")
             return ours.expert_bank(chain(_drain(experts), remaining), shared, swiglu_limit)
         return Bank(self._extension, experts, self._moved(shared), swiglu_limit)
 
-    def _moved(self, expert: Expert) -> Expert:
-        return Expert(*(moved(matrix, self._device) for matrix in expert))
+    def _moved(self, expert: Expert, slabs: Slabs | None = None) -> Expert:
+        matrices = [moved(matrix, self._device) for matrix in expert]
+        if slabs:
+            slabs.add(matrix.trellis for matrix in matrices)
+        return Expert(*matrices)
 
     def _objection(self, matrices: Sequence[Matrix]) -> str | None:
         if self._dtype == torch.float32:

@@ -18,6 +18,7 @@ from .._dequantize import dequantize
 from .._format import BLOCK, CODEBOOKS, check_rate, padded
 from .._matrices import Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 from ._minifloats import repack_minifloats
+from ._slabs import Slabs
 from ._trellis import repack_trellis
 
 
@@ -63,20 +64,22 @@ class Table:
     """
 
     def __init__(self, placed: Iterable[Placed], device: torch.device, *, fit_fp16: bool = False) -> None:
-        self._tensors: list[Tensor] = []
-        self.rows: list[Entry] = []
-        self.out_blocks = 0
+        loaded: list[tuple[list[Tensor | None], tuple[int, ...]]] = []
+        slabs, self.out_blocks = Slabs(), 0
         for matrix, in_start, out_start in placed:
             matrix = supported(matrix)
             tensors, exponent = _fit_fp16(matrix, device) if fit_fp16 else (_move(matrix, device), 0)
-            self._tensors += [tensor for tensor in tensors if tensor is not None]
-            weights, in_scales, out_scales, bias = (0 if t is None else t.data_ptr() for t in tensors)
+            slabs.add(tensors)
             sizes = (blocks(matrix.in_features), matrix.out_features)
-            starts = (in_start, out_start, self.out_blocks)
-            self.rows.append(
-                Entry(weights, in_scales, out_scales, bias, format_of(matrix), exponent, *sizes, *starts)
+            loaded.append(
+                (tensors, (format_of(matrix), exponent, *sizes, in_start, out_start, self.out_blocks))
             )
             self.out_blocks += blocks(matrix.out_features)
+        slabs.flush()
+        self._tensors = [tensor for tensors, _ in loaded for tensor in tensors if tensor is not None]
+        self.rows = [
+            Entry(*(0 if t is None else t.data_ptr() for t in tensors), *fields) for tensors, fields in loaded
+        ]
         self.entries = torch.tensor(self.rows, dtype=torch.int64, device=device)
         self.formats = tuple(sorted({row.format for row in self.rows}))
         self.nbytes = self.entries.nbytes + sum(tensor.nbytes for tensor in self._tensors)

@@ -11,7 +11,7 @@ from dspark.exl3._format import rates
 from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._random import random_matrix
 from dspark.exl3._reading import read_matrix
-from dspark.exl3._triton import TritonBackend, _check, check_decoders
+from dspark.exl3._triton import TritonBackend, _check, _slabs, check_decoders
 from support.interpreter import INTERPRETED, ON_CARD
 from support.mended_interpreter import dtype, mended_interpreter  # noqa: F401
 from support.products import EXACT, random_choices, random_expert, worst_row_error
@@ -128,7 +128,9 @@ def mixed_bank(hidden=130):
     return lambda backend: backend.expert_bank(iter(routed), shared, 1.0)
 
 
-def test_experts_of_any_format(assert_agrees):
+def test_experts_of_any_format(assert_agrees, monkeypatch):
+    monkeypatch.setattr(_slabs, "_AWKWARD_BYTES", range(10_000, 70_000))  # so that some share a slab
+    monkeypatch.setattr(_slabs, "_SLAB_BYTES", 100_000)
     expert_ids = torch.tensor([[4, 0], [1, 2], [0, 3]])
     assert_agrees(mixed_bank(), torch.randn(3, 130), expert_ids, torch.rand(3, 2))
 

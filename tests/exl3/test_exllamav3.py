@@ -22,6 +22,7 @@ pytest.importorskip("triton")
 
 from dspark.exl3._exllamav3 import Exllamav3Backend, _extension, extension_is_built
 from dspark.exl3._select import _built_exllamav3
+from dspark.exl3._triton import _slabs
 from dspark.exl3._triton._backend import _start_driver
 
 
@@ -80,12 +81,28 @@ def test_linears(error_of):
     assert error_of(lambda backend: backend.linear(matrices[:1]), *batches) < 1
 
 
-def test_experts_beyond_the_scratch_and_the_limit(error_of):
+@pytest.fixture
+def small_slabs(monkeypatch):
+    monkeypatch.setattr(_slabs, "_AWKWARD_BYTES", range(4096, 1 << 20))
+    monkeypatch.setattr(_slabs, "_SLAB_BYTES", 60_000)
+
+
+def test_experts_share_slabs_and_nothing_else_stays(stand_in, small_slabs):
+    routed = stand_in.expert_bank([random_expert(bits=4) for _ in range(5)], random_expert(), 10.0)._routed
+    storages = {matrix.trellis.untyped_storage() for matrix in routed._matrices}
+    assert sorted(storage.nbytes() for storage in storages) == [6 * 8192, 9 * 8192]
+    assert all(matrix.trellis._base is None for matrix in routed._matrices)
+
+
+@pytest.mark.parametrize("top_k", [3, 6])
+def test_experts_beyond_the_scratch_and_the_limit(error_of, small_slabs, top_k):
     def expert():
         return random_expert(hidden=256, bits=2)._replace(down=random_matrix("exl3", 128, 256, bits=3))
 
-    bank = ([expert() for _ in range(4)], random_expert(hidden=256, inner=384, bits=5), 10.0)
-    batches = [(6 * torch.randn(rows, 256).bfloat16(), *random_choices(rows, 4, 3)) for rows in (1, 90, 5)]
+    bank = ([expert() for _ in range(7)], random_expert(hidden=256, inner=384, bits=5), 10.0)
+    batches = [
+        (6 * torch.randn(rows, 256).bfloat16(), *random_choices(rows, 7, top_k)) for rows in (1, 90, 5)
+    ]
     assert error_of(lambda backend: backend.expert_bank(iter(bank[0]), *bank[1:]), *batches) < 1
 
 

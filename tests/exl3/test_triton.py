@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from dspark.exl3._format import rates
+from dspark.exl3._interface import Expert
 from dspark.exl3._launch import intercept_launches
 from dspark.exl3._random import random_matrix
 from support.interpreter import on_each_device, run_kernel_tests
-from support.products import EXACT, random_choices, random_expert, worst_row_error
+from support.products import EXACT, random_choices, random_expert, reserved_share, worst_row_error
 
 pytest.importorskip("triton")
 
@@ -90,6 +91,15 @@ def test_sizes_and_row_counts_share_specialisations():
 def test_repacking_adds_only_a_table_row(format):
     matrix = random_matrix(format, 256, 384, bits=2.5)
     assert 0 < META.linear([matrix]).nbytes - matrix.nbytes <= 128
+
+
+@pytest.mark.parametrize("format", ["exl3", "fp4"])
+def test_a_bank_reserves_little_more_than_its_size(format):
+    """V4's matrices, allocated one by one, would reserve 11% more at 3 bits and 18% more in FP4."""
+    stored = random_expert(format, 4096, 2048, bits=3)
+    expert = Expert(*(matrix.map_tensors(lambda tensor: tensor.to("meta")) for matrix in stored))
+    tensors = META.expert_bank([expert] * 15, expert, 10.0)._table._tensors
+    assert reserved_share([tensor for tensor in tensors if tensor.nbytes > 1 << 20]) < 1.02
 
 
 def test_repacking_in_chunks_changes_nothing(monkeypatch):

@@ -22,3 +22,10 @@ def worst_row_error(actual, expected):
     """The largest relative L2 error of a row, or NaN if there is one."""
     assert (actual.dtype, actual.shape) == (torch.float32, expected.shape)
     return float(((actual.cpu().double() - expected).norm(dim=1) / expected.double().norm(dim=1)).max())
+
+
+def reserved_share(tensors):
+    """What torch's CUDA allocator would reserve for tensors of over 1 MiB, as a multiple of their size."""
+    sizes = {t.untyped_storage()._cdata: t.untyped_storage().nbytes() / 2**20 for t in tensors}.values()
+    reserved = sum(20 / (20 // mib) if mib < 10 else mib + -mib % 2 for mib in sizes)
+    return reserved * 2**20 / sum(tensor.nbytes for tensor in tensors)
