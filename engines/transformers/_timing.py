@@ -18,6 +18,8 @@ from ._target import Target
 
 _PLAIN = -1  # in place of a verify length: a step that takes no taps either
 _NOISE_PER_DEVIATION = 5.5  # three standard errors of a median, in median absolute deviations
+_TOLERABLE_NOISE = 0.05  # of a round
+_PATIENCE = 4  # times the sweeps asked for
 
 
 @torch.inference_mode()
@@ -31,7 +33,7 @@ def measure_costs(
     repeats: int,
     chunk: int,
 ) -> CostTable:
-    """Each sweep runs every length once, in a new order. The first sweep only warms up."""
+    """Each sweep runs every length once, in a new order. The first only warms up; noise adds more."""
     depth, rng = served_drafts(info), random.Random(0)
     lengths = list(range(_PLAIN, depth + 1))
     growth = (repeats + 1) * len(lengths)  # a round keeps one token
@@ -50,7 +52,7 @@ def measure_costs(
     request, calls = start(first), []
     sweeps: list[dict[int, float]] = []
     try:
-        for _ in range(repeats + 1):
+        while len(sweeps) <= repeats or (len(sweeps) <= _PATIENCE * repeats and _too_noisy(sweeps[1:])):
             if request.cache.length + len(lengths) + depth > target.context_length:
                 drafting.release(request)
                 request = start(first)
@@ -86,12 +88,8 @@ def _time_round(target: Target, request: Request, drafts: list[int], tap_layers:
     return perf_counter() - started
 
 
-def _typical(sweeps: Sequence[dict[int, float]]) -> dict[int, float]:
-    """Medians, taken relative to each sweep's own, so that a machine's drift favours no length.
-
-    A scheduler reads the differences between lengths, in which noise is large. So if the verify times lie
-    on a straight line as far as the noise can tell, the line replaces them.
-    """
+def _medians(sweeps: Sequence[dict[int, float]]) -> tuple[dict[int, float], float]:
+    """Seconds by length, and their noise. Each sweep is levelled first, so that drift favours no length."""
     levels = [median(sweep.values()) for sweep in sweeps]
     samples = {
         length: [sweep[length] * median(levels) / at for sweep, at in zip(sweeps, levels, strict=True)]
@@ -99,9 +97,23 @@ def _typical(sweeps: Sequence[dict[int, float]]) -> dict[int, float]:
     }
     seconds = {length: median(each) for length, each in samples.items()}
     deviation = median(abs(value - seconds[length]) for length, each in samples.items() for value in each)
-    noise = _NOISE_PER_DEVIATION * deviation / sqrt(len(sweeps))
+    return seconds, _NOISE_PER_DEVIATION * deviation / sqrt(len(sweeps))
+
+
+def _too_noisy(sweeps: Sequence[dict[int, float]]) -> bool:
+    seconds, noise = _medians(sweeps)
+    return noise > _TOLERABLE_NOISE * seconds[_PLAIN]
+
+
+def _typical(sweeps: Sequence[dict[int, float]]) -> dict[int, float]:
+    """A scheduler reads the differences between lengths, in which noise is large. So if the verify times lie
+    on a straight line that doesn't fall, as far as the noise can tell, the line replaces them.
+    """
+    seconds, noise = _medians(sweeps)
     lengths = [length for length in seconds if length != _PLAIN]
     slope, start = linear_regression(lengths, [seconds[length] for length in lengths])
+    if slope < 0:
+        slope, start = 0.0, median(seconds[length] for length in lengths)
     line = {length: start + slope * length for length in lengths}
     fits = all(abs(seconds[length] - line[length]) <= noise and line[length] > 0 for length in lengths)
     return seconds | line if fits else seconds

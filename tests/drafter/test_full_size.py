@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+from dspark.exl3._launch import Launch
 from dspark.tools.bench._full_size import batch_1_round, record_default_graphs
 from support.commands import run_json
 
@@ -14,7 +15,10 @@ FULL_SIZE = ["v41", "v41-native", "v4", "v4-native", "qwen3-8b", "qwen3-8b-nativ
 def test_a_round_is_few_launches_and_all_are_ours(name):
     drafter, recordings = record_default_graphs(name)
     assert 0 < len(recordings[batch_1_round(drafter)].work) <= (110 if name == "v41" else 130)
-    assert all(each.work == each.launches for key, each in recordings.items() if not key.sampled)
+    for key, each in recordings.items():
+        trims_rows = drafter.info.family == "dense" and key.batch > 1 and key.n_out < key.depth
+        torch_ops = [item.name for item in each.work if not isinstance(item, Launch)]
+        assert key.sampled or torch_ops == ["clone"] * trims_rows
     if name == "v41":
         assert 5500 < sum(drafter.memory_table().values()) / 2**20 <= 5800
 

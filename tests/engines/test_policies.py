@@ -122,6 +122,16 @@ def test_noise_is_taken_out_of_a_cost_table_and_a_real_bump_is_not(bump):
         assert rows[0] == pytest.approx(1, abs=0.5)
 
 
+def test_noise_asks_for_more_sweeps_and_never_makes_longer_passes_cheaper():
+    rng = random.Random(0)
+    for spread in (0.2, 8):
+        sweeps = [{k: rng.gauss(40 - 0.01 * spread * k, spread) for k in range(-1, 6)} for _ in range(9)]
+        assert _timing._too_noisy(sweeps) == (spread == 8)
+    falling = [{k: 40 - k + 6 * (-1) ** (k + n) * (n > 0) for k in range(-1, 6)} for n in range(9)]
+    seconds = _timing._typical(falling)
+    assert len({seconds[length] for length in range(6)}) == 1
+
+
 def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path):
     table, path = CostTable(LINEAR, 0.5, 9.0, 128), tmp_path / "costs.json"
     table.save(path)

@@ -62,7 +62,7 @@ def test_no_batch_depth_or_n_out_needs_a_kernel_of_its_own(full_size):
 def test_the_markov_head_counts_its_bytes(full_size):
     inputs, head = full_size
     matrix, sketch = 129280 * 256 * 2, 129280 * (128 + 8)
-    assert (head.nbytes, head.cache_nbytes) == (2 * matrix + sketch + 4 * (5120 + 256), 0)
+    assert (head.nbytes, head.cache_nbytes) == (2 * matrix + sketch + 4 * (5120 + 256 + 1), 0)
     cached = markov_head(inputs, cached_tokens=range(100))
     assert (cached.nbytes, cached.cache_nbytes) == (head.nbytes, 129280 * (100 * 2 + 4))
 
