@@ -41,7 +41,7 @@ lint: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard exl3/_native/csrc/* fused/_native/*.cpp)
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard exl3/_native/csrc/* fused/_native/*.cpp fused/_native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-deps exllamav3==1.6.5  # its sources, for tests and benchmarks

@@ -18,8 +18,13 @@ def test_each_op_alone(kernel_device):
 
 
 @on_each_device
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_whole_drafter(kernel_device, marks):
-    run_kernel_tests(
-        HERE / "interpreted_drafter.py", device=kernel_device, options=("-m", marks), timeout=3600
-    )
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(("-m", "not slow"), id="quick"),
+        pytest.param(("-m", "slow", "-k", "not golden or -3-"), id="one_case_each", marks=pytest.mark.slow),
+        pytest.param(("-m", "slow", "-k", "golden and not -3-"), id="other_cases", marks=pytest.mark.slow),
+    ],
+)
+def test_the_whole_drafter(kernel_device, options):
+    run_kernel_tests(HERE / "interpreted_drafter.py", device=kernel_device, options=options, timeout=3600)
