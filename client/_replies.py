@@ -42,8 +42,10 @@ def read_info(info: Any) -> ServerInfo:
         **{name: type(info.get(name)) is str for name in _TEXTS},
         **{name: type(info.get(name)) is int and info[name] > 0 for name in _SIZES},
         "target": type(info.get("target")) in (str, type(None)),
-        "target_layers": info.get("target_layers") is None or _all_within([info["target_layers"]], int, 1, inf),
-        "first_draft_row": _all_within([info.get("first_draft_row")], int, 0, inf) and info["first_draft_row"] < 2,
+        "target_layers": info.get("target_layers") is None
+        or _all_within([info["target_layers"]], int, 1, inf),
+        "first_draft_row": _all_within([info.get("first_draft_row")], int, 0, inf)
+        and info["first_draft_row"] < 2,
         "window_is_limit": type(info.get("window_is_limit")) is bool,
         "tap_layers": _all_within(info.get("tap_layers"), int, 0, inf) and bool(info["tap_layers"]),
         "depths": _all_within(info.get("depths"), int, 1, inf),

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..exl3._matrices import DenseMatrix, Matrix
 from ..exl3._reading import read_matrix
 from ._borrowing import Lender
-from ._conventions import Conventions
+from ._conventions import CONVENTIONS_KEY, Conventions
 from ._errors import CheckpointError
 from ._families import layout_of, parse_config, tensor_filter
 from ._folders import ModelFolder
@@ -93,7 +93,8 @@ class Checkpoint:
     def portable_document(self) -> dict[str, Any]:
         """config.json for a copy, which must load from anywhere and without this one's options."""
         target = None if self.target == self.config.target else self.target
-        return self.document | replace(self._conventions, target=target).saved()
+        own = {key: value for key, value in self.document.items() if key != CONVENTIONS_KEY}
+        return own | replace(self._conventions, target=target).saved()
 
     def tensor_outline(self, name: str) -> Tensor:
         return self._stored[name].outline()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._tensor_files import _DTYPES, StoredTensor, raw_bytes
+from ._tensor_files import DTYPES, StoredTensor, raw_bytes
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -66,7 +66,7 @@ class TensorFile:
     """
 
     def __init__(self, path: Path, outlines: Mapping[str, Tensor]) -> None:
-        dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
+        dtype_names = {dtype: name for name, dtype in DTYPES.items()}
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         size = 0
         # The format allows no gaps, so only putting the widest types first keeps every tensor aligned.

@@ -19,7 +19,7 @@ from ._errors import CheckpointError
 _LFS_POINTER = b"version https://git-lfs"
 GGUF_ADVICE = "GGUF, which is for llama.cpp; give the safetensors checkpoint that it was converted from"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {
+DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -114,9 +114,9 @@ def read_header(path: Path) -> Header:
 def _locate(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]}:
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise CheckpointError(f"{name} has the unsupported dtype {dtype}")
-            tensor = StoredTensor(name, path, data_start + start, _DTYPES[dtype], tuple(shape))
+            tensor = StoredTensor(name, path, data_start + start, DTYPES[dtype], tuple(shape))
             sizes_valid = all(type(size) is int and 0 <= size < 1 << 48 for size in (start, *shape))
             if sizes_valid and tensor.nbytes == end - start:
                 return tensor

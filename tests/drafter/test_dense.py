@@ -12,9 +12,10 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, apply_rotary_pos_emb
 
 from dspark.drafter import CheckpointError, Drafter, DraftSampling
+from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._dense.rotary import Rotary
 from dspark.drafter._synthetic import DENSE_TINY
-from support.checkpoints import tiny_tensors, write_checkpoint
+from support.checkpoints import config_document, tiny_tensors, write_checkpoint
 from support.drafting import assert_same_bits, assert_same_values, feed, fields, random_taps
 from support.replay import capture_with_recorder
 
@@ -222,6 +223,15 @@ def test_a_tied_target_given_by_option_lends_its_embedding_twice(tmp_path):
     case = Borrower(tmp_path)
     folder = case.target({"model.embed_tokens.weight": case.embedding}, "elsewhere", tie_word_embeddings=True)
     case.check(case.embedding, target=folder)
+
+
+def test_a_copys_config_drops_a_saved_target_that_was_overridden(tmp_path):
+    case = Borrower(tmp_path)
+    folder = case.target({"model.embed_tokens.weight": case.embedding})
+    saved = {"dspark_conventions": {"format_version": 1, "target": "gone"}}
+    document = config_document(replace(case.config, verifier=str(folder.resolve())))
+    (case.folder / "config.json").write_text(json.dumps(document | saved))
+    assert Checkpoint(case.folder, target=folder).portable_document() == document
 
 
 def test_the_targets_embedding_replaces_a_quantised_one(tmp_path):
