@@ -12,10 +12,11 @@ from dspark.engines import _backlog
 from dspark.engines.vllm import _rows
 from dspark.engines.vllm._rows import PADDING
 from dspark.engines.vllm._setup import Options
+from dspark.engines.vllm._shadowing import Shadower
 from dspark.server._calibration import Calibration
 from support.fake_drafter import BLOCK, FakeDrafter
 from support.logs import columns, read_log
-from support.sidecar import ThreadSidecar, ipc_endpoint
+from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
 from support.vllm_passes import replay_pass
 from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, play, proposer_for
 
@@ -38,19 +39,28 @@ def serving(drafter=None, **options):
 
 def play_all(proposer, recording, **options):
     """Announces each request as vLLM does, capped at its recorded text. Returns the drafts due, by anchor."""
-    expected, known = {}, set()
+    expected, kept, has_rewound = {}, {}, False
     for record in recording.events:
         for row, request_id in enumerate(record.get("req_ids", ())):
             if (name := name_of(request_id)) not in recording.sequences:
                 continue
-            if request_id not in known:
-                known.add(request_id)
+            if request_id not in kept:
                 proposer.add(new_request(request_id, len(recording.sequences[name]) - 1))
+            position = record["seq_lens"][row] - record["num_rejected"][row]
+            has_rewound |= position < kept.get(request_id, 0)
+            kept[request_id] = position
             if drafts := recording.expected(record, row):
-                expected[name, record["seq_lens"][row] - record["num_rejected"][row]] = drafts
+                expected[name, position] = drafts
+        if has_rewound and isinstance(proposer.asker, Shadower):
+            let_catch_up(proposer.asker.shadow)
         proposed = play(proposer, record, **options)
         assert "count" not in options or not np.any(proposed)
     return expected
+
+
+def let_catch_up(shadow):
+    """A preempted request's recomputed rows replace any that still wait, whose drafts are then dropped."""
+    wait_until(lambda: not any(backlog.pieces for backlog in list(shadow._open.values())))
 
 
 def new_request(request_id, last_position, stop_ids=None, temperature=0.0):
