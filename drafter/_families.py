@@ -58,6 +58,13 @@ def parse_config(document: dict[str, Any], conventions: Conventions | None = Non
     )
 
 
+def config_document(config: Config) -> dict[str, Any]:
+    if isinstance(config, dense.DenseConfig):
+        return dense.config_document(config)
+    assert isinstance(config, deepseek.DeepSeekConfig)
+    return deepseek.config_document(config)
+
+
 def tensor_filter(config: Config) -> Callable[[str], bool]:
     """Which stored tensors are the drafter's. DeepSeek's share their files with the target's."""
     return is_deepseek_tensor if isinstance(config, deepseek.DeepSeekConfig) else lambda name: True

@@ -82,7 +82,7 @@ class ModelFolder:
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
         """Reads headers only. With an index, no shard without a wanted tensor is fetched or opened."""
         if (shard_of := self._weight_map) is None:
-            return list_tensors(self._unindexed_shards(), wanted)
+            return list_tensors(self._unindexed_shards, wanted)
         examples = {shard: tensor for tensor, shard in shard_of.items() if wanted(tensor)}
         for shard, tensor in examples.items():
             path = PurePosixPath(shard.replace("\\", "/"))
@@ -93,7 +93,7 @@ class ModelFolder:
     def tensor_names(self) -> list[str]:
         if self._weight_map is not None:
             return list(self._weight_map)
-        return [name for header in self._unindexed_shards() for name in header.entries]
+        return [name for header in self._unindexed_shards for name in header.entries]
 
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
@@ -109,6 +109,7 @@ class ModelFolder:
             return header
         raise self._unreachable or CheckpointError(f"{shard} is missing from {self.name}; it holds {tensor}")
 
+    @cached_property
     def _unindexed_shards(self) -> list[Header]:
         if header := self._header(_SINGLE):
             return [header]

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..fused._reference.markov import picks_and_margins
 from ..fused._types import Drafts
 from ._parts import Parts, Product
 
@@ -132,10 +133,7 @@ class StepwisePicker:
         return picks if self.target_ids is None else self.target_ids[picks]
 
     def _score(self, logits: Tensor, features: list[Tensor], out: Drafts) -> None:
-        best, picks = logits.max(2, keepdim=True)
-        runner_up = logits.scatter(2, picks, -torch.inf).amax(2)
-        finite = (best[..., 0] - logits.amin(2)).isfinite()
-        out.margins.copy_(torch.where(finite, best[..., 0] - runner_up, torch.nan))
+        out.margins.copy_(picks_and_margins(logits.clone())[1])
         if self.confidence:
             out.confidences.copy_(_sigmoid(self.confidence(*features)).view_as(out.confidences))
         else:

@@ -1,6 +1,5 @@
 """Reads values from a config.json, and names the key of any that is wrong."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +45,7 @@ class Keys:
 
     def positive(self, key: str) -> float:
         value = self.get(key, int, float)
-        if not 0 < value < 1e300 or not math.isfinite(value):
+        if not 0 < value < 1e300:
             raise self.bad(key, f"is {value}; expected a positive number")
         return float(value)
 

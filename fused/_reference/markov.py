@@ -45,9 +45,14 @@ class MarkovHead:
             score = (features.float() * self._confidence[:-1]).sum(1) + self._confidence[-1]
             out.confidences[:, row] = score.sigmoid()
             logits = (base[:, row] + self.bias(previous).to(self._dtype)).float()
-            best, picks = logits.max(1, keepdim=True)
-            finite = (best - logits.amin(1, keepdim=True)).isfinite()
-            runner_up = logits.scatter_(1, picks, -torch.inf).amax(1, keepdim=True)
-            out.margins[:, row] = torch.where(finite, best - runner_up, torch.nan)[:, 0]
-            previous = picks[:, 0] if self._target_ids is None else self._target_ids[picks[:, 0]]
+            picks, out.margins[:, row] = picks_and_margins(logits)
+            previous = picks if self._target_ids is None else self._target_ids[picks]
             out.ids[:, row] = previous
+
+
+def picks_and_margins(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last axis; a non-finite logit gives a NaN margin. The best logits are overwritten."""
+    best, picks = logits.max(-1, keepdim=True)
+    finite = (best - logits.amin(-1, keepdim=True)).isfinite()
+    runner_up = logits.scatter_(-1, picks, -torch.inf).amax(-1, keepdim=True)
+    return picks[..., 0], torch.where(finite, best - runner_up, torch.nan)[..., 0]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._types import Norm
+from .block import block_rows
 from .norms import fp16_shift, rms_norm
 
 
@@ -22,9 +23,8 @@ def embed_block(
     Returns activation [R, H] before and after `norm`, and the rows' positions [R], clamped to
     `last_position` [1].
     """
-    offsets = torch.arange(depth, device=anchors.device)
-    embedded = embedding[torch.where(offsets == 0, anchors[:, None], noise_token).flatten()].to(dtype)
-    positions = torch.minimum(lasts[:, None] + 1 + offsets, last_position).flatten()
+    tokens, positions = block_rows(anchors, lasts, last_position, noise_token, depth)
+    embedded = embedding[tokens].to(dtype)
     return embedded, rms_norm(embedded, norm, dtype), positions
 
 

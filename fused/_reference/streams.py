@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._types import MixSite, Norm, Streams
+from .block import block_rows
 from .norms import rms_norm
 
 
@@ -23,12 +24,11 @@ def open_block(
     `last_position` [1]. The mixes pass the streams through and select copy 0, so the first sublayer
     is entered like any other.
     """
-    offsets = torch.arange(depth, device=anchors.device)
-    embedded = embedding[torch.where(offsets == 0, anchors[:, None], noise_token).flatten()].to(dtype)
+    tokens, positions = block_rows(anchors, lasts, last_position, noise_token, depth)
+    embedded = embedding[tokens].to(dtype)
     combine = torch.eye(copies, dtype=torch.float32, device=anchors.device).repeat(len(embedded), 1, 1)
     pre = combine[:, 0].contiguous()
     streams = Streams(embedded[:, None].repeat(1, copies, 1), pre, torch.zeros_like(pre), combine)
-    positions = torch.minimum(lasts[:, None] + 1 + offsets, last_position).flatten()
     return streams, torch.zeros_like(embedded, dtype=torch.float32), positions
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...exl3._triton._transforms import power_of_two
 from .._reference.norms import _TAP_LIMIT_LOG2
 from .._shapes import check_shape
 from .._types import Norm
@@ -73,11 +74,6 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def fp16_shift(peak_bits: tl.tensor) -> tl.tensor:
     return tl.maximum(((peak_bits - 1) >> 23) - 126 - _LIMIT_LOG2, 0)
-
-
-@triton.jit
-def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    return ((127 + exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...exl3._triton._transforms import power_of_two
 from .._shapes import check_shape
 from .._types import Norm
 from .launching import empty, launch, row_warps
-from .norms import fp16_shift, load_row, magnitude_bits, normed, power_of_two, store_row
+from .norms import fp16_shift, load_row, magnitude_bits, normed, store_row
 from .numerics import rounded
 
 _SWIGLU_RUN = 4096  # channels: a wide row is padded to a multiple of this, not to a power of two

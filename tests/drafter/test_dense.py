@@ -14,8 +14,9 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, apply
 from dspark.drafter import CheckpointError, Drafter, DraftSampling
 from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._dense.rotary import Rotary
+from dspark.drafter._families import config_document
 from dspark.drafter._synthetic import DENSE_TINY
-from support.checkpoints import config_document, tiny_tensors, write_checkpoint
+from support.checkpoints import tiny_tensors, write_checkpoint
 from support.drafting import assert_same_bits, assert_same_values, feed, fields, random_taps
 from support.replay import capture_with_recorder
 

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from dspark.drafter import CheckpointError, Drafter
 from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._conventions import Conventions
-from dspark.drafter._families import parse_config
+from dspark.drafter._families import config_document, parse_config
 from dspark.drafter._synthetic import DENSE_TINY, QWEN3_8B, V4_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter._tensor_files import StoredTensor
-from support.checkpoints import config_document, tiny_tensors, write_checkpoint
+from support.checkpoints import tiny_tensors, write_checkpoint
 
 SPECULATORS = config_document(DENSE_TINY)
 LAYERS = SPECULATORS["transformer_layer_config"]

@@ -7,16 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dspark.drafter._deepseek import config as deepseek
-from dspark.drafter._dense import config as dense_family
+from dspark.drafter._families import config_document
 from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
 from dspark.exl3._dequantize import dequantize
 from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._reading import matrix_tensors
-
-
-def config_document(config):
-    return (dense_family if config.family == "dense" else deepseek).config_document(config)
 
 
 def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):

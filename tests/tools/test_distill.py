@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
+from dspark.drafter._families import config_document
 from dspark.drafter._saving import save_checkpoint
 from dspark.tools.distillation import _pipeline, _recipe, _training
 from dspark.tools.distillation._examples import make_batch, make_example
@@ -70,7 +71,7 @@ def test_the_student_computes_what_its_checkpoint_serves(family, writer, target,
     with torch.no_grad():
         for parameter in student.parameters.values():
             parameter += 0.05 * torch.randn_like(parameter)  # many start at zero, which would hide them
-    save_checkpoint(tmp_path, student.export(), {"config.json": _recipe.config_document(config)})
+    save_checkpoint(tmp_path, student.export(), {"config.json": config_document(config)})
     drafter = Drafter.load(tmp_path, kv_format="none")
     drafter.insert([0] * 21, range(21), example.taps.flatten(1))
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from ...drafter._arguments import activation_dtype, usable_device, whole_numbers
 from ...drafter._borrowing import Lender
-from ...drafter._families import layout_of
+from ...drafter._families import config_document, layout_of
 from ...drafter._folders import ModelFolder
 from ...drafter._saving import require_vacant, save_checkpoint
 from .._progress import progress_bar
 from ._corpus import PROMPTS_PER_SHARD, CorpusSettings, invent_prompts, read_shard, write_shard
 from ._examples import make_example, tokens_by_frequency
-from ._recipe import config_document, default_tap_layers, new_student, small_config
+from ._recipe import default_tap_layers, new_student, small_config
 from ._training import accepted_per_anchor, train
 from ._writer import Writer, Written
 

@@ -75,13 +75,6 @@ def small_config(family: str, target: str, model: Any, tap_layers: Sequence[int]
     )
 
 
-def config_document(config: Config) -> dict[str, Any]:
-    if isinstance(config, dense.DenseConfig):
-        return dense.config_document(config)
-    assert isinstance(config, deepseek.DeepSeekConfig)
-    return deepseek.config_document(config)
-
-
 def new_student(
     config: Config, model: Any, target_ids: Tensor, examples: Sequence[Example], seed: int
 ) -> Student:

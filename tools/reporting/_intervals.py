@@ -10,8 +10,6 @@ GROUPS = 256
 """Requests are dealt into this many groups, and sums are kept by group. That takes fixed memory, and groups
 are as independent as the requests in them."""
 
-Interval = list[float] | None
-
 
 class Sums:
     """Totals [*shape, GROUPS]."""
