@@ -37,7 +37,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/dspark" && cd "$$links" && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" \
-		$(foreach folder,client drafter engines exl3 fused server tools,-p dspark.$(folder))
+		$(foreach folder,client drafter engines exl3 fused protocol server tools,-p dspark.$(folder))
 
 install: $(READY)
 

@@ -4,7 +4,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-FOLDERS = ("client", "drafter", "engines", "exl3", "fused", "server", "tools")
+FOLDERS = ("client", "drafter", "engines", "exl3", "fused", "protocol", "server", "tools")
 
 
 def extension(name: str, folder: str) -> Extension:

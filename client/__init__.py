@@ -1,7 +1,9 @@
 """The client of a DSpark sidecar. It never imports torch."""
 
-from ._client import Client, Pending
-from ._protocol import Limits, ServerInfo, Status
-from ._steps import Draft, DraftSampling, Step
+from ..protocol.arguments import DraftSampling
+from ..protocol.info import Limits, ServerInfo
+from ..protocol.statuses import Status
+from .client import Client, Pending
+from .steps import Draft, Step
 
 __all__ = ["Client", "Draft", "DraftSampling", "Limits", "Pending", "ServerInfo", "Status", "Step"]

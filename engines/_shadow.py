@@ -12,7 +12,8 @@ from typing import Any, Self, get_args
 import numpy as np
 
 from ..client import Client, Draft, ServerInfo, Status, Step
-from ..client._taps import tap_shape, whole_number
+from ..client.taps import tap_shape
+from ..protocol.arguments import whole_number
 from ._backlog import Backlog, Piece, Round
 from ._costs import CostTable
 from ._fit import served_depth, served_drafts

@@ -1,6 +1,6 @@
 """The sidecar: serves a drafter to engines, as CONTRACT.md specifies."""
 
-from ._faults import DeviceFault
-from ._server import Server
+from .faults import DeviceFault
+from .server import Server
 
 __all__ = ["DeviceFault", "Server"]

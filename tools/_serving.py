@@ -13,13 +13,12 @@ from threading import Thread
 from typing import TYPE_CHECKING
 
 from ..client import Limits
-from ..client._endpoints import Endpoint, parse_endpoint
-from ..client._protocol import DEFAULT_ENDPOINT
+from ..protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
 from ..server import DeviceFault, Server
-from ..server._calibration import read_calibration
-from ..server._listener import Listener
-from ..server._monitor import Monitor, parse_address
-from ..server._sessions import check_idle_timeout
+from ..server.calibration import read_calibration
+from ..server.listener import Listener
+from ..server.monitor import Monitor, parse_address
+from ..server.sessions import check_idle_timeout
 
 if TYPE_CHECKING:
     from ..drafter import Drafter

@@ -12,7 +12,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the two paths as JSON.")] = False,
 ) -> None:
     """Make a key pair, for serving beyond one host."""
-    from ..client._keys import write_key_pair
+    from ..protocol.keys import write_key_pair
 
     name = name.expanduser()
     if name.is_dir():

@@ -39,7 +39,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Acceptance, calibration and projected speed-up from logs, and whether to switch speculation on."""
-    from ..server._calibration import read_calibration
+    from ..server.calibration import read_calibration
     from .reporting._analysis import analyse
     from .reporting._costs import parse_costs
     from .reporting._output import check_destination, write_whole

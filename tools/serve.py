@@ -134,7 +134,7 @@ def command(
     ] = False,
 ) -> None:
     """Serve a drafter to inference engines."""
-    from ..client._endpoints import split_list
+    from ..protocol.endpoints import split_list
     from ._serving import Settings, serve
 
     settings = Settings(

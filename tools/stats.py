@@ -21,10 +21,9 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each server.")] = False,
 ) -> None:
     """Show a running sidecar's counters."""
-    from ..client._endpoints import parse_endpoint, split_list
-    from ..client._keys import read_client_keys
-    from ..client._protocol import DEFAULT_ENDPOINT
-    from ..client._stats import fetch_stats
+    from ..client.stats import fetch_stats
+    from ..protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint, split_list
+    from ..protocol.keys import read_client_keys
 
     parsed = [parse_endpoint(text) for text in split_list(endpoints) or [DEFAULT_ENDPOINT]]
     failures = []

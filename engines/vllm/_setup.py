@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, Self
 
 from ...client import Client, ServerInfo
-from ...client._protocol import DEFAULT_ENDPOINT
+from ...protocol.endpoints import DEFAULT_ENDPOINT
 from .._fit import TargetShape, check_fit, served_drafts
 from .._log import AcceptanceLog
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dspark.client import Client, Step
-from dspark.client._breaker import Breaker
+from dspark.client.breaker import Breaker
 from support.fake_drafter import FakeDrafter, Sequence, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 from support.wire import SlowLink

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from dspark.client import Client, Limits, Step, _history
-from dspark.client._protocol import TAP_FORMATS
-from dspark.client._taps import Rows, copy_rows
+from dspark.client.taps import Rows, copy_rows
+from dspark.protocol.taps import TAP_FORMATS
 from support.fake_drafter import VOCAB, WINDOW, FakeDrafter, Sequence, WindowModel, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 

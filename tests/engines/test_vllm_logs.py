@@ -13,7 +13,7 @@ from dspark.engines.vllm import _rows
 from dspark.engines.vllm._rows import PADDING
 from dspark.engines.vllm._setup import Options
 from dspark.engines.vllm._shadowing import Shadower
-from dspark.server._calibration import Calibration
+from dspark.server.calibration import Calibration
 from support.fake_drafter import BLOCK, FakeDrafter
 from support.logs import columns, read_log
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until

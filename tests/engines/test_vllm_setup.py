@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dspark.client._keys import write_key_pair
 from dspark.engines.vllm import _entry, register
 from dspark.engines.vllm._setup import Options, negotiate
+from dspark.protocol.keys import write_key_pair
 from support.fake_drafter import BLOCK, FakeDrafter
 from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
 from support.vllm_replay import SHAPE

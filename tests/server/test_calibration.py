@@ -7,7 +7,7 @@ import pytest
 
 from dspark.client import Client, Step
 from dspark.server import Server
-from dspark.server._calibration import calibrate, read_calibration
+from dspark.server.calibration import calibrate, read_calibration
 from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, random_taps
 from support.sidecar import ANY_PORT, PATIENCE, ProcessSidecar, ThreadSidecar
 

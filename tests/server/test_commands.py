@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dspark.client import Client, Step
 from dspark.drafter._synthetic import DENSE_TINY
 from dspark.server import Server
-from dspark.server._monitor import Monitor
+from dspark.server.monitor import Monitor
 from dspark.tools import _serving
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json

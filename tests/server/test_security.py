@@ -9,10 +9,10 @@ import pytest
 import zmq.auth
 
 from dspark.client import Client
-from dspark.client._endpoints import parse_endpoint
-from dspark.client._keys import write_key_pair
+from dspark.protocol.endpoints import parse_endpoint
+from dspark.protocol.keys import write_key_pair
 from dspark.server import Server
-from dspark.server._listener import Listener, check_exposure
+from dspark.server.listener import Listener, check_exposure
 from support.fake_drafter import FakeDrafter, Sequence
 from support.sidecar import ANY_PORT, PATIENCE, ThreadSidecar, ipc_endpoint, wait_until
 

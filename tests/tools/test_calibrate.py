@@ -7,7 +7,7 @@ import pytest
 
 from dspark.client import Client
 from dspark.engines import AcceptanceLog, Shadow
-from dspark.server._calibration import Calibration, read_calibration
+from dspark.server.calibration import Calibration, read_calibration
 from dspark.tools.reporting import _fit
 from support.commands import run, run_json
 from support.fake_drafter import FakeDrafter, Sequence

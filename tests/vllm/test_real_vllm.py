@@ -18,11 +18,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from dspark.client import Client
-from dspark.client._endpoints import parse_endpoint
-from dspark.client._stats import fetch_stats
+from dspark.client.stats import fetch_stats
 from dspark.engines import AcceptanceLog, Shadow
 from dspark.engines.transformers import Engine
 from dspark.engines.transformers._text import encode_prompt
+from dspark.protocol.endpoints import parse_endpoint
 from support.fake_drafter import FakeDrafter
 from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...server._calibration import Calibration
+from ...server.calibration import Calibration
 from ._acceptance import ByContext, ByMargin, ByPosition, Jumps, Latencies
 from ._advice import recommend
 from ._confidence import Reliability

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...server._calibration import Calibration
+from ...server.calibration import Calibration
 from ._intervals import Sums, share
 from ._lines import MAX_DRAFTS
 from ._rounds import Batch

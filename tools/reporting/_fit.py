@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...server._calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE, Calibration
+from ...server.calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE, Calibration
 from ._confidence import bin_of, sigmoid
 from ._rounds import Log
 

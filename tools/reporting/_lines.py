@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ...server._calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
+from ...server.calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
 
 VERSION = 1
 MAX_DRAFTS = 32

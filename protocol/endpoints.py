@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import zmq
 
+DEFAULT_ENDPOINT = "tcp://127.0.0.1:5599"
 _TCP = re.compile(
     r"tcp://(?P<host>\[[0-9A-Za-z:.%]+\]|[0-9A-Za-z_][0-9A-Za-z_.-]*|\*):(?P<port>[0-9]{1,9}|\*)"
 )

@@ -4,7 +4,7 @@ import pytest
 import zmq.auth
 
 from dspark.client import Client
-from dspark.client._keys import read_key_pair, read_public_keys, write_key_pair
+from dspark.protocol.keys import read_key_pair, read_public_keys, write_key_pair
 
 KEY = "0#9#%1+Ab=2:^!/3*?&<4>()[5]{}@6$#.-7aB#c"  # Z85 includes the comment sign
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from ..client._protocol import OK, PARTIAL, ServerInfo, Status, held_after
 from ..drafter import Drafter, DraftOutput, DraftSampling
-from ._calibration import calibrate
-from ._faults import DeviceFault
-from ._messages import Entry, Refusal, StepMessage, read_taps
-from ._sessions import Request, Session, Sessions
+from ..protocol.info import ServerInfo
+from ..protocol.statuses import OK, PARTIAL, Status
+from ..protocol.window import held_after
+from .calibration import calibrate
+from .faults import DeviceFault
+from .messages import Entry, Refusal, StepMessage, read_taps
+from .sessions import Request, Session, Sessions
 
 log = logging.getLogger("dspark.server")
 

@@ -4,8 +4,9 @@ from dataclasses import fields
 from math import inf
 from typing import Any
 
-from ._protocol import Limits, ServerInfo, Status
-from ._steps import Draft
+from ..protocol.info import Limits, ServerInfo
+from ..protocol.statuses import Status
+from .steps import Draft
 
 _CLIENTS_OWN = (
     Status.TIMEOUT,

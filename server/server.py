@@ -11,24 +11,16 @@ from typing import TYPE_CHECKING, Any, Self
 import msgpack
 import zmq
 
-from ..client._keys import PathLike
-from ..client._protocol import (
-    DEFAULT_ENDPOINT,
-    MORE_NO_WAIT,
-    NO_WAIT,
-    OK,
-    SAMPLING,
-    VERSION,
-    Limits,
-    ServerInfo,
-    Status,
-    unpack_header,
-)
-from ._calibration import read_calibration
-from ._listener import Listener
-from ._messages import Refusal, StepMessage, check_header, read_step
-from ._metrics import Metrics
-from ._sessions import Session, Sessions, check_idle_timeout
+from ..protocol.endpoints import DEFAULT_ENDPOINT
+from ..protocol.info import SAMPLING, Limits, ServerInfo
+from ..protocol.keys import PathLike
+from ..protocol.messages import MORE_NO_WAIT, NO_WAIT, VERSION, unpack_header
+from ..protocol.statuses import OK, Status
+from .calibration import read_calibration
+from .listener import Listener
+from .messages import Refusal, StepMessage, check_header, read_step
+from .metrics import Metrics
+from .sessions import Session, Sessions, check_idle_timeout
 
 if TYPE_CHECKING:
     from ..drafter import Drafter
@@ -63,7 +55,7 @@ class Server:
         limits: Limits | None = None,
         calibration: PathLike | None = None,
     ) -> None:
-        from ._rounds import Rounds  # imports torch, which a mistyped option should not have to wait for
+        from .rounds import Rounds  # imports torch, which a mistyped option should not have to wait for
 
         self.info = _describe(drafter, limits or Limits(), idle_timeout, calibration)
         self._limits = self.info.limits

@@ -5,8 +5,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from ._protocol import held_after
-from ._taps import Rows
+from ..protocol.window import held_after
+from .taps import Rows
 
 _CHUNK_BYTES = 1 << 20  # of the parts into which a long step is cut, once some of it has to go
 

@@ -5,11 +5,12 @@ from typing import Any
 import msgpack
 import zmq
 
-from ._endpoints import Endpoint
-from ._keys import ClientKeys
-from ._link import dial, no_answer
-from ._protocol import VERSION, Status, unpack_header
-from ._replies import read_detail, read_info, read_status
+from ..protocol.endpoints import Endpoint
+from ..protocol.keys import ClientKeys
+from ..protocol.messages import VERSION, unpack_header
+from ..protocol.statuses import Status
+from .link import dial, no_answer
+from .replies import read_detail, read_info, read_status
 
 
 def fetch_stats(endpoint: Endpoint, keys: ClientKeys | None, timeout: float) -> dict[str, Any]:

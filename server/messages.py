@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..client._protocol import MAX_SEED, MAX_TOP_K, TAP_FORMATS, Limits, ServerInfo, Status, TapFormat
+from ..protocol.arguments import MAX_SEED, MAX_TOP_K
+from ..protocol.info import Limits, ServerInfo
+from ..protocol.statuses import Status
+from ..protocol.taps import TAP_FORMATS, TapFormat
 
 if TYPE_CHECKING:
     import zmq

@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from math import inf
 
-from ..client._protocol import Status
-from ._messages import Refusal, StepMessage
+from ..protocol.statuses import Status
+from .messages import Refusal, StepMessage
 
 log = logging.getLogger("dspark.server")
 

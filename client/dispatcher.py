@@ -8,14 +8,15 @@ from typing import Any
 
 import zmq
 
-from ._endpoints import Endpoint
-from ._jobs import Job, Request, SentEntry
-from ._keys import ClientKeys
-from ._link import Link, Message
-from ._outbox import send_missing_rows
-from ._protocol import OK, PARTIAL, ServerInfo, Status
-from ._replies import read_candidates, read_detail, read_draft, read_status
-from ._steps import Draft
+from ..protocol.endpoints import Endpoint
+from ..protocol.info import ServerInfo
+from ..protocol.keys import ClientKeys
+from ..protocol.statuses import OK, PARTIAL, Status
+from .jobs import Job, Request, SentEntry
+from .link import Link, Message
+from .outbox import send_missing_rows
+from .replies import read_candidates, read_detail, read_draft, read_status
+from .steps import Draft
 
 _READABLE = int(zmq.POLLIN)
 _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a call past its deadline

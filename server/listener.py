@@ -12,9 +12,9 @@ from time import monotonic
 
 import zmq
 
-from ..client._endpoints import Endpoint, parse_endpoint
-from ..client._keys import PathLike, read_key_pair, read_public_keys
-from ..client._protocol import Limits
+from ..protocol.endpoints import Endpoint, parse_endpoint
+from ..protocol.info import Limits
+from ..protocol.keys import PathLike, read_key_pair, read_public_keys
 
 log = logging.getLogger("dspark.server")
 

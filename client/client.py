@@ -8,14 +8,16 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Self
 
-from ._dispatcher import Dispatcher
-from ._endpoints import parse_endpoint, split_list
-from ._jobs import Call, Job
-from ._keys import PathLike, read_client_keys
-from ._link import no_answer
-from ._protocol import DEFAULT_ENDPOINT, ServerInfo, Status
-from ._steps import Draft, DraftSampling, Step
-from ._taps import copy_rows, tap_shape, whole_number
+from ..protocol.arguments import DraftSampling, whole_number
+from ..protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint, split_list
+from ..protocol.info import ServerInfo
+from ..protocol.keys import PathLike, read_client_keys
+from ..protocol.statuses import Status
+from .dispatcher import Dispatcher
+from .jobs import Call, Job
+from .link import no_answer
+from .steps import Draft, Step
+from .taps import copy_rows, tap_shape
 
 _MAX_DEPTH = 1 << 16
 _READY_POLL = 0.05

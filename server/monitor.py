@@ -10,8 +10,8 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 
-from ..client._endpoints import Endpoint, parse_endpoint
-from ._server import Server
+from ..protocol.endpoints import Endpoint, parse_endpoint
+from .server import Server
 
 _STUCK_AFTER = 60.0  # seconds in one batch; far above any real one, a CPU's included
 

@@ -17,8 +17,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.metrics_core import Metric
 
-from ..client._protocol import ServerInfo, Status
-from ._sessions import Sessions
+from ..protocol.info import ServerInfo
+from ..protocol.statuses import Status
+from .sessions import Sessions
 
 _SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)

@@ -9,22 +9,13 @@ from typing import Any, Protocol
 import msgpack
 import zmq
 
-from ._breaker import Breaker
-from ._endpoints import Endpoint
-from ._keys import ClientKeys
-from ._protocol import (
-    MORE_NO_WAIT,
-    NO_WAIT,
-    OK,
-    PARTIAL,
-    SAMPLING,
-    VERSION,
-    Limits,
-    ServerInfo,
-    Status,
-    unpack_header,
-)
-from ._replies import read_detail, read_info, read_status
+from ..protocol.endpoints import Endpoint
+from ..protocol.info import SAMPLING, Limits, ServerInfo
+from ..protocol.keys import ClientKeys
+from ..protocol.messages import MORE_NO_WAIT, NO_WAIT, VERSION, unpack_header
+from ..protocol.statuses import OK, PARTIAL, Status
+from .breaker import Breaker
+from .replies import read_detail, read_info, read_status
 
 log = logging.getLogger("dspark.client")
 

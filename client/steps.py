@@ -1,28 +1,10 @@
 """What a caller passes to the client and gets back."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from math import inf
-from numbers import Real
 from typing import Any
 
-from ._protocol import MAX_SEED, MAX_TOP_K, Status
-from ._taps import whole_number
-
-
-@dataclass(frozen=True, kw_only=True)
-class DraftSampling:
-    """Asks for drafts drawn from the softmax of their `top_k` best logits. Give each request its own seed."""
-
-    temperature: float
-    seed: int
-    top_k: int = MAX_TOP_K
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.temperature, Real) or not 0 <= float(self.temperature) < inf:
-            raise ValueError(f"temperature must be finite and at least 0, not {self.temperature!r}")
-        for name, least, most in (("seed", 0, MAX_SEED), ("top_k", 1, MAX_TOP_K)):
-            if not least <= whole_number(getattr(self, name), name) <= most:
-                raise ValueError(f"{name} must be from {least} to {most}, not {getattr(self, name)}")
+from ..protocol.arguments import DraftSampling
+from ..protocol.statuses import Status
 
 
 @dataclass(slots=True, eq=False)

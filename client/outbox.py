@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ._jobs import Call, Request, SentEntry
-from ._link import Link, Message
-from ._protocol import ServerInfo
+from ..protocol.info import ServerInfo
+from .jobs import Call, Request, SentEntry
+from .link import Link, Message
 
 
 def send_missing_rows(link: Link, requests: list[Request], info: ServerInfo) -> None:

@@ -7,7 +7,7 @@ from math import exp
 from pathlib import Path
 from typing import Any
 
-from ..client._keys import PathLike
+from ..protocol.keys import PathLike
 
 VERSION = 1
 LEAST_TEMPERATURE, MOST_TEMPERATURE = 0.05, 20.0

@@ -1,13 +1,13 @@
 """Turns a caller's taps into bytes that the client owns, without importing torch."""
 
 import sys
-from operator import index
 from typing import Any
 
 import numpy as np
 import zmq
 
-from ._protocol import TAP_FORMATS, TapFormat
+from ..protocol.arguments import whole_number
+from ..protocol.taps import TAP_FORMATS, TapFormat
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = TAP_FORMATS["bfloat16"], TAP_FORMATS["float16"], TAP_FORMATS["float32"]
 
@@ -24,15 +24,6 @@ class Rows:
         self.position, self.stop = position, position + len(bits)
         self.bits, self.format = bits, format
         self.frame = bits if frame is None else frame
-
-
-def whole_number(value: Any, name: str) -> int:
-    if not isinstance(value, bool):
-        try:
-            return index(value)
-        except TypeError:
-            pass
-    raise ValueError(f"{name} must be an integer, not {value!r}")
 
 
 def copy_rows(taps: Any, position: int, width: int | None, max_rows: int) -> Rows:

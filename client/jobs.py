@@ -4,10 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._history import History
-from ._link import Link
-from ._steps import Draft, DraftSampling
-from ._taps import Rows
+from ..protocol.arguments import DraftSampling
+from .history import History
+from .link import Link
+from .steps import Draft
+from .taps import Rows
 
 
 @dataclass(slots=True, eq=False)

@@ -1,0 +1,67 @@
+"""The handshake: which drafter a server runs, and what it accepts."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+SAMPLING = "sampling"  # the feature's name in the handshake
+_LONGEST_NAME = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a server accepts. It announces them in the handshake."""
+
+    max_header_bytes: int = 64 << 10
+    max_frame_bytes: int = 16 << 20
+    max_message_bytes: int = 32 << 20
+    max_entries: int = 64
+    max_rows: int = 8192
+    max_request_bytes: int = 256
+    max_nesting: int = 8
+    max_sessions: int = 1024
+    max_queue: int = 64
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+        if self.max_request_bytes < _LONGEST_NAME:
+            raise ValueError(f"max_request_bytes must be at least {_LONGEST_NAME}, which clients rely on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerInfo:
+    """The handshake: which drafter a server runs, and what it accepts."""
+
+    family: str
+    identity: str
+    target: str | None
+    hidden_size: int
+    vocab_size: int
+    tap_layers: tuple[int, ...]
+    target_layers: int | None
+    block_size: int
+    window: int
+    max_model_len: int
+    slots: int
+    device: str
+    dtype: str
+    kv_format: str
+    backend: str
+    depths: tuple[int, ...]
+    limits: Limits
+    idle_timeout: float
+    features: tuple[str, ...] = ()
+    first_draft_row: int = 0
+    """1 where the anchor's own row predicts nothing, so that a block has one draft fewer than its depth."""
+    window_is_limit: bool = False
+    """Whether the drafter would use older rows too. A request that outgrows the window is then `partial`."""
+    calibration: tuple[float, ...] | None = None
+    """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
+    calibration_biases: tuple[float, ...] | None = None
+    """What it then adds to each confidence's logit."""
+
+    @cached_property
+    def tap_width(self) -> int:
+        return len(self.tap_layers) * self.hidden_size
