@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._launch import launch_triton
-from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, row_tiles
+from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, product_plans
 from ._table import BLOCK_START, ENTRY_SIZE, IN_START, OUT_FEATURES, OUT_START, Placed, Table, blocks
 from ._transforms import load_output, store_input
 
@@ -24,6 +24,7 @@ class Exl3Products:
         self._in_blocks = blocks(self._in_features)
         self._widest = max(blocks(row.out_features) for row in self._table.rows)
         self._splits = max(1, min(_PROGRAMS // self._table.out_blocks, self._in_blocks // _FEWEST_STEPS))
+        self._plans = product_plans("linear", self._table, self._parts)
         self.nbytes = self._table.nbytes
 
     def write(self, x: Tensor, out: Tensor) -> None:
@@ -37,9 +38,9 @@ class Exl3Products:
         grid = (len(arrivals), self._in_blocks, matrices)
         inputs = (x, x.stride(0), self._in_features)
         launch_triton(exl3_input, grid, *shared, *inputs, PARTS=self._parts, **LAUNCH_OPTIONS)
-        tiles = row_tiles(rows)
-        grid = (triton.cdiv(rows, 8 * tiles) * self._widest, self._splits, matrices)
-        options = product_options(table.formats, tiles, self._parts)
+        plan = self._plans.choose(rows)
+        grid = (triton.cdiv(rows, 8 * plan.tiles) * self._widest, self._splits, matrices)
+        options = product_options(table.formats, plan, self._parts)
         launch_triton(exl3_product, grid, *shared, partials, out, out.stride(0), **options)
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from .._interface import Expert
 from .._launch import launch_triton
 from ._inputs import check_choices, check_expert, check_input
-from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, row_tiles
+from ._plans import Plan
+from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, product_plans
 from ._table import ENTRY_SIZE, OUT_FEATURES, Placed, Table, blocks
 from ._transforms import load_output, store_input
 
@@ -34,6 +35,7 @@ class Bank:
         self._table = Table(_matrices(chain([shared], routed), self._hidden), device, fit_fp16=True)
         self._inner_blocks = max(row.in_blocks for row in self._table.rows[2::3])
         self._parts = 2 if dtype == torch.float32 else 1
+        self._plans = product_plans("experts", self._table, self._parts)
         self.nbytes = self._table.nbytes
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
@@ -51,21 +53,21 @@ class Bank:
         table, parts = self._table.entries, self._parts
         hidden_blocks, inner_blocks = blocks(self._hidden), self._inner_blocks
         rows, top_k = expert_ids.shape
-        lines, tiles = rows * (top_k + 1), row_tiles(rows)
+        lines, tiling = rows * (top_k + 1), self._plans.choose(rows)
         plan = torch.empty(3, lines, dtype=torch.int32, device=x.device)
 
         inputs = new_activations(2 * lines, hidden_blocks, parts, x.device)
         grid = (triton.cdiv(lines, 8), hidden_blocks, 2)
-        routing = (expert_ids, top_k, 8 * tiles, x, x.stride(0), self._hidden)
+        routing = (expert_ids, top_k, 8 * tiling.tiles, x, x.stride(0), self._hidden)
         launch_triton(
             expert_input, grid, table, plan, lines, *inputs, *routing, PARTS=parts, **LAUNCH_OPTIONS
         )
-        partials = self._multiply(plan, inputs, range(2), inner_blocks, tiles)
+        partials = self._multiply(plan, inputs, range(2), inner_blocks, tiling)
 
         inputs = new_activations(lines, inner_blocks, parts, x.device)
         arguments = (table, plan, lines, *inputs, partials, len(partials), self._limit)
         launch_triton(expert_swiglu, (grid[0], inner_blocks), *arguments, PARTS=parts, **LAUNCH_OPTIONS)
-        partials = self._multiply(plan, inputs, range(2, 3), hidden_blocks, tiles)
+        partials = self._multiply(plan, inputs, range(2, 3), hidden_blocks, tiling)
 
         sources = (table, plan, lines, partials, len(partials), weights, top_k)
         choices = triton.next_power_of_2(max(top_k + 1, 4))
@@ -80,7 +82,7 @@ class Bank:
         )
 
     def _multiply(
-        self, plan: Tensor, inputs: tuple[Tensor, Tensor], matrices: range, out_blocks: int, tiles: int
+        self, plan: Tensor, inputs: tuple[Tensor, Tensor], matrices: range, out_blocks: int, tiling: Plan
     ) -> Tensor:
         """Partial sums with these of each expert's matrices: [splits, matrices, lines, outputs]."""
         lines, in_blocks = plan.shape[1], inputs[1].shape[1]
@@ -90,7 +92,7 @@ class Bank:
             expert_product,
             (out_blocks, len(partials) * len(matrices), lines),
             *(self._table.entries, plan, *inputs, partials, in_blocks, matrices.start, len(matrices)),
-            **product_options(self._table.formats, tiles, self._parts),
+            **product_options(self._table.formats, tiling, self._parts),
         )
         return partials
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .._launch import launch_triton
 from ._codebooks import INTERPRETED, decode_e4m3, decode_e8m0
-from ._product import row_tiles
 from ._table import (
     BF16,
     ENTRY_SIZE,
@@ -44,7 +43,7 @@ class PlainProducts:
         self.nbytes = self._table.nbytes
 
     def write(self, x: Tensor, out: Tensor) -> None:
-        tiles = row_tiles(len(x)) if self._in_bf16 else 1
+        tiles = 4 if len(x) > 8 and self._in_bf16 else 1
         launch_triton(
             plain_product,
             (triton.cdiv(len(x), 8 * tiles) * triton.cdiv(self._widest, self._width), len(self._table.rows)),

@@ -4,6 +4,8 @@ Rows go through the tensor cores in tiles of 8, all fed by one decoding of the w
 same instructions, so a row's bits depend on neither the number of rows nor its place among them.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,8 @@ from torch import Tensor
 
 from .._format import CODEBOOKS
 from ._minifloats import decode_minifloats, load_minifloats
-from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, weights_of
+from ._plans import Plan, Plans
+from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, Table, weights_of
 from ._transforms import power_of_two
 from ._trellis import as_operand, decode_runs, from_result_order, load_inputs, load_runs, to_operand_order
 
@@ -20,13 +23,23 @@ LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
 _MUL1 = tl.constexpr(CODEBOOKS.index("mul1"))
 
 
-def product_options(formats: tuple[int, ...], tiles: int, parts: int) -> dict[str, object]:
+def product_plans(kernel: str, table: Table, parts: int) -> Plans:
+    """For a kernel that calls `multiply_block` on this table's matrices."""
+    return Plans(f"{kernel} x{parts}: {table.shape}", partial(_candidates, table.formats, parts))
+
+
+def product_options(formats: tuple[int, ...], plan: Plan, parts: int) -> dict[str, object]:
     """The constants and options of a kernel that calls `multiply_block`."""
-    options = {"FORMATS": formats, "TILES": tiles, "PARTS": parts, **LAUNCH_OPTIONS}
+    cap = {"maxnreg": plan.registers} if plan.registers else {}
+    return {"FORMATS": formats, "TILES": plan.tiles, "PARTS": parts, **LAUNCH_OPTIONS, **cap}
+
+
+def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
+    tiles, registers = 1 if rows <= 8 else 4, 0
     if parts == 1 and max(formats) < BF16.value and (tiles == 1 or not any(map(_is_roomy, formats))):
         # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
-        options["maxnreg"] = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168
-    return options
+        registers = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168
+    return [Plan(tiles, registers)]
 
 
 @triton.constexpr_function
@@ -42,11 +55,6 @@ def _is_roomy(kind: int) -> bool:
     Only mul1 at up to 6 bits stays within the limit without spilling.
     """
     return kind >> 5 != _MUL1.value or _run_words(kind) > 12
-
-
-def row_tiles(rows: int) -> int:
-    """Tiles of 8 rows that a program has room for. It skips those that are empty."""
-    return 1 if rows <= 8 else 4
 
 
 def new_activations(lines: int, in_blocks: int, parts: int, device: torch.device) -> tuple[Tensor, Tensor]:

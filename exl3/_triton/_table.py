@@ -5,6 +5,7 @@ expert can be chosen on the device.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -83,6 +84,18 @@ class Table:
         self.entries = torch.tensor(self.rows, dtype=torch.int64, device=device)
         self.formats = tuple(sorted({row.format for row in self.rows}))
         self.nbytes = self.entries.nbytes + sum(tensor.nbytes for tensor in self._tensors)
+
+    @property
+    def shape(self) -> str:
+        """How many matrices it has of each size and format, as in "2 of 5120x2304 mul1 2-bit"."""
+        counts = Counter((row.in_blocks * BLOCK, row.out_features, row.format) for row in self.rows)
+        return ", ".join(f"{count} of {k}x{n} {_name_of(kind)}" for (k, n, kind), count in counts.items())
+
+
+def _name_of(kind: int) -> str:
+    if kind < FP8.value:
+        return f"{CODEBOOKS[kind // 32]} {kind % 32 / 2:g}-bit"
+    return ("fp8", "fp4", "bf16", "fp16", "fp32")[kind - FP8.value]
 
 
 @triton.jit
