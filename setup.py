@@ -32,7 +32,7 @@ def extension(name: str, folder: str) -> Extension:
 setup(
     package_dir={f"dspark.{folder}": folder for folder in FOLDERS},
     packages=[f"dspark.{name}" for name in find_packages() if name.split(".")[0] in FOLDERS],
-    package_data={"": ["py.typed", "*.pyi"], "dspark.drafter": ["bundled/*"]},
+    package_data={"": ["py.typed", "*.pyi"], "dspark.drafter": ["bundled/*", "recorded/*"]},
     include_package_data=False,  # keeps the C++ sources out of wheels
     ext_modules=[
         extension("dspark.exl3._native._kernels", "exl3/_native/csrc"),
