@@ -7,17 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._costs import CostTable
-    from ._log import AcceptanceLog
-    from ._policies import FixedLength, Scheduler, Threshold, VerifyPolicy
-    from ._shadow import Shadow
+    from .costs import CostTable
+    from .log.file import AcceptanceLog
+    from .policies import FixedLength, Scheduler, Threshold, VerifyPolicy
+    from .shadow.scoring import Shadow
 
 __all__ = ["AcceptanceLog", "CostTable", "FixedLength", "Scheduler", "Shadow", "Threshold", "VerifyPolicy"]
 
-_HOMES = {"AcceptanceLog": "_log", "CostTable": "_costs", "Shadow": "_shadow"}
+_HOMES = {"AcceptanceLog": "log.file", "CostTable": "costs", "Shadow": "shadow.scoring"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, '_policies')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ._options import AsJson
-from .reporting._options import Logs, OnlyDrafter
+from .reporting.options import Logs, OnlyDrafter
 
 _AMPLE_ROUNDS = 10_000
 
@@ -22,11 +22,11 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Fit a temperature and a bias for each draft position's confidence, from logs."""
-    from .reporting._fit import fit_log
-    from .reporting._output import check_destination, write_whole
-    from .reporting._rounds import Log
-    from .reporting._tables import Section, describe_skipped
-    from .reporting._terminal import plain_console, print_section
+    from .reporting.fit import fit_log
+    from .reporting.output import check_destination, write_whole
+    from .reporting.rounds import Log
+    from .reporting.tables import Section, describe_skipped
+    from .reporting.terminal import plain_console, print_section
 
     check_destination(out, logs)
     log = Log(logs, drafter)

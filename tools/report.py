@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ._options import AsJson
-from .reporting._options import Logs, OnlyDrafter
+from .reporting.options import Logs, OnlyDrafter
 
 _COSTS = "Costs, in place of those in the logs"
 
@@ -40,11 +40,11 @@ def command(
 ) -> None:
     """Acceptance, calibration and projected speed-up from logs, and whether to switch speculation on."""
     from ..server.calibration import read_calibration
-    from .reporting._analysis import analyse
-    from .reporting._costs import parse_costs
-    from .reporting._output import check_destination, write_whole
-    from .reporting._rounds import Log
-    from .reporting._terminal import print_report
+    from .reporting.analysis import analyse
+    from .reporting.costs import parse_costs
+    from .reporting.output import check_destination, write_whole
+    from .reporting.rounds import Log
+    from .reporting.terminal import print_report
 
     given = parse_costs(costs, verify_ms, plain_ms, draft_ms)
     if html:
@@ -55,7 +55,7 @@ def command(
     else:
         print_report(report)
     if html:
-        from .reporting._page import render_page
+        from .reporting.page import render_page
 
         write_whole(html, render_page(report))
         print(f"Wrote {html}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Speculative decoding of a transformers causal LM against a DSpark sidecar."""
 
-from ._engine import Engine
-from ._results import Completion, Token
-from ._sampling import Sampling
+from .engine import Engine
+from .results import Completion, Token
+from .sampling import Sampling
 
 __all__ = ["Completion", "Engine", "Sampling", "Token"]

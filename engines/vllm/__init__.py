@@ -1,5 +1,5 @@
 """The vLLM plugin. vLLM finds it by entry point, and its speculative config switches it on."""
 
-from ._entry import register
+from .entry import register
 
 __all__ = ["register"]

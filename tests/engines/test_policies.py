@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dspark.engines import CostTable, FixedLength, Scheduler, Threshold
-from dspark.engines.transformers import Engine, _timing
+from dspark.engines.transformers import Engine, timing
 from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_target
 
 PROMPT = list(range(3, 24))
@@ -98,8 +98,8 @@ def test_measured_costs_are_each_lengths_own_through_drift_and_spikes(monkeypatc
     client = ScriptedClient(model, call)
     engine = Engine(model, client=client)
     model.register_forward_pre_hook(tick, with_kwargs=True)
-    monkeypatch.setattr(_timing, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr("dspark.engines.transformers._drafting.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("dspark.engines.transformers.drafting.perf_counter", lambda: clock[0])
     costs = engine.measure_costs(context=100)
     assert [each / costs.plain_seconds for each in costs.verify_seconds] == pytest.approx(
         [rows / 11 for rows in range(11, 17)], rel=0.015
@@ -113,7 +113,7 @@ def test_measured_costs_are_each_lengths_own_through_drift_and_spikes(monkeypatc
 @pytest.mark.parametrize("bump", [0, 10])
 def test_noise_is_taken_out_of_a_cost_table_and_a_real_bump_is_not(bump):
     rng, true = random.Random(0), {length: 40 + length + bump * (length == 1) for length in range(-1, 6)}
-    seconds = _timing._typical([{k: rng.gauss(at, 2) for k, at in true.items()} for _ in range(9)])
+    seconds = timing._typical([{k: rng.gauss(at, 2) for k, at in true.items()} for _ in range(9)])
     rows = [seconds[length + 1] - seconds[length] for length in range(5)]
     if bump:
         assert rows[0] > 7 > -5 > rows[1]
@@ -126,9 +126,9 @@ def test_noise_asks_for_more_sweeps_and_never_makes_longer_passes_cheaper():
     rng = random.Random(0)
     for spread in (0.2, 8):
         sweeps = [{k: rng.gauss(40 - 0.01 * spread * k, spread) for k in range(-1, 6)} for _ in range(9)]
-        assert _timing._too_noisy(sweeps) == (spread == 8)
+        assert timing._too_noisy(sweeps) == (spread == 8)
     falling = [{k: 40 - k + 6 * (-1) ** (k + n) * (n > 0) for k in range(-1, 6)} for n in range(9)]
-    seconds = _timing._typical(falling)
+    seconds = timing._typical(falling)
     assert len({seconds[length] for length in range(6)}) == 1
 
 

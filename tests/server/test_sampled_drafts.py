@@ -7,7 +7,8 @@ import pytest
 from dspark.client import Client, DraftSampling, Step
 from dspark.drafter import Drafter
 from dspark.drafter import DraftSampling as InProcessSampling
-from dspark.engines.transformers import Engine, Sampling, _sampling
+from dspark.engines.transformers import Engine, Sampling
+from dspark.engines.transformers import sampling as sampling_module
 from support.checkpoints import write_tiny_checkpoint
 from support.drafting import feed, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar
@@ -109,13 +110,13 @@ def test_the_engine_asks_for_a_depth_that_is_served(checkpoint):
 
 
 def test_the_engine_verifies_each_draft_against_its_own_candidates(sidecar, monkeypatch):
-    verified, verify = [], _sampling.verify_draft
+    verified, verify = [], sampling_module.verify_draft
 
     def noting(target, draft, source, generator):
         verified.append((draft, source))
         return verify(target, draft, source, generator)
 
-    monkeypatch.setattr(_sampling, "verify_draft", noting)
+    monkeypatch.setattr(sampling_module, "verify_draft", noting)
     model = tiny_target(vocab_size=32, hidden_size=128, num_hidden_layers=4)
     sampling = Sampling(temperature=8, top_k=20, draft_temperature=4, seed=5)
     with Client(sidecar.endpoint, PATIENCE) as client:

@@ -39,7 +39,7 @@ class Driver:
         from vllm import EngineArgs
 
         config = pickle.loads(pickle.dumps(EngineArgs(**arguments).create_engine_config()))
-        from dspark.engines.vllm._config import read_plan
+        from dspark.engines.vllm.config import read_plan
 
         spec = config.speculative_config
         return {

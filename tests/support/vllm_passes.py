@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from dspark.engines.vllm._rows import Pass
+from dspark.engines.vllm.rows import Pass
 
 _ON_HOST = (
     "query_start_loc_np",

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dspark.engines._fit import TargetShape
-from dspark.engines.vllm._proposer import Proposer
-from dspark.engines.vllm._setup import Options, Plan
+from dspark.engines.fit import TargetShape
+from dspark.engines.vllm.proposer import Proposer
+from dspark.engines.vllm.setup import Options, Plan
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, WINDOW, hashed_draft
 from support.vllm_passes import made_up_tap, replay_pass
 

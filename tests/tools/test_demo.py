@@ -14,8 +14,8 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from dspark.engines.transformers import Engine
-from dspark.engines.transformers._loading import load_target
-from dspark.engines.transformers._text import encode_prompt
+from dspark.engines.transformers.loading import load_target
+from dspark.engines.transformers.text import encode_prompt
 from dspark.tools import demo
 from dspark.tools.cli import app
 from support.sidecar import PATIENCE, wait_until

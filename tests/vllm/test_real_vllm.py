@@ -1,7 +1,7 @@
 """SmolLM2 in vLLM's official wheel, drafted for by `dspark serve demo`.
 
 vLLM is slow to start, so each scheduler plays all the scenes once and the tests read what happened.
-DSPARK_RECORD=1 also rewrites the recordings that tests/engines/test_vllm_*.py replay.
+DSPARK_RECORD=1 also rewrites the recordings that the tests in tests/engines/vllm replay.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from dspark.client import Client
 from dspark.client.stats import fetch_stats
 from dspark.engines import AcceptanceLog, Shadow
 from dspark.engines.transformers import Engine
-from dspark.engines.transformers._text import encode_prompt
+from dspark.engines.transformers.text import encode_prompt
 from dspark.protocol.endpoints import parse_endpoint
 from support.fake_drafter import FakeDrafter
 from support.logs import columns, read_log
@@ -171,7 +171,7 @@ def test_unselected_the_plugin_loads_only_its_entry_point(plain):
         "dspark",
         "dspark.engines",
         "dspark.engines.vllm",
-        "dspark.engines.vllm._entry",
+        "dspark.engines.vllm.entry",
     ]
     assert "sidecar" not in plain.log()
 

@@ -49,8 +49,8 @@ def command(
         import torch
 
         from ...engines.transformers import Engine
-        from ...engines.transformers._loading import load_target, pack_linears
-        from ...engines.transformers._text import encode_prompt
+        from ...engines.transformers.loading import load_target, pack_linears
+        from ...engines.transformers.text import encode_prompt
 
         configure_output()
         target = target or sidecar.default_target()

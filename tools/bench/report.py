@@ -47,9 +47,9 @@ def command(
 
 
 def _measure(path: Path, rounds: int, request_rounds: int, ends: bool) -> dict[str, Any]:
-    from ..reporting._analysis import analyse
-    from ..reporting._costs import Costs
-    from ..reporting._rounds import Log
+    from ..reporting.analysis import analyse
+    from ..reporting.costs import Costs
+    from ..reporting.rounds import Log
 
     seconds, peaks = [], []
     for repeats in (_GROWTH, 1):  # so that both get the same time on the machine

@@ -42,7 +42,7 @@ def command(
         import torch
 
         from ...engines import FixedLength, Scheduler
-        from ...engines._fit import served_drafts
+        from ...engines.fit import served_drafts
         from ...engines.transformers import Engine
         from .._machine import hardware_name
 

@@ -81,9 +81,9 @@ class _AnsweredPrompts:
         return len(self._prompts)
 
     def __iter__(self) -> Iterator[Text]:
-        from ...engines.transformers._loading import load_target
-        from ...engines.transformers._target import Target
-        from ...engines.transformers._text import encode_prompt
+        from ...engines.transformers.loading import load_target
+        from ...engines.transformers.target import Target
+        from ...engines.transformers.text import encode_prompt
 
         model, tokenizer = load_target(self._target, self._device, None)
         target, config = Target(model), self._config

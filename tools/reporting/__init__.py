@@ -1,1 +1,1 @@
-"""Turns acceptance logs into a report or a calibration: `_lines` → `_rounds` → `_analysis` or `_fit`."""
+"""Turns acceptance logs into a report or a calibration: `lines` → `rounds` → `analysis` or `fit`."""

@@ -1,0 +1,105 @@
+"""One shadowed request: the taps that the sidecar has yet to get, and the rounds that await their tokens."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ...client import Draft
+from ..log.records import EndReason
+
+DROPPED = "dropped"
+
+# Anchors that may wait for the sidecar. One more sheds them all: drafted positions then come in unbroken
+# runs, which a replay of live speculation's jumps needs.
+MAX_WAITING = 16
+
+
+@dataclass(slots=True, eq=False)
+class Round:
+    position: int
+    anchor: int
+    reply: Draft | str | None = None  # just a status if no call was made, and None until that is known
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    position: int
+    stop: int
+    taps: Any
+    round: Round | None  # the one whose anchor is at `stop`
+
+    @property
+    def asks(self) -> bool:
+        return self.round is not None and self.round.reply is None
+
+
+class Backlog:
+    def __init__(self, request_id: str, temperature: float) -> None:
+        self.request_id, self.temperature = request_id, temperature
+        self.pieces: deque[Piece] = deque()
+        self.last_position = -1  # of the latest token
+        self.end: EndReason | None = None
+        self._rounds: deque[Round] = deque()
+        self._unasked: deque[Round] = deque()
+        self._scored_below = 0
+
+    def add_token(self, position: int, token: int, status: str | None = None) -> Round:
+        """Opens the token's round. A position that comes again, as after a preemption, replaces the old."""
+        while self._rounds and self._rounds[-1].position >= position:
+            replaced = self._rounds.pop()
+            replaced.reply = replaced.reply or DROPPED
+        added, self.last_position = Round(position, token, status), position
+        if position >= self._scored_below:
+            self._rounds.append(added)
+        return added
+
+    def add_taps(self, piece: Piece, window: int) -> None:
+        """Keeps the rows of every window that may yet be drafted from, and no others."""
+        pieces = self.pieces
+        if len(self._unasked) >= MAX_WAITING and piece.asks:
+            self._shed()
+        while pieces and pieces[-1].position >= piece.position and piece.stop > piece.position:
+            self._discard(pieces.pop())
+        pieces.append(piece)
+        if piece.round and piece.asks:
+            self._unasked.append(piece.round)
+        while pieces[0].stop <= piece.stop - window - MAX_WAITING:
+            self._discard(pieces.popleft())
+
+    def give_up(self) -> None:
+        """For a request that has ended, and so needs no window."""
+        self._shed()
+        self.pieces.clear()
+
+    def take(self) -> list[Piece]:
+        """The next unbroken rows, up to the first anchor that still wants drafts."""
+        taken = [self.pieces.popleft()]
+        while self.pieces and not taken[-1].asks and self.pieces[0].position == taken[-1].stop:
+            taken.append(self.pieces.popleft())
+        if (asked := taken[-1].round) and asked in self._unasked:
+            self._unasked.remove(asked)
+        return taken
+
+    def settled(self) -> Iterator[tuple[Round, list[int]]]:
+        """Removes the leading rounds whose fate is known, each with the tokens that its drafts guessed at."""
+        rounds = self._rounds
+        while len(rounds) > 1 and (reply := rounds[0].reply) is not None:
+            drafts = 1 if isinstance(reply, str) else max(len(reply.ids), 1)
+            if len(rounds) <= drafts and self.end is None:
+                return
+            first = rounds.popleft()
+            self._scored_below = first.position + 1
+            later = enumerate(islice(rounds, drafts), first.position + 1)
+            yield first, [each.anchor for position, each in later if each.position == position]
+
+    def _shed(self) -> None:
+        for waiting in self._unasked:
+            waiting.reply = waiting.reply or DROPPED
+        self._unasked.clear()
+
+    def _discard(self, piece: Piece) -> None:
+        if piece.round and piece.round in self._unasked:
+            self._unasked.remove(piece.round)
+            piece.round.reply = piece.round.reply or DROPPED

@@ -1,0 +1,269 @@
+"""Takes an engine's steps, asks for drafts on a thread of its own, and scores them."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from operator import eq
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from ...client import Client, Draft, ServerInfo, Status, Step
+from ...client.taps import tap_shape
+from ...protocol.arguments import whole_number
+from ..costs import CostTable
+from ..fit import served_depth, served_drafts
+from ..log.file import AcceptanceLog
+from ..log.records import EndReason, RunRecords
+from ..tally import Tally
+from .backlog import Backlog, Piece, Round
+
+logger = logging.getLogger("dspark.engines")
+
+_FIRST_HANDSHAKE_SECONDS = 2.0  # a round's deadline can be too short to connect in
+_MAX_ENDED = 16  # finished requests that may keep their taps while they wait for the sidecar
+
+# Waking a thread can cost the waker its core. So while requests are open the thread looks for news by itself,
+# and is woken only for a first request, or when this many of one's steps are waiting.
+_LOOK_EVERY_SECONDS = 0.01
+_WAKE_AT_STEPS = 4
+
+
+class Shadow:
+    """Scores a sidecar's greedy drafts against the tokens that an engine really produced, into `log`.
+
+    A thread of its own talks to the sidecar, so leave `client` alone until `close`. If the sidecar falls
+    behind, drafts are dropped and counted; taps never are. With `wait` there is no thread and no dropping:
+    `observe` waits for the drafts.
+    """
+
+    def __init__(self, client: Client, log: AcceptanceLog, *, wait: bool = False) -> None:
+        self.info: ServerInfo | None = None  # the handshake, once one has passed the engine's check
+        self._client, self._log, self._wait = client, log, wait
+        self._fault = Status.UNAVAILABLE  # while there is no info
+        self._tally = Tally(is_shadow=True)
+        self._open: dict[str, Backlog] = {}
+        self._ended: list[Backlog] = []
+        self._lock = threading.Lock()  # over both and their backlogs; never held during a call or a copy
+        self._has_news, self._alarm = False, threading.Event()
+        self._thread: threading.Thread | None = None
+        self._is_started = self._is_closed = self._has_failed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def counts(self) -> Counter[str]:
+        """The rounds logged so far, by status."""
+        return Counter(dict(self._tally.rounds))
+
+    def start(
+        self, engine: str, target: str | None = None, check: Callable[[ServerInfo], None] | None = None
+    ) -> None:
+        """The engine calls this once, with its and its target's names for the log.
+
+        `check` raises ValueError for a drafter that doesn't fit. If the sidecar is up, so does this call.
+        """
+        if self._is_started:
+            raise ValueError("a Shadow serves one engine, and this one has been started")
+        self._check = check or (lambda info: None)
+        self._records = RunRecords(self._log, "shadow", engine, target)
+        with suppress(TimeoutError, ConnectionError):
+            patience = max(_FIRST_HANDSHAKE_SECONDS, self._client.timeout if self._wait else 0)
+            self._adopt(self._client.wait_ready(patience))
+        self._is_started = True
+        if not self._wait:
+            self._thread = threading.Thread(target=self._run, name="dspark-shadow", daemon=True)
+            self._thread.start()
+
+    def observe(self, steps: Iterable[Step], temperatures: Sequence[float] = ()) -> None:
+        """Takes one step of the engine. Each anchor is also the truth that earlier drafts are held to.
+
+        While `info` is None the layers are unknown, so pass None for the taps and the anchor's position.
+        `temperatures` are the target's, one for each step, for the log.
+        """
+        self._check_running()
+        info, is_urgent = self.info, False
+        for index, step in enumerate(steps):
+            if not isinstance(step.request_id, str):
+                raise ValueError(f"a request id must be a string, not {step.request_id!r}")
+            piece = _copy_piece(step, info) if info and step.taps is not None else None
+            with self._lock:
+                backlog = self._open.get(step.request_id)
+                if backlog is None:
+                    temperature = float(temperatures[index]) if len(temperatures) else 0.0
+                    backlog = self._open[step.request_id] = Backlog(step.request_id, temperature)
+                    is_urgent |= len(self._open) == 1
+                if info and piece:
+                    if step.anchor is not None:
+                        piece.round = backlog.add_token(piece.stop, int(step.anchor))
+                    backlog.add_taps(piece, info.window)
+                    is_urgent |= len(backlog.pieces) == _WAKE_AT_STEPS
+                elif step.anchor is not None:
+                    position = int(step.position) + (0 if step.taps is None else len(step.taps))
+                    backlog.add_token(position, int(step.anchor), Status.CATCHING_UP if info else self._fault)
+        self._announce(is_urgent)
+
+    def finish(self, request_id: str, reason: EndReason, last: tuple[int, int] | None = None) -> None:
+        """Ends a request. `last` is the position and id of its last token, if that was not observed."""
+        if reason not in get_args(EndReason):
+            raise ValueError(f"a request ends by stop, length or aborted, not {reason!r}")
+        with self._lock:
+            if (backlog := self._open.pop(request_id, None)) is None:
+                return
+            if last:
+                backlog.add_token(int(last[0]), int(last[1]), reason)
+            backlog.end = reason
+            self._ended.append(backlog)
+            if len(self._ended) > _MAX_ENDED:
+                backlog.give_up()
+        self._announce(is_urgent=False)
+
+    def record_costs(self, costs: CostTable) -> None:
+        """Logs what verifying costs this engine, from which a report projects the speed-up."""
+        self._check_running()
+        self._records.costs(costs)
+
+    def close(self) -> None:
+        """Aborts the open requests, and waits until every round is in the log. The client stays open."""
+        if not self._is_started or self._is_closed:
+            return
+        for request_id in list(self._open):
+            self.finish(request_id, "aborted")
+        self._is_closed = True
+        self._announce(is_urgent=True)
+        if self._thread:
+            self._thread.join()
+
+    def _check_running(self) -> None:
+        if not self._is_started or self._is_closed:
+            raise ValueError("a Shadow works only between start and close")
+
+    def _announce(self, is_urgent: bool) -> None:
+        if self._wait:
+            self._catch_up()
+            return
+        self._has_news = True
+        if is_urgent:
+            self._alarm.set()
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            with self._lock:
+                is_idle = not (self._open or self._ended)
+            self._alarm.wait(None if is_idle else _LOOK_EVERY_SECONDS)
+            self._alarm.clear()
+            is_last = self._is_closed
+            if self._has_news or is_last:
+                self._has_news = False
+                self._catch_up()
+        self._tally.report()
+
+    def _catch_up(self) -> None:
+        if self.info is None and self._fault is Status.UNAVAILABLE and not self._is_closed:
+            self._look_for_sidecar()
+        while True:
+            with self._lock:
+                # An id may be in use again, and its new owner's rows must wait for the old one's release.
+                firsts = {each.request_id: each for each in (*self._open.values(), *reversed(self._ended))}
+                taken = {each.request_id: each.take() for each in firsts.values() if each.pieces}
+            if taken:
+                self._ask(taken)
+            any_done = self._score(firsts.values())
+            self._tally.report_if_due()  # here, since under load this loop never ends
+            if not any_done and not taken:
+                return
+
+    def _look_for_sidecar(self) -> None:
+        try:
+            if info := self._client.info:
+                self._adopt(info)
+        except Exception as error:  # were the thread to end, its queue would only grow
+            self._fault = Status.WRONG_DRAFTER
+            logger.error("%s", error, exc_info=not isinstance(error, ValueError))
+
+    def _adopt(self, info: ServerInfo) -> None:
+        self._check(info)
+        self._records.drafter(info, served_drafts(info))
+        self.info = info
+
+    def _ask(self, taken: dict[str, list[Piece]]) -> None:
+        assert self.info
+        rounds = [pieces[-1].round if pieces[-1].asks else None for pieces in taken.values()]
+        try:
+            steps = [
+                Step(request_id, _join(pieces), pieces[0].position, asked.anchor if asked else None)
+                for (request_id, pieces), asked in zip(taken.items(), rounds, strict=True)
+            ]
+            drafts = self._client.step(steps, depth=served_depth(self.info))
+            self._records.follow(self._client.info)
+        except Exception as error:  # the engine can do without drafts, and this thread must go on
+            logger.log(logging.DEBUG if self._has_failed else logging.ERROR, "drafting failed", exc_info=True)
+            self._has_failed = True
+            drafts = [Draft(Status.FAILED, detail=f"in shadow mode: {error!r}")] * len(rounds)
+        for asked, draft in zip(rounds, drafts, strict=True):
+            if asked:
+                asked.reply = draft
+
+    def _score(self, backlogs: Iterable[Backlog]) -> bool:
+        """Logs the rounds whose fate is known. Returns whether a request is now done with."""
+        any_done = False
+        for backlog in backlogs:
+            with self._lock:
+                settled = list(backlog.settled())
+                if end := None if backlog.pieces else backlog.end:
+                    self._ended.remove(backlog)
+            for scored, tokens in settled:
+                self._log_round(backlog, scored, tokens)
+            if end:
+                any_done = True
+                self._client.release(backlog.request_id)
+                if backlog.last_position >= 0:
+                    self._records.end(backlog.request_id, backlog.last_position, end)
+        return any_done
+
+    def _log_round(self, backlog: Backlog, scored: Round, tokens: list[int]) -> None:
+        reply = scored.reply
+        assert reply is not None
+        drafts = [] if isinstance(reply, str) else reply.ids
+        accepted = len(list(takewhile(bool, map(eq, drafts, tokens))))
+        self._tally.count_shadowed(reply, accepted if drafts else None)
+        self._records.round(
+            backlog.request_id,
+            scored.position,
+            reply,
+            offered=min(len(drafts), len(tokens)),
+            accepted=accepted,
+            tokens=tokens,
+            temperature=backlog.temperature,
+        )
+
+
+def _copy_piece(step: Step, info: ServerInfo) -> Piece:
+    """The engine may reuse its buffer at once. Its mistakes are raised here, on its own thread."""
+    rows, width = tap_shape(step.taps)
+    if width != info.tap_width:
+        raise ValueError(f"taps are {width} wide, but the drafter takes rows of {info.tap_width}")
+    if (position := whole_number(step.position, "position")) < 0:
+        raise ValueError(f"position must not be negative, but is {position}")
+    stop, tail = position + rows, step.taps[-info.window :]
+    taps = tail.copy() if isinstance(tail, np.ndarray) else tail.detach().to("cpu", copy=True)
+    return Piece(stop - len(taps), stop, taps, None)
+
+
+def _join(pieces: list[Piece]) -> Any:
+    parts = [piece.taps for piece in pieces]
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    import torch
+
+    return torch.cat(parts)

@@ -1,0 +1,277 @@
+"""The decoding loop."""
+
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
+from os import PathLike, fspath
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+
+from ...client import Client
+from ..costs import CostTable
+from ..log.file import AcceptanceLog
+from ..log.records import RunRecords
+from ..policies import VerifyPolicy
+from ..shadow.scoring import Shadow
+from .drafting import Drafting, Proposal
+from .loading import load_target, pack_linears
+from .request import Request
+from .results import Completion, Token
+from .sampling import Sampler, Sampling, warn_of_unapplied_settings
+from .shadowing import Shadowing
+from .target import Target
+from .text import TextStream, decode, encode_prompt
+from .timing import measure_costs
+
+
+class Engine:
+    """Generates with a causal LM, verifying a sidecar's drafts. Without a `client` it decodes plainly.
+
+    The drafter decides only the speed: the text is the target's own, whatever happens to the sidecar.
+    Up to `batch_size` prompts share each drafter call. The target reads them one at a time, and reads a
+    prompt `prefill_chunk` tokens at a time. The client stays the caller's to close. Not thread-safe.
+
+    `policy` picks how many drafts to verify, by default all, and `log` takes a line for each round. With a
+    `shadow` in place of the client, it decodes plainly and the drafts are only scored.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        client: Client | None = None,
+        batch_size: int = 4,
+        prefill_chunk: int = 512,
+        policy: VerifyPolicy | None = None,
+        log: AcceptanceLog | None = None,
+        shadow: Shadow | None = None,
+    ) -> None:
+        if shadow and (client or log):
+            raise ValueError("a shadow has its own client and log, so give the engine neither")
+        if client is None and (policy or log):
+            raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
+        _check_positive(batch_size=batch_size, prefill_chunk=prefill_chunk)
+        self.model, self.tokenizer = model, tokenizer
+        self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
+        self._target = Target(model)
+        warn_of_unapplied_settings(model.generation_config)
+        if client or shadow:
+            self._target.check_speculation()
+        name, shape = model.name_or_path or None, self._target.shape
+        records = RunRecords(log, "live", "transformers", name) if log else None
+        self._drafting = (
+            Shadowing(shadow, shape, name) if shadow else Drafting(client, shape, policy, records)
+        )
+
+    @property
+    def policy(self) -> VerifyPolicy | None:
+        """It may change between any two tokens."""
+        return self._drafting.policy if isinstance(self._drafting, Drafting) else None
+
+    @policy.setter
+    def policy(self, policy: VerifyPolicy | None) -> None:
+        if not isinstance(self._drafting, Drafting):
+            raise ValueError("shadow mode verifies no drafts, so it takes no policy")
+        self._drafting.policy = policy
+
+    @classmethod
+    def load(
+        cls,
+        target: str | PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> Self:
+        """Loads a folder or hub id, for inference only. `options` are the constructor's.
+
+        The defaults are CUDA in the checkpoint's dtype if there is a card, and else the CPU in float32.
+        """
+        model, tokenizer = load_target(fspath(target), device, dtype)
+        pack_linears(model)
+        return cls(model, tokenizer, **options)
+
+    def generate(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> list[Completion]:
+        """A completion per prompt, in order. A string is a user's turn; token ids are used as they are.
+
+        `stop_ids` replaces those of the model's generation config.
+        """
+        tokens = self.stream(prompts, max_new_tokens=max_new_tokens, sampling=sampling, stop_ids=stop_ids)
+        completions = {token.prompt_index: token.completion for token in tokens if token.completion}
+        return [completions[index] for index in sorted(completions)]
+
+    def stream(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_new_tokens: int = 128,
+        sampling: Sampling | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> Iterator[Token]:
+        """Like `generate`, but yields each token when it is final. Prompts in a batch interleave."""
+        if isinstance(prompts, str):
+            raise ValueError("prompts must be a list of prompts, not one string")
+        _check_positive(max_new_tokens=max_new_tokens)
+        sampling = sampling or Sampling()
+        if sampling.temperature and sampling.draft_temperature and isinstance(self._drafting, Shadowing):
+            raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
+        stops = _id_set(self.model.generation_config.eos_token_id if stop_ids is None else stop_ids)
+        encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
+        return self._run(
+            self._new_request(index, prompt, max_new_tokens, stops, sampling)
+            for index, prompt in enumerate(encoded)
+        )
+
+    def measure_costs(
+        self, *, context: int = 256, repeats: int = 9, sampling: Sampling | None = None
+    ) -> CostTable:
+        """Times rounds of every verify length on made-up text of about `context` tokens, and logs the table.
+
+        It takes `repeats` rounds of each length. Its `draft_seconds` is None unless a client gave drafts.
+        """
+        _check_positive(context=context, repeats=repeats)
+        info = self._drafting.info
+        if info is None:
+            raise ValueError("cannot measure costs until a sidecar has said which layers to tap")
+        costs = measure_costs(
+            self._target,
+            lambda prompt: self._new_request(0, prompt, sys.maxsize, frozenset(), sampling or Sampling()),
+            self._drafting,
+            info,
+            context=context,
+            repeats=repeats,
+            chunk=self._prefill_chunk,
+        )
+        self.record_costs(costs)
+        return costs
+
+    def record_costs(self, costs: CostTable) -> None:
+        """Puts a table in the log, if there is one. A report projects the speed-up from it."""
+        self._drafting.record_costs(costs)
+
+    def _new_request(
+        self, index: int, prompt: list[int], max_new_tokens: int, stops: frozenset[int], sampling: Sampling
+    ) -> Request:
+        return Request(
+            prompt_index=index,
+            prompt=prompt,
+            max_new_tokens=min(max_new_tokens, self._target.context_length + 1 - len(prompt)),
+            stop_ids=stops,
+            sampler=Sampler(sampling, self.model.generation_config, prompt, index),
+            cache=self._target.new_cache(),
+            text=TextStream(self.tokenizer),
+            completion=Completion(prompt_tokens=len(prompt)),
+        )
+
+    def _run(self, waiting: Iterator[Request]) -> Iterator[Token]:
+        running: list[Request] = []
+        try:
+            while True:
+                while len(running) < self._batch_size and (request := next(waiting, None)):
+                    yield from self._prefill(request)
+                    if not request.finished:
+                        running.append(request)
+                if not running:
+                    return
+                for request, proposal in zip(running.copy(), self._drafting.propose(running), strict=True):
+                    tokens = self._round(request, proposal)
+                    if request.finished:
+                        running.remove(request)
+                        self._drafting.release(request)
+                    yield from tokens
+        finally:
+            for request in running:
+                self._drafting.release(request)
+
+    @torch.inference_mode()
+    def _prefill(self, request: Request) -> list[Token]:
+        started = perf_counter()
+        tap_layers, window = self._wanted_taps()
+        result = self._target.prefill(request.cache, request.prompt, self._prefill_chunk, tap_layers, window)
+        request.extend(result.logits, drafts=())
+        request.taps = result.taps
+        request.completion.prefill_seconds = perf_counter() - started
+        return self._newest_tokens(request, count=1, accepted=0)
+
+    @torch.inference_mode()
+    def _round(self, request: Request, proposal: Proposal) -> list[Token]:
+        """Verifies one request's drafts in one pass, and leaves its cache and taps at the last token kept."""
+        started, remaining = perf_counter(), request.remaining
+        drafts = proposal.drafts
+        # A draft for the last allowed token is judged by the row before it, so it is never read.
+        inputs = [request.anchor, *drafts][:remaining]
+        tap_layers, _ = self._wanted_taps()
+        result = self._target.verify(request.cache, inputs, tap_layers)
+        accepted = request.extend(result.logits, drafts, proposal.sources)
+        kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
+        request.cache.commit(len(inputs), kept)
+        request.taps = None if result.taps is None else result.taps[:kept]
+        request.count_round(len(drafts), accepted)
+        seconds = perf_counter() - started
+        request.completion.target_seconds += seconds
+        self._drafting.record(request, proposal, accepted, kept, seconds)
+        return self._newest_tokens(request, kept, accepted)
+
+    def _wanted_taps(self) -> tuple[tuple[int, ...], int]:
+        """The layers to tap in the next pass, and how many of the latest rows the drafter can use."""
+        info = self._drafting.info
+        return (info.tap_layers, info.window) if info else ((), 0)
+
+    def _newest_tokens(self, request: Request, count: int, accepted: int) -> list[Token]:
+        completion = request.completion
+        if request.finished:
+            completion.text = decode(self.tokenizer, completion.token_ids)
+        tokens = []
+        for row, token_id in enumerate(completion.token_ids[-count:]):
+            last = request.finished and row == count - 1
+            tokens.append(
+                Token(
+                    prompt_index=request.prompt_index,
+                    id=token_id,
+                    text=request.text.push(token_id, last=last),
+                    drafted=row < accepted,
+                    completion=completion if last else None,
+                )
+            )
+        return tokens
+
+    def _encode(self, prompt: str | Sequence[int], number: int) -> list[int]:
+        if not isinstance(prompt, str):
+            try:
+                token_ids = [operator.index(token_id) for token_id in prompt]
+            except TypeError:
+                raise ValueError(f"prompt {number} is neither text nor a list of token ids") from None
+        elif self.tokenizer is None:
+            raise ValueError(f"prompt {number} is text, and the engine has no tokenizer")
+        else:
+            token_ids = encode_prompt(self.tokenizer, prompt)
+        if not token_ids:
+            raise ValueError(f"prompt {number} is empty")
+        vocab_size = self._target.shape.vocab_size
+        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
+            raise ValueError(f"prompt {number} has a token id outside the target's 0 to {vocab_size - 1}")
+        context = self._target.context_length
+        if len(token_ids) > context:
+            raise ValueError(f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}")
+        return token_ids
+
+
+def _check_positive(**values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Integral) or value < 1:
+            raise ValueError(f"{name} must be at least 1, and whole, not {value}")
+
+
+def _id_set(ids: int | Iterable[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else () if ids is None else map(int, ids))

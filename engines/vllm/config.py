@@ -1,0 +1,84 @@
+"""The method's part of vLLM's speculative config. vLLM imports this in every process that holds one."""
+
+import copy
+import logging
+from typing import Any
+
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from ..fit import TargetShape
+from .entry import METHOD
+from .setup import Options, Plan, negotiate
+
+
+class SidecarConfig(SpeculatorConfig):
+    speculator_class = f"{__package__}.speculator.SidecarSpeculator"
+    supported_options = frozenset({"speculator_options"})
+    uses_target_hidden_states = True
+    adaptive_verification_uses_draft_logits = False
+    # max_model_len stays None: vLLM would cut the target's context down to the drafter's.
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        share_log()
+        _refuse_unusable_settings(spec)
+        super().configure(spec)
+        options = Options.parse(spec.speculator_options)
+        if options.shadow:
+            _verify_nothing(spec)
+        plan = negotiate(options, _shape(spec.target_model_config), spec.num_speculative_tokens)
+        spec.num_speculative_tokens = plan.num_drafts
+        # The runner reads the layers from here. Copies, so that the target's own config stays as it is.
+        spec.draft_model_config = copy.copy(spec.target_model_config)
+        spec.draft_model_config.hf_config = copy.copy(spec.target_model_config.hf_config)
+        spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids = list(plan.layers)
+        if spec.target_parallel_config.pipeline_parallel_size > 1:
+            spec.method = METHOD  # vLLM leaves a plugin's None, yet asserts a name before it relays taps
+
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        return True
+
+
+def read_plan(spec: Any) -> Plan:
+    """What `configure` settled, in whichever process the config has reached since."""
+    return Plan(
+        target=_shape(spec.target_model_config),
+        layers=tuple(spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids),
+        num_drafts=spec.num_speculative_tokens,
+        name=spec.target_model_config.model,
+        max_model_len=spec.target_model_config.max_model_len,
+    )
+
+
+def share_log() -> None:
+    """Sends our lines where vLLM's go, unless the user's logging config has a place for them."""
+    ours, theirs = logging.getLogger("dspark"), logging.getLogger("vllm")
+    if not ours.handlers and theirs.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(ours.level or theirs.level)
+
+
+def _shape(model_config: Any) -> TargetShape:
+    return TargetShape(
+        hidden_size=model_config.get_hidden_size(),
+        vocab_size=model_config.get_vocab_size(),
+        layers=model_config.get_total_num_hidden_layers(),
+    )
+
+
+def _verify_nothing(spec: Any) -> None:
+    """vLLM wants at least one speculative token, but lets a schedule by batch size use none of them.
+
+    The settings for going live are overridden, not refused, so that one option switches between the two.
+    """
+    spec.num_speculative_tokens = 1
+    spec.num_speculative_tokens_per_batch_size = [(1, 1, 0)]  # the last range carries on
+    spec.enable_adaptive_verification = False
+
+
+def _refuse_unusable_settings(spec: Any) -> None:
+    if spec.model is not None:
+        raise ValueError(f"{METHOD} takes no model: give the drafter's checkpoint to `dspark serve`")
+    if spec.draft_sample_method != "greedy":
+        raise ValueError(f"{METHOD} drafts greedily, so leave draft_sample_method unset; requests may sample")

@@ -1,0 +1,61 @@
+"""Live speculation's lines in the acceptance log. A round's outcome comes with the pass after its drafts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...client import Draft
+from ..log.records import EndReason, RunRecords
+from .endings import Endings
+from .rows import PADDING, Kept
+
+_NOT_ASKED = "not_asked"  # vLLM wanted no drafts at this batch size
+
+
+class Journal:
+    def __init__(self, records: RunRecords, max_model_len: int) -> None:
+        self.records, self._endings = records, Endings(max_model_len)
+        self._open: dict[str, tuple[int, Draft | None]] = {}  # each request's anchor position and drafts
+
+    def add(self, request: Any) -> None:
+        self._endings.add(request)
+
+    def record(self, kept: Kept, reply: Draft | None) -> None:
+        """Logs the round that this pass verified, and opens the next with `reply`."""
+        if kept.anchor is None:
+            return
+        request_id, anchor_position = kept.request_id, kept.position + len(kept.taps)
+        first = anchor_position - (kept.accepted or 0)
+        position, earlier = self._open.get(request_id, (None, None))
+        drafts = earlier.ids if earlier else []
+        held = [*drafts, *[PADDING] * kept.verified][: kept.accepted or 0]
+        tokens, reason = self._endings.cut(request_id, first, [*held, kept.anchor])
+        if not tokens:
+            return
+        if position == first - 1:
+            offered = min(len(drafts), kept.verified)
+            if reason and len(tokens) <= len(held):
+                offered = min(offered, len(tokens))  # the text ended on a draft, so later ones are unknown
+            self.records.round(
+                request_id,
+                first - 1,
+                earlier or _NOT_ASKED,
+                offered=offered,
+                accepted=min(len(held), offered),
+                tokens=tokens,
+                temperature=self._endings.temperature(request_id),
+            )
+        self._open[request_id] = first + len(tokens) - 1, reply
+        if reason:
+            self._end(request_id, reason)
+
+    def finish(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            if request_id in self._open:
+                self._end(request_id, "aborted")
+        self._endings.forget(request_ids)
+
+    def close(self) -> None:
+        self.finish(list(self._open))
+
+    def _end(self, request_id: str, reason: EndReason) -> None:
+        self.records.end(request_id, self._open.pop(request_id)[0], reason)

@@ -1,0 +1,95 @@
+"""Gives every tensor-parallel rank the same drafts, in the form that vLLM takes."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..log.records import RunRecords
+from ..shadow.scoring import Shadow
+from .asking import Asker
+from .journal import Journal
+from .rows import PADDING, Pass
+from .setup import Options, Plan
+from .shadowing import Shadower
+
+# Besides dummy runs, vLLM warms up with made-up requests that take the real path, under names like these.
+_WARM_UP = re.compile(r"_\w*warmup\w*_")
+
+
+class Proposer:
+    """`group` is the tensor-parallel ranks' gloo group, if there are several. Its first rank asks.
+
+    The drafts arrive on the host, so they are shared there. That takes no NCCL communicator, whose buffers
+    would come out of memory that vLLM has already given to its KV cache.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        plan: Plan,
+        device: torch.device,
+        group: dist.ProcessGroup | None = None,
+        confidences: torch.Tensor | None = None,
+    ) -> None:
+        """Each proposal's confidences go to the leading rows of `confidences`, 0 where a draft is padding."""
+        self._plan, self._device, self._confidences = plan, device, confidences
+        self._group = None if options.shadow else group  # a shadow has nothing to share
+        self._resources = ExitStack()
+        self.asker: Asker | Shadower | None = None
+        if group is None or group.rank() == 0:
+            with ExitStack() as stack:
+                self.asker = self._start_asker(options, stack)
+                self._resources = stack.pop_all()
+
+    def add(self, request: Any) -> None:
+        """Takes vLLM's NewRequestData, for a new request or a resumed one."""
+        if self.asker:
+            self.asker.add(request)
+
+    def propose(self, target: Pass, *, count: int | None = None, dummy_run: bool = False) -> torch.Tensor:
+        """[requests, plan.num_drafts] valid ids, on the device. vLLM reads the first `count` of each row."""
+        shape = (target.batch.num_reqs, self._plan.num_drafts)
+        if dummy_run or all(map(_WARM_UP.fullmatch, target.batch.req_ids)):
+            self._plan.check_taps(target.taps)
+            return torch.full(shape, PADDING, dtype=torch.int64, device=self._device)
+        # Ids, and the bits of float32 confidences, for one broadcast and one upload. It is a new tensor each
+        # time: torch reuses pinned memory only once its upload has ended.
+        both = torch.zeros(
+            (2, *shape), dtype=torch.int32, device="cpu", pin_memory=self._device.type == "cuda"
+        )
+        ids, confidences = both[0].fill_(PADDING).numpy(), both[1].view(torch.float32).numpy()
+        if self.asker:
+            # The client has checked each id against the drafter's vocabulary, which is the target's.
+            for row, draft in self.asker.ask(target, shape[1] if count is None else count).items():
+                ids[row, : len(draft.ids)], confidences[row, : len(draft.ids)] = draft.ids, draft.confidences
+        if self._group is not None:
+            dist.broadcast(both, group=self._group, group_src=0)
+        both = both.to(self._device, non_blocking=True)
+        if self._confidences is not None:
+            self._confidences[: shape[0]] = both[1].view(torch.float32)
+        return both[0].long()
+
+    def finish(self, request_ids: Iterable[str]) -> None:
+        if self.asker:
+            self.asker.finish(request_ids)
+
+    def close(self) -> None:
+        self._resources.close()
+        self.asker = None
+
+    def _start_asker(self, options: Options, stack: ExitStack) -> Asker | Shadower:
+        plan, client, log = self._plan, stack.enter_context(options.connect()), options.open_log()
+        asker: Asker | Shadower
+        if log:
+            stack.enter_context(log)
+        if log and options.shadow:
+            asker = Shadower(Shadow(client, log), plan, self._device)
+        else:
+            journal = Journal(RunRecords(log, "live", "vllm", plan.name), plan.max_model_len) if log else None
+            asker = Asker(client, plan, self._device, journal)
+        stack.callback(asker.close)
+        return asker

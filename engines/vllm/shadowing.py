@@ -1,0 +1,109 @@
+"""The asking rank in shadow mode. It stands where `Asker` does, proposes nothing and waits for nothing."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...client import Draft, ServerInfo, Step
+from ..log.records import EndReason
+from ..shadow.scoring import Shadow
+from .endings import Endings
+from .rows import PADDING, Download, Kept, Pass, RowFetcher
+from .setup import Plan
+
+logger = logging.getLogger("dspark.engines")
+
+
+class Shadower:
+    """A pass's rows leave the device in the background, and are looked at in a later call."""
+
+    def __init__(self, shadow: Shadow, plan: Plan, device: torch.device) -> None:
+        shadow.start("vllm", plan.name, plan.check)
+        self.shadow, self._plan, self._endings = shadow, plan, Endings(plan.max_model_len)
+        self._fetcher = RowFetcher(device)
+        # vLLM's calls, in order: whether each can be dealt with yet, and how.
+        self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
+        self._has_failed = False
+
+    @property
+    def info(self) -> ServerInfo | None:
+        return self.shadow.info
+
+    def add(self, request: Any) -> None:
+        self._queue(lambda: True, partial(self._endings.add, request))
+
+    def ask(self, target: Pass, count: int) -> dict[int, Draft]:
+        with self._harmless():
+            info = self.info
+            # Before a handshake, one row of one layer brings the positions and tokens.
+            order = [self._plan.layers.index(layer) for layer in info.tap_layers] if info else [0]
+            download = self._fetcher.start(target, order, info.window if info else 1)
+            self._queue(download.has_arrived, partial(self._observe, download, info is not None))
+        return {}
+
+    def finish(self, request_ids: Iterable[str]) -> None:
+        self._queue(lambda: True, partial(self._finish, list(request_ids)))
+
+    def close(self) -> None:
+        while self._waiting:
+            with self._harmless():
+                self._waiting.popleft()[1]()
+        self.shadow.close()
+
+    def _queue(self, is_due: Callable[[], bool], action: Callable[[], None]) -> None:
+        self._waiting.append((is_due, action))
+        while self._waiting and self._waiting[0][0]():
+            with self._harmless():
+                self._waiting.popleft()[1]()
+
+    def _finish(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self.shadow.finish(request_id, "aborted")  # unless its text was seen to end
+        self._endings.forget(request_ids)
+
+    def _observe(self, download: Download, has_taps: bool) -> None:
+        steps: list[Step] = []
+        ends: list[tuple[str, EndReason, tuple[int, int]]] = []
+        for kept in download.wait():
+            if kept.anchor is None:
+                steps += [Step(kept.request_id, kept.taps, kept.position)] if has_taps else []
+                continue
+            # Where vLLM insists on a verify row, the target now and then agrees with the padding.
+            first = kept.position + len(kept.taps) - (kept.accepted or 0)
+            sampled = [*[PADDING] * (kept.accepted or 0), kept.anchor]
+            tokens, reason = self._endings.cut(kept.request_id, first, sampled)
+            if reason:
+                last = tokens.pop()
+                ends.append((kept.request_id, reason, (first + len(tokens), last)))
+            steps += _steps(kept, first, tokens, has_taps)
+        self.shadow.observe(steps, [self._endings.temperature(step.request_id) for step in steps])
+        for end in ends:
+            self.shadow.finish(*end)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            logger.log(
+                logging.DEBUG if self._has_failed else logging.ERROR, "shadowing failed", exc_info=True
+            )
+            self._has_failed = True
+
+
+def _steps(kept: Kept, first: int, tokens: list[int], has_taps: bool) -> Iterator[Step]:
+    """A step for each token from position `first` on, with the rows that lead up to it."""
+    start = kept.position
+    for position, token in enumerate(tokens, first):
+        if has_taps and position >= start:
+            yield Step(
+                kept.request_id, kept.taps[start - kept.position : position - kept.position], start, token
+            )
+            start = position
+        else:
+            yield Step(kept.request_id, None, position, token)

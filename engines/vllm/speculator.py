@@ -1,0 +1,94 @@
+"""The class that vLLM's model runner calls, on each rank of the last pipeline stage."""
+
+import logging
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from ...client import ServerInfo
+from .config import read_plan, share_log
+from .proposer import Proposer
+from .rows import Pass
+from .setup import Options
+
+logger = logging.getLogger("dspark.engines")
+
+
+class SidecarSpeculator(BaseSpeculator):
+    """`draft_logits` stays None, so vLLM treats drafts as greedy, which is exact at any temperature."""
+
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        share_log()
+        spec, ranks = vllm_config.speculative_config, get_tp_group()
+        group = ranks.cpu_group if ranks.world_size > 1 else None
+        options, plan = Options.parse(spec.speculator_options), read_plan(spec)
+        # The runner reads these two.
+        self.enable_adaptive_verification = spec.enable_adaptive_verification
+        shape = (vllm_config.scheduler_config.max_num_seqs, plan.num_drafts)
+        self.draft_token_confidence_probs = torch.zeros(shape, dtype=torch.float32, device=device)
+        confidences = self.draft_token_confidence_probs if self.enable_adaptive_verification else None
+        self.proposer = Proposer(options, plan, device, group, confidences)
+        if self.proposer.asker and options.shadow:
+            rows = "no drafts" if spec.uses_dynamic_speculative_decoding() else "one row of padding a request"
+            logger.info("shadow mode: vLLM verifies %s, and the scores go to %s", rows, options.shadow)
+        if self.proposer.asker and self.proposer.asker.info:
+            _introduce(self.proposer.asker.info, vllm_config)
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        """The runner calls `propose` outside the target's graphs, and it has none of its own."""
+
+    def capture(self) -> None:
+        """There is nothing to capture."""
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        last_sampled: torch.Tensor,
+        *_: Any,
+        dummy_run: bool = False,
+        num_speculative_tokens: int | None = None,
+        **__: Any,
+    ) -> torch.Tensor:
+        target = Pass(
+            batch=input_batch,
+            taps=aux_hidden_states or (),
+            num_sampled=num_sampled,
+            num_rejected=num_rejected,
+            last_sampled=last_sampled,
+        )
+        with gpu_sync_allowed():
+            return self.proposer.propose(target, count=num_speculative_tokens, dummy_run=dummy_run)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self.proposer.add(new_req_data)
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        with gpu_sync_allowed():
+            self.proposer.finish(finished_req_ids)
+
+    def shutdown(self) -> None:
+        self.proposer.close()
+        super().shutdown()
+
+
+def _introduce(info: ServerInfo, vllm_config: Any) -> None:
+    logger.info(
+        "sidecar ready: %s drafter %.12s on %s, tapping layers %s, with %d slots for vLLM's %d sequences",
+        info.family,
+        info.identity,
+        info.device,
+        list(info.tap_layers),
+        info.slots,
+        vllm_config.scheduler_config.max_num_seqs,
+    )
+    if info.max_model_len < vllm_config.model_config.max_model_len:
+        logger.warning("requests get no drafts past the sidecar's --max-model-len of %d", info.max_model_len)

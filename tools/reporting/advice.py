@@ -1,0 +1,81 @@
+"""The report's last word."""
+
+from typing import Any
+
+from .warnings import FAULTS
+
+WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
+_GAP_BIAS = 0.2  # about what a replay overstates when nearly all of a shadow log's drafts were dropped
+_AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes the least from other requests
+_DEPENDS = "It depends on your verify cost"
+
+
+def recommend(report: dict[str, Any]) -> dict[str, Any]:
+    """`verdict` is enable, dont, fix, more_data or need_costs."""
+    codes = {warning["code"] for warning in report["warnings"]}
+    if codes.intersection(FAULTS):
+        return _advice(
+            "fix", "Don't switch it on yet", "The warnings point to a fault. Mend it, then log again."
+        )
+    rows = [row for row in report["by_verify_length"][1:] if row["speedup"] is not None]
+    if not rows:
+        return _without_costs(report["by_verify_length"][-1])
+    fastest = max(row["speedup"] for row in rows)
+    best = next(row for row in rows if row["speedup"] >= _AS_GOOD * fastest)
+    speedup, interval, length = best["speedup"], best["speedup_interval"], best["verify_length"]
+    spread = f" ({interval[0]:.2f}x to {interval[1]:.2f}x)" if interval else ""
+    outcome = (
+        f"Verifying {length} draft{'s' * (length > 1)} a round projects {speedup:.2f}x{spread} plain speed"
+    )
+    if interval and interval[1] < WORTHWHILE:
+        if "drafts_not_verified" in codes:
+            reason = f"{outcome}, but that takes unverified drafts for rejected. A shadow log would tell."
+            return _advice("more_data", "Log in shadow mode", reason, best)
+        if _could_pay_unpriced(report, rows[-1]):
+            reason = f"{outcome}. More drafts could pay, but have no cost: give them with `--verify-ms`."
+            return _advice("need_costs", _DEPENDS, reason)
+        return _advice(
+            "dont",
+            "Don't switch it on",
+            f"{outcome}, and no length does much better. {_why_not(report, best)}",
+            best,
+        )
+    if interval and interval[0] > 1 + _GAP_BIAS * report["missing_share"] and speedup >= WORTHWHILE:
+        reason = f"{outcome}, at the load under which the costs were taken."
+        return _advice("enable", "Keep it on" if report["basis"] == "live" else "Switch it on", reason, best)
+    reason = f"{outcome}. That leaves open whether it gains {WORTHWHILE - 1:.0%}, the least worth having."
+    return _advice("more_data", "Log more requests", reason, best)
+
+
+def _without_costs(longest: dict[str, Any]) -> dict[str, Any]:
+    tokens, interval = longest["tokens_per_round"], longest["tokens_per_round_interval"]
+    if interval and interval[1] < WORTHWHILE:
+        reason = f"A round gives {tokens:.2f} tokens, too few to pay even if verifying were free."
+        return _advice("dont", "Don't switch it on", reason)
+    reason = (
+        f"It is faster if a round with {longest['verify_length']} drafts, the draft call included, takes "
+        f"less than {tokens:.2f} plain steps. The logs have no verify costs: give them with `--verify-ms`."
+    )
+    return _advice("need_costs", _DEPENDS, reason)
+
+
+def _could_pay_unpriced(report: dict[str, Any], priced: dict[str, Any]) -> bool:
+    """Whether the whole block would pay, if it cost no more than the longest length that has a cost."""
+    longest = report["by_verify_length"][-1]
+    speedup = priced["speedup"] * longest["tokens_per_round"] / priced["tokens_per_round"]
+    return longest is not priced and bool(speedup >= WORTHWHILE)
+
+
+def _why_not(report: dict[str, Any], row: dict[str, Any]) -> str:
+    costs = report["costs"]
+    verify = costs["verify_seconds"][row["verify_length"]] / costs["plain_seconds"]
+    draft = costs["draft_seconds"] / costs["plain_seconds"]
+    return (
+        f"A round gives {row['tokens_per_round']:.2f} tokens, but verifying costs {verify:.2f} plain steps "
+        f"and the draft call {draft:.2f}."
+    )
+
+
+def _advice(verdict: str, headline: str, reason: str, row: dict[str, Any] | None = None) -> dict[str, Any]:
+    chosen = {name: row and row[name] for name in ("verify_length", "speedup", "speedup_interval")}
+    return {"verdict": verdict, "headline": headline, "reason": reason, **chosen}

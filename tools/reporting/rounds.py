@@ -1,0 +1,250 @@
+"""Follows runs and requests through a log's lines, and hands on their rounds as arrays, a batch at a time."""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .intervals import GROUPS
+from .lines import MAX_DRAFTS, CostsLine, EndLine, RoundLine, RunLine, Skipped, read_lines
+from .replay import Replay
+
+DROPPED = "dropped"
+MAX_OPEN_REQUESTS = 8192  # beyond any engine's batch; past it, the longest silent request counts as ended
+_BATCH_ROUNDS = 8192
+_MAX_STATUSES = 64
+_WORST_REQUESTS = 5
+_TELLING_ROUNDS = 10  # a request with fewer is among the worst only for want of others
+_LEAST_CHANCE = 1e-7  # about the spacing of float32 below 1
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    mode: str | None = None  # None until its first line. A live log replays correctly as a shadow one
+    engine: str | None = None
+    target: str | None = None
+    drafter: str | None = None
+    applied: RunLine | None = None  # the latest line, if it says that the server is calibrated
+    costs: CostsLine | None = None
+    rounds: int = 0
+    is_headless: bool = False  # some rounds came before its first line, or without it
+
+
+@dataclass(slots=True)
+class _Request:
+    group: int
+    is_live: bool
+    position: int
+    replay: Replay
+    rounds: int = 0  # these two are of live speculation, verifying every draft
+    accepted: int = 0
+
+
+_Row = tuple[RoundLine, _Request, int, RunLine | None]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rounds that reached the drafter. Arrays are [rounds] or [rounds, drafts]; the padding is arbitrary."""
+
+    groups: np.ndarray
+    is_live: np.ndarray
+    lengths: np.ndarray  # the verify lengths at which live speculation has this round, as a bit mask
+    positions: np.ndarray
+    drafts: np.ndarray
+    offered: np.ndarray
+    accepted: np.ndarray
+    latencies: np.ndarray  # NaN where unknown
+    confidences: np.ndarray  # as served
+    logits: np.ndarray  # the drafter's own, with the server's calibration undone
+    margins: np.ndarray  # NaN where unknown
+
+    @property
+    def known(self) -> np.ndarray:
+        """Drafts that were offered. Counting early rejections among the rest would bias survival down."""
+        return np.arange(self.confidences.shape[1]) < self.offered[:, None]
+
+    @property
+    def survived(self) -> np.ndarray:
+        return np.arange(self.confidences.shape[1]) < self.accepted[:, None]
+
+    @property
+    def reached(self) -> np.ndarray:
+        """Offered, and with every earlier draft accepted."""
+        return self.known & (np.arange(self.confidences.shape[1]) <= self.accepted[:, None])
+
+
+@dataclass
+class Log:
+    """Read `batches()` to the end; the other fields are then complete."""
+
+    paths: Sequence[Path]
+    drafter: str | None = None  # a prefix of an identity; runs of other drafters are left out
+    skipped: Skipped = field(default_factory=Skipped)
+    runs: dict[str, Run] = field(default_factory=dict)
+    statuses: Counter[str] = field(default_factory=Counter)
+    requests: int = 0
+    unfinished_requests: int = 0
+    sampled_rounds: int = 0
+    absent_rounds: int = 0  # positions of a shadow log that have no line
+    overshoots: np.ndarray = field(default_factory=lambda: np.zeros((2, MAX_DRAFTS + 1, GROUPS)))
+    """[is live, verify length, group]: rounds that ended their request on a draft."""
+    _open: OrderedDict[tuple[str, str], _Request] = field(default_factory=OrderedDict)
+    _worst: list[tuple[bool, float, int, str]] = field(default_factory=list)  # a heap, the best first
+
+    def batches(self) -> Iterator[Batch]:
+        rows: list[_Row] = []
+        for line in read_lines(self.paths, self.skipped):
+            run = self.runs.get(line.run) or self.runs.setdefault(line.run, Run())
+            if isinstance(line, RoundLine):
+                if row := self._take_round(line, run):
+                    rows.append(row)
+                    if len(rows) == _BATCH_ROUNDS:
+                        yield _pack(rows)
+                        rows = []
+            elif isinstance(line, EndLine):
+                self._end(line)
+            elif isinstance(line, RunLine):
+                _describe(run, line)
+            else:
+                run.costs = line
+        if rows:
+            yield _pack(rows)
+        while self._open:
+            self._abandon_oldest()
+        self.runs = {name: run for name, run in self.runs.items() if run.rounds}
+        if not self.runs:
+            whose = f" of a drafter whose identity starts with {self.drafter!r}" if self.drafter else ""
+            damaged = self.skipped.kinds.get("damaged_lines")
+            cause = f", only damaged lines ({damaged['first']})" if damaged and not whose else ""
+            raise ValueError(f"there are no rounds{whose} in {', '.join(map(str, self.paths))}{cause}")
+
+    def distinct(self, name: str) -> list[str]:
+        """The values that the runs give for one of their fields."""
+        return sorted({value for run in self.runs.values() if (value := getattr(run, name))})
+
+    def check_logits(self) -> None:
+        """`Batch.logits` are right only if the log says what each run's server did to the confidences."""
+        for name, run in self.runs.items():
+            if run.is_headless:
+                raise ValueError(
+                    f"run {name[:40]!r} lacks its first line, which names its drafter and calibration; "
+                    "give rotated logs oldest first, or keep to the known runs with --drafter"
+                )
+            if run.applied and run.applied.calibration_biases is None:
+                raise ValueError(f"run {name[:40]!r} gives its server's temperatures, but not its biases")
+
+    def worst_requests(self) -> list[dict[str, Any]]:
+        return [
+            {"request": name, "rounds": rounds, "accepted_length": -length}
+            for _, length, rounds, name in sorted(self._worst, reverse=True)
+        ]
+
+    def _take_round(self, line: RoundLine, run: Run) -> _Row | None:
+        if self.drafter and not (run.drafter or "").startswith(self.drafter):
+            self.skipped.add("rounds_of_other_drafters", f"run {line.run}")
+            return None
+        key, position, status = (line.run, line.request), line.position, line.status
+        request = self._open.get(key)
+        if request is None or position < request.position:  # its name is in use again
+            request = self._begin(key, run, position)
+        elif position == request.position:
+            self.skipped.add("repeated_rounds", f"request {line.request}, position {position}")
+            return None
+        else:
+            self._open.move_to_end(key)
+            if run.mode == "shadow":
+                self.absent_rounds += position - request.position - 1
+            request.position = position
+        run.rounds += 1
+        if run.mode is None:
+            run.is_headless = True
+        self.statuses[
+            status if len(self.statuses) < _MAX_STATUSES or status in self.statuses else "other"
+        ] += 1
+        if line.temperature:
+            self.sampled_rounds += 1
+        if request.is_live:
+            request.replay = Replay(position)  # every round happened, so there is only its end to find
+        elif status == DROPPED:
+            return None
+        elif line.confidences and not line.offered:  # nothing followed its anchor
+            return line, request, 0, run.applied
+        lengths = request.replay.visit(position, line.accepted)
+        if lengths < 0:
+            request.rounds += 1
+            request.accepted += line.accepted
+        return line, request, lengths, run.applied
+
+    def _begin(self, key: tuple[str, str], run: Run, position: int) -> _Request:
+        if key in self._open:
+            self._open.move_to_end(key, last=False)
+        if key in self._open or len(self._open) == MAX_OPEN_REQUESTS:
+            self._abandon_oldest()
+        request = _Request(self.requests % GROUPS, run.mode == "live", position, Replay(position))
+        self._open[key] = request
+        self.requests += 1
+        return request
+
+    def _end(self, line: EndLine) -> None:
+        if request := self._open.pop((line.run, line.request), None):
+            if lengths := request.replay.overshoot(line.position):
+                self.overshoots[int(request.is_live), :, request.group] += (
+                    lengths >> np.arange(MAX_DRAFTS + 1) & 1
+                )
+            self._rank(line.request, request)
+
+    def _abandon_oldest(self) -> None:
+        (_, name), request = self._open.popitem(last=False)
+        self.unfinished_requests += 1
+        self._rank(name, request)
+
+    def _rank(self, name: str, request: _Request) -> None:
+        if rounds := request.rounds:
+            entry = (rounds >= _TELLING_ROUNDS, -1 - request.accepted / rounds, rounds, name)
+            push = heapq.heappush if len(self._worst) < _WORST_REQUESTS else heapq.heappushpop
+            push(self._worst, entry)
+
+
+def _describe(run: Run, line: RunLine) -> None:
+    for name in ("mode", "engine", "target", "drafter"):
+        setattr(run, name, getattr(line, name) or getattr(run, name))
+    if line.drafter or line.calibration:
+        run.applied = line if line.calibration else None
+
+
+def _pack(rows: list[_Row]) -> Batch:
+    lines, requests, lengths, applied = zip(*rows, strict=True)
+    drafts = np.array([len(line.confidences) for line in lines])
+    width = int(drafts.max())
+    confidences = _pad([line.confidences for line in lines], width, 0.5)
+    chances = confidences.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    logits = np.log(chances / (1 - chances))
+    if any(applied):
+        logits -= _pad([((line and line.calibration_biases) or ())[:width] for line in applied], width, 0.0)
+        logits *= _pad([line.calibration[:width] if line else () for line in applied], width, 1.0)
+    return Batch(
+        groups=np.array([request.group for request in requests]),
+        is_live=np.array([request.is_live for request in requests]),
+        lengths=np.array(lengths),
+        positions=np.array([line.position for line in lines]),
+        drafts=drafts,
+        offered=np.array([line.offered for line in lines]),
+        accepted=np.array([line.accepted for line in lines]),
+        latencies=np.array([line.latency for line in lines], float),
+        confidences=confidences,
+        logits=logits,
+        margins=_pad([line.margins for line in lines], width, np.nan),
+    )
+
+
+def _pad(rows: list[tuple[float, ...]], width: int, padding: float) -> np.ndarray:
+    padded = np.full((len(rows), width), padding)
+    is_given = np.arange(width) < np.fromiter(map(len, rows), int)[:, None]
+    padded[is_given] = np.fromiter(chain.from_iterable(rows), float)
+    return padded

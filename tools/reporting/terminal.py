@@ -1,0 +1,50 @@
+"""The report for a terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, printable, sections
+
+_COLOURS = {"enable": "green", "dont": "red", "fix": "red"}
+_WIDEST_TEXT = 100
+
+
+def plain_console() -> Console:
+    """One that takes a log's words as they are."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def print_report(report: Report) -> None:
+    console = plain_console()
+    width = min(console.width, _WIDEST_TEXT)
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold")
+    facts.add_column(overflow="fold")
+    for row in (*describe_source(report), *describe_lengths(report)):
+        facts.add_row(*row)
+    console.print(facts)
+    console.print("Brackets hold 95% intervals.", style="dim")
+    for section in sections(report):
+        print_section(console, section)
+    console.print()
+    for line in describe_skipped(report["skipped"]):
+        console.print(line, width=width)
+    for warning in report["warnings"]:
+        console.print(f"WARNING: {printable(warning['message'])}", style="yellow", width=width)
+    if report["skipped"] or report["warnings"]:
+        console.print()
+    advice = report["recommendation"]
+    console.print(f"{advice['headline']}.", style=f"bold {_COLOURS.get(advice['verdict'], 'yellow')}")
+    console.print(advice["reason"], width=width)
+
+
+def print_section(console: Console, section: Section) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(section.headings):
+        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+    for index, row in enumerate(section.rows):
+        table.add_row(*row, style="bold" if index == section.chosen_row else None)
+    console.print(f"\n{section.title}", style="bold")
+    console.print(section.note, style="dim", width=min(console.width, _WIDEST_TEXT))
+    console.print(table)
