@@ -104,7 +104,9 @@ class Drafter:
             raise ValueError("only a vanilla Markov head has rows to cache; leave out --markov-cache-mib")
         ring = ring_outline(config, slots, dtype)
         slots = ring.shape[1] - 1
-        needs = {"weights": weights.nbytes, "windows": ring.nbytes, "Markov cache": cache_bytes}
+        on_host = weights.tensor_outline(weights.layout.embedding).nbytes if device.type == "cuda" else 0
+        require_room(torch.device("cpu"), {"embedding": on_host})
+        needs = {"weights": weights.nbytes - on_host, "windows": ring.nbytes, "Markov cache": cache_bytes}
         require_room(device, needs | passing_needs(weights))
 
         with self._setting_up(), showing_progress(weights, progress):
@@ -248,12 +250,12 @@ class Drafter:
             seen[name] = value.unflatten(0, (batch, -1))
 
         with self._on_device():
-            self._runner.inputs.fill(requests, Rows())
+            self._runner.inputs.fill(batch, requests, Rows())
             self._runner.run_eagerly(key, observe)
             out = self._runner.output(key, batch, n_out)
             base, hidden = (seen[name].flatten(0, 1) for name in ("base_logits", "head_hidden"))
-            logits = self._model.biased_logits(base, hidden, self._runner.inputs.anchors[:batch], out.ids)
-            observe("logits", logits)
+            anchors = self._runner.inputs.anchors(batch).ids
+            observe("logits", self._model.biased_logits(base, hidden, anchors, out.ids))
         for stage, rows in enumerate(torch.stack([self._context_rows(r) for r in requests], 1)):
             seen[f"stage{stage}.context_kv"] = rows
         seen |= {"ids": out.ids, "confidences": out.confidences, "margins": out.margins}
@@ -282,7 +284,10 @@ class Drafter:
         self._last_position.fill_(self._info.max_model_len - 1)
 
     def memory_table(self) -> dict[str, int]:
-        """Resident bytes by component. The CUDA context and the graphs' temporaries are not counted."""
+        """Bytes resident on the device, by component, without the CUDA context and the graphs' temporaries.
+
+        Beside a card, the embedding stays in host memory.
+        """
         return self._parts.memory_table() | {"windows": self._ring.nbytes, "buffers": self._runner.nbytes}
 
     def self_check(self) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,11 @@ def unobserved(name: str, value: Tensor) -> None:
     pass
 
 
+class Anchors(NamedTuple):
+    ids: Tensor  # [B]
+    rows: Tensor  # [B, H]: their embeddings, in the activation dtype
+
+
 class Model(ABC):
     """Turns taps into context rows, and a context and an anchor into drafts.
 
@@ -24,13 +30,19 @@ class Model(ABC):
     """
 
     picker: Picker
+    embedding: Tensor  # [V, H]. It need not be on the device: a step is handed its anchors' rows
 
     def __init__(self, parts: Parts, head: str, tap_projection: str, tap_norm: Norm) -> None:
         self._ops, self._dtype, self._target_ids = parts.ops, parts.dtype, parts.target_ids()
+        self._device = parts.device
         self.head: Product = parts.linear(
             head
         )  # first: repacking briefly holds it twice, and it is the largest
         self._tap_projection, self._tap_norm = parts.linear(tap_projection, wide_sums=True), tap_norm
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Not for a step, since it may cross from the host."""
+        return self.embedding[tokens.to(self.embedding.device)].to(self._device, self._dtype, copy=True)
 
     def main_x(self, taps: Tensor) -> Tensor:
         projected = self._tap_projection(self._ops.prescale_taps(taps))
@@ -44,7 +56,7 @@ class Model(ABC):
         self,
         ring: Tensor,
         context: Context,
-        anchors: Tensor,
+        anchor_rows: Tensor,
         last_position: Tensor,
         depth: int,
         n_out: int,
@@ -56,24 +68,24 @@ class Model(ABC):
         self,
         ring: Tensor,
         context: Context,
-        anchors: Tensor,
+        anchors: Anchors,
         last_position: Tensor,
         depth: int,
         out: Drafts,
         observe: Observer | None = None,
     ) -> None:
         n_out, observe = out.ids.shape[1], observe or unobserved
-        hidden, normed = self.run_block(ring, context, anchors, last_position, depth, n_out, observe)
+        hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, n_out, observe)
         base = self.head(normed)
         observe("head_hidden", hidden)
         observe("base_logits", base)
-        self.picker.pick(base, hidden, anchors, out)
+        self.picker.pick(base, hidden, anchors.ids, out)
 
     def sample(
         self,
         ring: Tensor,
         context: Context,
-        anchors: Tensor,
+        anchors: Anchors,
         last_position: Tensor,
         depth: int,
         out: Drafts,
@@ -81,7 +93,7 @@ class Model(ABC):
         candidates: tuple[Tensor, Tensor],
     ) -> None:
         """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
-        hidden, normed = self.run_block(ring, context, anchors, last_position, depth, out.ids.shape[1])
+        hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, out.ids.shape[1])
         base, draws = self.head(normed), list[Draw]()
         blocks = base.unflatten(0, out.ids.shape)
 
@@ -93,7 +105,7 @@ class Model(ABC):
             )
             return draws[-1].picks
 
-        self.picker.follow(base, hidden, anchors, out, draw)
+        self.picker.follow(base, hidden, anchors.ids, out, draw)
         for field, per_row in zip((out.ids, *candidates), zip(*draws, strict=True), strict=True):
             torch.stack(per_row, 1, out=field)
 

@@ -33,6 +33,9 @@ class Parts(Protocol):
     def table(self, name: str) -> Tensor:
         """A weight whose rows are looked up, in its stored dtype."""
 
+    def embedding(self) -> Tensor:
+        """The tokens' embedding, on any device."""
+
     def linear(self, *names: str, wide_sums: bool = False) -> Product: ...
 
     def grouped_linear(self, name: str, groups: int) -> Product: ...
@@ -69,6 +72,11 @@ class LoadedParts:
 
     def table(self, name: str) -> Tensor:
         return self._once(name, lambda: self._weights.tensor(name).to(self.device))
+
+    def embedding(self) -> Tensor:
+        """It stays on the host: a round needs only a row for each request."""
+        name = self._weights.layout.embedding
+        return self._once(name, lambda: self._weights.tensor(name))
 
     def linear(self, *names: str, wide_sums: bool = False) -> Linear:
         return self._once(
@@ -111,6 +119,8 @@ class LoadedParts:
         for name, part in self.built.items():
             table[self._weights.layout.component_of(name)] += part.nbytes
             table["markov cache"] += getattr(part, "cache_nbytes", 0)
+        if self.device.type != "cpu":
+            table["embedding"] = 0
         return dict(table.most_common())
 
     def _once(self, name: str, build: Callable[[], _Part]) -> _Part:
@@ -157,6 +167,7 @@ class WrappedParts:
         self._inner, self._wrap = inner, wrap
         self.device, self.dtype = inner.device, inner.dtype
         self.tensor, self.table, self.target_ids = inner.tensor, inner.table, inner.target_ids
+        self.embedding = inner.embedding
         names = (field.name for field in fields(Ops) if field.name not in ("name", "markov_head"))
         wrapped: dict[str, Any] = {name: self._op(name) for name in names}
         self.ops = replace(inner.ops, **wrapped)

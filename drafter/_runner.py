@@ -45,14 +45,14 @@ class Runner:
         self.keys = sorted(keys)
         batch = max([_EAGER_BATCH, *(key.batch for key in self.keys)])
         rows = max([_EAGER_ROWS, *(key.insert_rows for key in self.keys)])
-        self.inputs = Inputs(batch, rows, config.tap_width, ring.shape[1] - 1, ring.device, ring.dtype)
+        self.inputs = Inputs(batch, rows, config.tap_width, model.embedding, ring)
         self._outputs = torch.zeros(
             planes(sampled=True) * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device
         )
         self._insert_keys = [key for key in self.keys if not key.batch]
         self.graphs: dict[GraphKey, Step] = {}
         if self.keys:
-            self.inputs.fill((), Rows())
+            self.inputs.fill(batch, (), Rows())
         for key in reversed(self.keys):  # largest first, so that the rest fit in its share of the pool
             self.graphs[key] = capturer(partial(self.run_eagerly, key))
 
@@ -71,7 +71,7 @@ class Runner:
         if not batch:
             return
         packed = self._packed(key)
-        block = self._ring, inputs.context(batch), inputs.anchors[:batch], self._last_position, key.depth
+        block = self._ring, inputs.context(batch), inputs.anchors(batch), self._last_position, key.depth
         if key.sampled:
             self.model.sample(
                 *block, unpack_drafts(packed), inputs.controls(batch), unpack_candidates(packed)
@@ -123,7 +123,7 @@ class Runner:
         self._outputs.zero_()
 
     def _run(self, key: GraphKey, requests: Sequence[Request], rows: Rows) -> None:
-        self.inputs.fill(requests, rows)
+        self.inputs.fill(key.batch, requests, rows)
         if replay := self.graphs.get(key):
             replay()
         else:

@@ -19,7 +19,7 @@ from ._buffers import Request, Rows
 from ._config import Config
 from ._errors import SelfCheckError
 from ._families import build_model
-from ._model import Model
+from ._model import Anchors, Model
 from ._output import planes, unpack_candidates, unpack_drafts
 from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ._runner import GraphKey, Runner
@@ -108,7 +108,8 @@ def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtyp
         ones = torch.ones(batch, dtype=torch.int64, device=device)
         context = Context(ones, ones * (stop - (window if sampled else rows)), ones * (stop - 1))
         anchors = ones.cumsum(0) * (config.vocab_size // (batch + 1))
-        block = ring, context, anchors, ones[:1] * (stop + depth - 2), depth  # clamps the last row
+        limit = ones[:1] * (stop + depth - 2)  # clamps the last row
+        block = ring, context, Anchors(anchors, model.embed(anchors)), limit, depth
         n_out = depth - config.first_draft_row
         packed = torch.zeros(planes(sampled), batch, n_out, dtype=torch.int32, device=device)
         if sampled:
@@ -133,7 +134,7 @@ def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
         cells = ring[
             :, scratch, : key.insert_rows + _PROBE_WINDOW
         ].zero_()  # a long window is too big to copy
-        runner.inputs.fill(requests, rows)
+        runner.inputs.fill(key.batch, requests, rows)
         runner.clear_outputs()
         run()
         out = runner.output(key, key.batch, key.n_out)

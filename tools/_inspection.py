@@ -47,6 +47,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "borrowed": sorted(map(layout.component_of, checkpoint.borrowed)),
         "memory_bytes": memory,
         "total_bytes": sum(memory.values()),
+        "card_bytes": sum(memory.values()) - memory["embedding"],
     }
 
 

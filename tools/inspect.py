@@ -67,4 +67,7 @@ def _show(facts: dict[str, Any]) -> None:
     for name, size in facts["memory_bytes"].items():
         memory.add_row(name, notes[name], f"{size / _MIB:,.1f}")
     memory.add_row("total", "", f"{facts['total_bytes'] / _MIB:,.1f}", style="bold")
+    memory.add_row(
+        "on a card", "the embedding stays on the host", f"{facts['card_bytes'] / _MIB:,.1f}", style="bold"
+    )
     Console(markup=False, highlight=False, emoji=False).print(summary, memory)

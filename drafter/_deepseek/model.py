@@ -8,7 +8,7 @@ from .._heads import FusedPicker
 from .._model import Model, Observer, unobserved
 from .._parts import Parts
 from .config import DeepSeekConfig
-from .layout import EMBEDDING, HEAD
+from .layout import HEAD
 
 
 def _site(name: str, config: DeepSeekConfig, parts: Parts) -> MixSite:
@@ -83,7 +83,8 @@ class DeepSeekModel(Model):
         gains = torch.stack([parts.tensor(f"{prefix}.attn.kv_norm.weight") for prefix in prefixes])
         self.context_norm = Norm(gains, config.norm_eps)
 
-        self._embedding = parts.table(EMBEDDING)
+        self.embedding = parts.embedding()
+        self._noise_row = self.embed(torch.tensor(config.noise_token))
         self._stages = [_Stage(index, config, parts, self.record) for index in range(config.stages)]
         self._final_site = None if config.carries_pre else _site(f"{prefixes[-1]}.hc_head", config, parts)
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)
@@ -97,7 +98,7 @@ class DeepSeekModel(Model):
         self,
         ring: Tensor,
         context: Context,
-        anchors: Tensor,
+        anchor_rows: Tensor,
         last_position: Tensor,
         depth: int,
         n_out: int,
@@ -105,11 +106,10 @@ class DeepSeekModel(Model):
     ) -> tuple[Tensor, Tensor]:
         config, ops = self._config, self._ops
         streams, output, positions = ops.open_block(
-            anchors,
+            anchor_rows,
+            self._noise_row,
             context.lasts,
             last_position,
-            self._embedding,
-            config.noise_token,
             depth,
             config.stream_copies,
             self._dtype,

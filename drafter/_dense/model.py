@@ -8,7 +8,7 @@ from .._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
 from .._model import Model, Observer, unobserved
 from .._parts import Parts
 from .config import DenseConfig
-from .layout import CONFIDENCE, EMBEDDING, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
+from .layout import CONFIDENCE, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
 
 
 class _Layer:
@@ -42,7 +42,9 @@ class DenseModel(Model):
 
     def __init__(self, config: DenseConfig, parts: Parts) -> None:
         super().__init__(parts, HEAD, "fc", Norm(parts.tensor("hidden_norm.weight"), config.norm_eps))
-        self._config, self._embedding = config, parts.table(EMBEDDING)
+        self._config = config
+        self.embedding = parts.embedding()
+        self._noise_row = self.embed(torch.tensor(config.noise_token))
         frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=parts.device)
         self.layers = [_Layer(index, config, parts, frequencies) for index in range(config.stages)]
         self._final_norm = Norm(parts.tensor("norm.weight"), config.norm_eps)
@@ -59,7 +61,7 @@ class DenseModel(Model):
         self,
         ring: Tensor,
         context: Context,
-        anchors: Tensor,
+        anchor_rows: Tensor,
         last_position: Tensor,
         depth: int,
         n_out: int,
@@ -68,11 +70,10 @@ class DenseModel(Model):
         config, ops = self._config, self._ops
         norms = [*(layer.attention_norm for layer in self.layers), self._final_norm]
         residual, x, positions = ops.embed_block(
-            anchors,
+            anchor_rows,
+            self._noise_row,
             context.lasts,
             last_position,
-            self._embedding,
-            config.noise_token,
             depth,
             norms[0],
             self._dtype,

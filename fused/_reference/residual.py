@@ -9,22 +9,21 @@ from .norms import fp16_shift, rms_norm
 
 
 def embed_block(
-    anchors: Tensor,
+    anchor_rows: Tensor,
+    noise_row: Tensor,
     lasts: Tensor,
     last_position: Tensor,
-    embedding: Tensor,
-    noise_token: int,
     depth: int,
     norm: Norm,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Embeds [anchor, noise, ...] for each request.
+    """Lays out [anchor, noise, ...] for each request, from their embeddings [B, H] and [H].
 
     Returns activation [R, H] before and after `norm`, and the rows' positions [R], clamped to
     `last_position` [1].
     """
-    tokens, positions = block_rows(anchors, lasts, last_position, noise_token, depth)
-    embedded = embedding[tokens].to(dtype)
+    rows, positions = block_rows(anchor_rows, noise_row, lasts, last_position, depth)
+    embedded = rows.to(dtype)
     return embedded, rms_norm(embedded, norm, dtype), positions
 
 

@@ -9,24 +9,23 @@ from .norms import rms_norm
 
 
 def open_block(
-    anchors: Tensor,
+    anchor_rows: Tensor,
+    noise_row: Tensor,
     lasts: Tensor,
     last_position: Tensor,
-    embedding: Tensor,
-    noise_token: int,
     depth: int,
     copies: int,
     dtype: torch.dtype,
 ) -> tuple[Streams, Tensor, Tensor]:
-    """Embeds [anchor, noise, ...] for each request.
+    """Lays out [anchor, noise, ...] for each request, from their embeddings [B, H] and [H].
 
     Returns the streams, a zero sublayer output (fp32 [R, H]) and the rows' positions [R], clamped to
     `last_position` [1]. The mixes pass the streams through and select copy 0, so the first sublayer
     is entered like any other.
     """
-    tokens, positions = block_rows(anchors, lasts, last_position, noise_token, depth)
-    embedded = embedding[tokens].to(dtype)
-    combine = torch.eye(copies, dtype=torch.float32, device=anchors.device).repeat(len(embedded), 1, 1)
+    rows, positions = block_rows(anchor_rows, noise_row, lasts, last_position, depth)
+    embedded = rows.to(dtype)
+    combine = torch.eye(copies, dtype=torch.float32, device=lasts.device).repeat(len(embedded), 1, 1)
     pre = combine[:, 0].contiguous()
     streams = Streams(embedded[:, None].repeat(1, copies, 1), pre, torch.zeros_like(pre), combine)
     return streams, torch.zeros_like(embedded, dtype=torch.float32), positions

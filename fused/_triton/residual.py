@@ -16,35 +16,23 @@ _SWIGLU_RUN = 4096  # channels: a wide row is padded to a multiple of this, not 
 
 
 def embed_block(
-    anchors: Tensor,
+    anchor_rows: Tensor,
+    noise_row: Tensor,
     lasts: Tensor,
     last_position: Tensor,
-    embedding: Tensor,
-    noise_token: int,
     depth: int,
     norm: Norm,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, hidden = len(anchors) * depth, embedding.shape[1]
-    check_shape("lasts", lasts, len(anchors))
+    rows, hidden = len(lasts) * depth, len(noise_row)
+    check_shape("anchor_rows", anchor_rows, len(lasts), hidden)
     check_shape("gain", norm.gain, hidden)
-    embedded, out = (empty(embedding, rows, hidden, dtype=dtype) for _ in range(2))
-    positions = empty(embedding, rows, dtype=torch.int64)
+    embedded, out = (empty(lasts, rows, hidden, dtype=dtype) for _ in range(2))
+    positions = empty(lasts, rows, dtype=torch.int64)
     launch(
         embed_block_kernel,
-        (depth, len(anchors)),
-        *(
-            anchors,
-            lasts,
-            last_position,
-            embedding,
-            norm.gain,
-            embedded,
-            out,
-            positions,
-            norm.eps,
-            noise_token,
-        ),
+        (depth, len(lasts)),
+        *(anchor_rows, noise_row, lasts, last_position, norm.gain, embedded, out, positions, norm.eps),
         H=hidden,
         num_warps=row_warps(hidden),
     )
@@ -79,28 +67,25 @@ def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-@triton.jit(
-    do_not_specialize=["noise_token"], do_not_specialize_on_alignment=["anchors", "lasts", "last_position"]
-)
+@triton.jit(do_not_specialize_on_alignment=["lasts", "last_position"])
 def embed_block_kernel(
-    anchors: tl.tensor,
+    anchor_rows: tl.tensor,
+    noise_row: tl.tensor,
     lasts: tl.tensor,
     last_position: tl.tensor,
-    embedding: tl.tensor,
     gain: tl.tensor,
     embedded: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     eps: tl.tensor,
-    noise_token: tl.tensor,
     H: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = out.dtype.element_ty
     offset, request = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row = request * tl.num_programs(0) + offset
-    token = tl.where(offset == 0, tl.load(anchors + request), noise_token.to(tl.int64))
+    source = anchor_rows + request * H if offset == 0 else noise_row
     position = tl.minimum(tl.load(lasts + request) + 1 + offset, tl.load(last_position))
-    x = rounded(load_row(embedding + token * H, H), dtype)
+    x = rounded(load_row(source, H), dtype)
     store_row(out + row * H, normed(x, gain, eps, H, dtype), H)
     store_row(embedded + row * H, x, H)
     tl.store(positions + row, position)

@@ -19,23 +19,22 @@ _MOST_COPIES = 8  # past this, a slice of `fn` overflows shared memory
 
 
 def open_block(
-    anchors: Tensor,
+    anchor_rows: Tensor,
+    noise_row: Tensor,
     lasts: Tensor,
     last_position: Tensor,
-    embedding: Tensor,
-    noise_token: int,
     depth: int,
     copies: int,
     dtype: torch.dtype,
 ) -> tuple[Streams, Tensor, Tensor]:
-    rows, hidden = len(anchors) * depth, embedding.shape[1]
-    check_shape("lasts", lasts, len(anchors))
-    streams = _empty_streams(embedding, rows, copies, hidden, dtype)
-    output, positions = empty(embedding, rows, hidden), empty(embedding, rows, dtype=torch.int64)
+    rows, hidden = len(lasts) * depth, len(noise_row)
+    check_shape("anchor_rows", anchor_rows, len(lasts), hidden)
+    streams = _empty_streams(lasts, rows, copies, hidden, dtype)
+    output, positions = empty(lasts, rows, hidden), empty(lasts, rows, dtype=torch.int64)
     launch(
         open_block_kernel,
         (rows, triton.cdiv(hidden, _OPEN_CHANNELS)),
-        *(anchors, lasts, last_position, embedding, *streams, output, positions, noise_token, depth),
+        *(anchor_rows, noise_row, lasts, last_position, *streams, output, positions, depth),
         C=copies,
         H=hidden,
         CHANNELS=_OPEN_CHANNELS,
@@ -126,21 +125,20 @@ def _checked_sizes(streams: Streams, output: Tensor, norm: Norm) -> tuple[int, i
 
 
 @triton.jit(
-    do_not_specialize=["noise_token", "depth"],
-    do_not_specialize_on_alignment=["anchors", "lasts", "last_position"],
+    do_not_specialize=["depth"],
+    do_not_specialize_on_alignment=["lasts", "last_position"],
 )
 def open_block_kernel(
-    anchors: tl.tensor,
+    anchor_rows: tl.tensor,
+    noise_row: tl.tensor,
     lasts: tl.tensor,
     last_position: tl.tensor,
-    embedding: tl.tensor,
     values: tl.tensor,
     pre: tl.tensor,
     post: tl.tensor,
     combine: tl.tensor,
     output: tl.tensor,
     positions: tl.tensor,
-    noise_token: tl.tensor,
     depth: tl.tensor,
     C: tl.constexpr,
     H: tl.constexpr,
@@ -148,11 +146,11 @@ def open_block_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     request, offset = tl.program_id(0) // depth, tl.program_id(0) % depth
-    token = tl.where(offset == 0, tl.load(anchors + request), noise_token.to(tl.int64))
+    source = anchor_rows + request * H if offset == 0 else noise_row
     position = tl.minimum(tl.load(lasts + request) + 1 + offset, tl.load(last_position))
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     inside = channels < H
-    embedded = tl.load(embedding + token * H + channels, inside).to(tl.float32).to(values.dtype.element_ty)
+    embedded = tl.load(source + channels, inside).to(tl.float32).to(values.dtype.element_ty)
     for copy in tl.static_range(C):
         tl.store(values + (row * C + copy) * H + channels, embedded, inside)
     tl.store(output + row * H + channels, 0.0, inside)

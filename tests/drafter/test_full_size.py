@@ -20,7 +20,7 @@ def test_a_round_is_few_launches_and_all_are_ours(name):
         torch_ops = [item.name for item in each.work if not isinstance(item, Launch)]
         assert key.sampled or torch_ops == ["clone"] * trims_rows
     if name == "v41":
-        assert 5500 < sum(drafter.memory_table().values()) / 2**20 <= 5800
+        assert 4200 < sum(drafter.memory_table().values()) / 2**20 <= 4400
 
 
 @pytest.mark.slow

@@ -21,11 +21,11 @@ BOTH = TRITON_OPS, REFERENCE_OPS
 @pytest.mark.parametrize(("hidden", "depth"), [(2560, 3), (203, 1)])
 def test_a_block_is_embedded(device, dtype, hidden, depth):
     inputs = Inputs(None, device, dtype)
-    indices = inputs.indices([8, 0]), inputs.indices([-1, 98]), inputs.indices([100])
+    embedded = inputs.normal(2, hidden, dtype=dtype), inputs.normal(hidden, dtype=dtype)
     arguments = (
-        *indices,
-        inputs.normal(9, hidden, dtype=torch.bfloat16),
-        1,
+        *embedded,
+        inputs.indices([-1, 98]),
+        inputs.indices([100]),
         depth,
         inputs.norm(hidden, eps=0.1),
     )

@@ -17,15 +17,9 @@ BOTH = TRITON_OPS, REFERENCE_OPS
 @pytest.mark.parametrize(("hidden", "copies", "depth"), [(203, 3, 1), (1100, 2, 5), (128, 4, 16), (8, 1, 2)])
 def test_open_block_is_exact(device, dtype, hidden, copies, depth):
     inputs = Inputs(GOLDEN, device, dtype)
-    anchors, lasts, limit = (
-        inputs.indices([6, 0]),
-        inputs.indices([-1, 1_048_572]),
-        inputs.indices([1_048_575]),
-    )
-    embedding = inputs.normal(7, hidden, dtype=torch.bfloat16 if copies % 2 else torch.float16)
-    got, expected = (
-        ops.open_block(anchors, lasts, limit, embedding, 1, depth, copies, dtype) for ops in BOTH
-    )
+    lasts, limit = inputs.indices([-1, 1_048_572]), inputs.indices([1_048_575])
+    anchors, noise = inputs.normal(2, hidden, dtype=dtype), inputs.normal(hidden, dtype=dtype)
+    got, expected = (ops.open_block(anchors, noise, lasts, limit, depth, copies, dtype) for ops in BOTH)
     assert_same_bits(got, expected)
 
 

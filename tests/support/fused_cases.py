@@ -129,10 +129,11 @@ def run_every_op(ops, inputs, head, *, batch=1, depth=5, n_out=5, kv_format="v4"
     ops.store_context(
         inputs.normal(rows, 3 * width), inputs.norm(3, width), record, rings, positions, positions
     )
-    embedding = inputs.normal(sizes.vocabulary, sizes.hidden, dtype=torch.bfloat16)
-    streams, output, _ = ops.open_block(
-        context.slots, context.lasts, positions[:1], embedding, 1, depth, sizes.copies, dtype
+    embedded = (
+        inputs.normal(len(context.lasts), sizes.hidden, dtype=dtype),
+        inputs.normal(sizes.hidden, dtype=dtype),
     )
+    streams, output, _ = ops.open_block(*embedded, context.lasts, positions[:1], depth, sizes.copies, dtype)
     ops.enter_sublayer(streams, output, inputs.site(), norm)
     projected = inputs.normal(rows, sizes.latent + width)
     ops.split_query_and_kv(projected, inputs.norm(sizes.latent), inputs.norm(width), record, positions, dtype)

@@ -194,7 +194,7 @@ class _Bench:
         rows = Rows(
             [i % slots for i in range(count)], [i // slots for i in range(count)], [self._taps[:count]]
         )
-        self._runner.inputs.fill(requests, rows)
+        self._runner.inputs.fill(key.batch, requests, rows)
 
     def _noting(self, name: str, function: Callable[..., Any], _: Any) -> Callable[..., Any]:
         def noted(*args: Any) -> Any:

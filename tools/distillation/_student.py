@@ -63,6 +63,9 @@ class Student(ABC):
         return parameter * self._factors[name] if name in self._factors else parameter
 
     def table(self, name: str) -> Tensor:
+        raise TypeError("only a vanilla Markov head can be trained")
+
+    def embedding(self) -> Tensor:
         return self._embedding
 
     def linear(self, *names: str, wide_sums: bool = False) -> Product:
@@ -93,7 +96,9 @@ class Student(ABC):
         slots = torch.arange(texts, device=self.device).repeat_interleave(len(batch.lasts) // texts)
         context = Context(slots, torch.zeros_like(slots), batch.lasts)
         no_clamp = torch.full_like(slots[:1], window + depth)
-        hidden, normed = model.run_block(ring, context, batch.tokens[:, 0], no_clamp, depth, depth)
+        hidden, normed = model.run_block(
+            ring, context, model.embed(batch.tokens[:, 0]), no_clamp, depth, depth
+        )
 
         before = self._draft_ids[batch.tokens[:, :-1].flatten()]
         embedded = self._markov_rows(markov.embedding, before) * (before >= 0)[:, None]

@@ -72,7 +72,8 @@ def _draft(model: Model, config: Config, texts: Sequence[Text], device: torch.de
     for batch in torch.tensor(requests, device=device).split(at_once):
         slots, lasts, anchors = batch.unbind(1)
         context = Context(slots, (lasts + 1 - config.window).clamp(min=0), lasts)
-        yield model.run_block(ring, context, anchors, last_position, depth, depth - config.first_draft_row)[1]
+        n_out = depth - config.first_draft_row
+        yield model.run_block(ring, context, model.embed(anchors), last_position, depth, n_out)[1]
 
 
 class _RecordingParts:
@@ -84,6 +85,7 @@ class _RecordingParts:
         small = LoadedParts(checkpoint, self._backend, self.ops, device, self.dtype)
         self.tensor, self.table, self.target_ids = small.tensor, small.table, small.target_ids
         self.markov_head, self.markov_bias = small.markov_head, small.markov_bias
+        self.embedding = small.embedding
         self._checkpoint = checkpoint
         self.calls: dict[str, Tensor] = {}
 
