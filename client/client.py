@@ -66,8 +66,7 @@ class Client:
         parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
         if not parsed:
             raise ValueError("a client needs at least one endpoint")
-        if whole_number(resend_bytes, "resend_bytes") < 0:
-            raise ValueError(f"resend_bytes must not be negative, but is {resend_bytes}")
+        resend_bytes = whole_number("resend_bytes", resend_bytes, 0)
         keys = read_client_keys(server_key, client_key, len(parsed))
         self._dispatcher = Dispatcher(parsed, keys, _seconds(timeout), resend_bytes)
         # The garbage collector could finalise the context first, which would wait for the sockets forever.
@@ -227,7 +226,7 @@ class Client:
             rows = copy_rows(step.taps, step.position, None, max_rows)
         anchor = step.anchor
         if type(anchor) is not int and anchor is not None:
-            anchor = whole_number(anchor, "anchor")
+            anchor = whole_number("anchor", anchor)
         if step.sampling is not None and not isinstance(step.sampling, DraftSampling):
             raise ValueError(f"sampling must be a DraftSampling or None, not {step.sampling!r}")
         return step.request_id, Job(call, index, rows, anchor, step.sampling)
@@ -254,9 +253,6 @@ def _seconds(value: Any) -> float:
 
 
 def _lengths(depth: Any, n_out: Any, info: ServerInfo | None) -> tuple[int | None, int | None]:
-    if depth is not None and not 0 < (depth := whole_number(depth, "depth")) <= _MAX_DEPTH:
-        raise ValueError(f"depth must be from 1 to {_MAX_DEPTH}, not {depth}")
+    depth = None if depth is None else whole_number("depth", depth, 1, _MAX_DEPTH)
     most = (depth or info.block_size) - info.first_draft_row if info else depth or _MAX_DEPTH
-    if n_out is not None and not 0 < (n_out := whole_number(n_out, "n_out")) <= most:
-        raise ValueError(f"n_out must be from 1 to the block's {most} drafts, not {n_out}")
-    return depth, n_out
+    return depth, None if n_out is None else whole_number("n_out", n_out, 1, most)

@@ -28,10 +28,8 @@ class Rows:
 
 def copy_rows(taps: Any, position: int, width: int | None, max_rows: int) -> Rows:
     """Copies the last `max_rows` rows. A tensor is cut first, so that only those leave its device."""
-    if type(position) is not int:
-        position = whole_number(position, "position")
-    if position < 0:
-        raise ValueError(f"position must not be negative, but is {position}")
+    if type(position) is not int or position < 0:
+        position = whole_number("position", position, 0)
     rows, found_width = tap_shape(taps)
     if found_width != width and width is not None:
         raise ValueError(f"taps are {found_width} wide, but the drafter takes rows of {width}")

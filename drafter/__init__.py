@@ -1,9 +1,9 @@
 """The drafter in process: checkpoints, windows and graph replay."""
 
+from ..protocol.arguments import DraftSampling
+from ..protocol.info import DrafterInfo
 from ._drafter import Drafter
 from ._errors import CheckpointError, SelfCheckError
-from ._info import DrafterInfo
 from ._output import DraftOutput
-from ._sampling import DraftSampling
 
 __all__ = ["CheckpointError", "DraftOutput", "DraftSampling", "Drafter", "DrafterInfo", "SelfCheckError"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..fused._types import KvFormat
+from ..protocol.arguments import whole_number
 from ._config import Config
 from ._deepseek.config import DeepSeekConfig
 
@@ -29,15 +30,6 @@ def whole_numbers(name: str, values: Any, least: int, greatest: int, count: int 
     for extreme in (min(numbers, default=least), max(numbers, default=least)):
         whole_number(f"each of {name}", extreme, least, greatest)
     return numbers
-
-
-def whole_number(name: str, value: Any, least: int, greatest: int) -> int:
-    try:
-        if least <= (number := operator.index(value)) <= greatest:
-            return number
-    except TypeError:
-        pass
-    raise ValueError(f"{name} must be a whole number from {least} to {greatest}, not {value!r}")
 
 
 def tap_pieces(taps: Taps, width: int) -> list[Tensor]:

@@ -13,19 +13,20 @@ from ..exl3._interface import Backend
 from ..exl3._select import select_backend
 from ..fused._ops import select_ops
 from ..fused._types import KvFormat
+from ..protocol.arguments import DraftSampling, whole_number
+from ..protocol.info import DrafterInfo
 from . import _arguments as arguments
-from ._arguments import Indices, Taps, whole_number, whole_numbers
+from ._arguments import Indices, Taps, whole_numbers
 from ._buffers import Request, Rows
 from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from ._families import build_model
-from ._info import DrafterInfo
 from ._loading import passing_needs, require_room, ring_outline, showing_progress, sized_config
 from ._output import DraftOutput
 from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, graph_keys
-from ._sampling import DraftSampling, with_sampling
+from ._sampling import with_sampling
 from ._self_check import check_kernels, check_replay
 from ._weights import Weights
 from ._windows import Windows

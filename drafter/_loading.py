@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ._arguments import whole_number
+from ..protocol.arguments import whole_number
 from ._config import MAX_WINDOW, Config
 from ._weights import Weights
 

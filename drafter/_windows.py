@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
+from ..protocol.window import held_after
+
 
 class Windows:
     """Each slot's unbroken run of valid positions. Ring cells outside it may hold anything."""
@@ -26,10 +28,8 @@ class Windows:
             ordered = sorted(row_at)
             gap_ends = [later for earlier, later in pairwise(ordered) if later > earlier + 1]
             first, stop = gap_ends[-1] if gap_ends else ordered[0], ordered[-1] + 1
-            held = self.held[slot]
-            # An append or a rewind keeps the older rows. Rows before a gap are never used again.
-            start = held.start if not gap_ends and held.start <= first <= held.stop else first
-            self.held[slot] = range(max(start, stop - self.size), stop)
+            before = range(0) if gap_ends else self.held[slot]  # rows before a gap are never used again
+            self.held[slot] = held_after(before, first, stop - first, self.size)
             kept += (row_at[position] for position in range(max(first, stop - self.size), stop))
         return sorted(kept)
 

@@ -1,4 +1,4 @@
-"""The handshake: which drafter a server runs, and what it accepts."""
+"""What a drafter says of itself, and what a server adds to that in the handshake."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -31,37 +31,50 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerInfo:
-    """The handshake: which drafter a server runs, and what it accepts."""
+class DrafterInfo:
+    """What an engine must know to feed a drafter, and what tells one drafter from another."""
 
     family: str
+    """deepseek_v41, deepseek_v4 or dense."""
     identity: str
-    target: str | None
+    """A hash of the weights, in hex. It doesn't depend on sharding or location."""
+    target: str | None = None
+    """The model it was trained for, if the checkpoint names one."""
     hidden_size: int
     vocab_size: int
     tap_layers: tuple[int, ...]
-    target_layers: int | None
+    """The target layers that the taps enter, in the order in which they are joined."""
+    target_layers: int | None = None
+    """None if the checkpoint doesn't say, and its target was not opened."""
     block_size: int
+    """The trained block's rows."""
+    first_draft_row: int = 0
+    """1 where the anchor's own row predicts nothing, so that a block has one draft fewer than it has rows."""
     window: int
+    """The context rows that a slot keeps."""
+    window_is_limit: bool = False
+    """Whether the drafter would use older rows too, if its window held them."""
     max_model_len: int
     slots: int
     device: str
     dtype: str
     kv_format: str
     backend: str
-    depths: tuple[int, ...]
-    limits: Limits
-    idle_timeout: float
-    features: tuple[str, ...] = ()
-    first_draft_row: int = 0
-    """1 where the anchor's own row predicts nothing, so that a block has one draft fewer than its depth."""
-    window_is_limit: bool = False
-    """Whether the drafter would use older rows too. A request that outgrows the window is then `partial`."""
-    calibration: tuple[float, ...] | None = None
-    """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
-    calibration_biases: tuple[float, ...] | None = None
-    """What it then adds to each confidence's logit."""
 
     @cached_property
     def tap_width(self) -> int:
         return len(self.tap_layers) * self.hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerInfo(DrafterInfo):
+    """The handshake: which drafter a server runs, and what it accepts."""
+
+    depths: tuple[int, ...]
+    limits: Limits
+    idle_timeout: float
+    features: tuple[str, ...] = ()
+    calibration: tuple[float, ...] | None = None
+    """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
+    calibration_biases: tuple[float, ...] | None = None
+    """What it then adds to each confidence's logit."""

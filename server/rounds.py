@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..drafter import Drafter, DraftOutput, DraftSampling
+from ..drafter import Drafter, DraftOutput
+from ..protocol.arguments import DraftSampling
 from ..protocol.info import ServerInfo
 from ..protocol.statuses import OK, PARTIAL, Status
 from ..protocol.window import held_after

@@ -12,7 +12,7 @@ import msgpack
 import zmq
 
 from ..protocol.endpoints import DEFAULT_ENDPOINT
-from ..protocol.info import SAMPLING, Limits, ServerInfo
+from ..protocol.info import SAMPLING, DrafterInfo, Limits, ServerInfo
 from ..protocol.keys import PathLike
 from ..protocol.messages import MORE_NO_WAIT, NO_WAIT, VERSION, unpack_header
 from ..protocol.statuses import OK, Status
@@ -297,13 +297,9 @@ def _describe(
     calibration = None if calibration_file is None else read_calibration(calibration_file)
     if calibration:
         calibration.check_drafter(drafter.info.identity)
-    own = {"depths", "limits", "idle_timeout", "features", "calibration", "calibration_biases"}
-    copied = {
-        field.name: getattr(drafter.info, field.name) for field in fields(ServerInfo) if field.name not in own
-    }
     depths = tuple(drafter.depths) or (drafter.info.block_size,)
     info = ServerInfo(
-        **copied,
+        **{field.name: getattr(drafter.info, field.name) for field in fields(DrafterInfo)},
         depths=depths,
         limits=limits,
         idle_timeout=float(idle_timeout),

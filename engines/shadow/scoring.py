@@ -251,7 +251,7 @@ def _copy_piece(step: Step, info: ServerInfo) -> Piece:
     rows, width = tap_shape(step.taps)
     if width != info.tap_width:
         raise ValueError(f"taps are {width} wide, but the drafter takes rows of {info.tap_width}")
-    if (position := whole_number(step.position, "position")) < 0:
+    if (position := whole_number("position", step.position)) < 0:
         raise ValueError(f"position must not be negative, but is {position}")
     stop, tail = position + rows, step.taps[-info.window :]
     taps = tail.copy() if isinstance(tail, np.ndarray) else tail.detach().to("cpu", copy=True)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from dspark.client import Client, Limits, Step, _history
+from dspark.client import Client, Limits, Step
+from dspark.client.history import History
 from dspark.client.taps import Rows, copy_rows
 from dspark.protocol.taps import TAP_FORMATS
 from support.fake_drafter import VOCAB, WINDOW, FakeDrafter, Sequence, WindowModel, random_taps
@@ -95,9 +96,9 @@ def test_large_calls_are_split_to_the_servers_limits():
     ("step", "options", "cause"),
     [
         (Step("b", TAPS[:, :7], 0, 1), {}, "7 wide"),
-        (Step("b", TAPS, -1, 1), {}, "negative"),
-        (Step("b", TAPS, 1.0, 1), {}, "position must be an integer"),
-        (Step("b", TAPS, 0, "1"), {}, "anchor must be an integer"),
+        (Step("b", TAPS, -1, 1), {}, "position must be a whole number from 0"),
+        (Step("b", TAPS, 1.0, 1), {}, "position must be a whole number"),
+        (Step("b", TAPS, 0, "1"), {}, "anchor must be a whole number"),
         (Step("b", TAPS[0], 0, 1), {}, r"\[rows, width\]"),
         (Step("b", TAPS.tolist(), 0, 1), {}, "numpy array or a torch tensor"),
         (Step("b", TAPS.astype("i4"), 0, 1), {}, "floats"),
@@ -219,9 +220,11 @@ def test_rows_for_a_dead_server_come_under_the_cap():
 
 def test_shedding_a_long_window_does_not_copy_it_again_and_again(monkeypatch):
     copied = []
-    monkeypatch.setattr(_history, "_CHUNK_BYTES", 320)
-    monkeypatch.setattr(_history, "Rows", lambda *rows: copied.append(len(rows[1])) or Rows(*rows))
-    history = _history.History()
+    monkeypatch.setattr("dspark.client.history._CHUNK_BYTES", 320)
+    monkeypatch.setattr(
+        "dspark.client.history.Rows", lambda *rows: copied.append(len(rows[1])) or Rows(*rows)
+    )
+    history = History()
     history.write(copy_rows(random_taps(4000), 0, None, 4096), 4096)
     for position in range(4000, 8000):
         history.write(copy_rows(random_taps(1), position, None, 4096), 4096)

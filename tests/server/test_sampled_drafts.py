@@ -6,7 +6,6 @@ import pytest
 
 from dspark.client import Client, DraftSampling, Step
 from dspark.drafter import Drafter
-from dspark.drafter import DraftSampling as InProcessSampling
 from dspark.engines.transformers import Engine, Sampling
 from dspark.engines.transformers import sampling as sampling_module
 from support.checkpoints import write_tiny_checkpoint
@@ -39,7 +38,7 @@ def sampled_step(name="sampled"):
 def test_the_wire_gives_what_the_drafter_drew(checkpoint, sidecar):
     local = Drafter.load(checkpoint, kv_format="none")
     feed(local, 0, TAPS)
-    expected = local.draft([0], [7], [8], n_out=3, sampling=[InProcessSampling(**SETTINGS)])
+    expected = local.draft([0], [7], [8], n_out=3, sampling=[DraftSampling(**SETTINGS)])
     with Client(sidecar.endpoint, PATIENCE) as client:
         sampled, greedy = client.step([sampled_step(), Step("greedy", TAPS, 0, 7)], n_out=3)
     assert sampled.ids == expected.ids[0].tolist()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 import zmq
 
-from dspark.client import Client, _client, _dispatcher, _link
+from dspark.client import Client
 from dspark.server import Server
 from support.fake_drafter import DRAFTED, FakeDrafter, Sequence
 from support.sidecar import ANY_PORT
@@ -68,9 +68,11 @@ class World:
     def __init__(self, seed, replicas, monkeypatch, **sizes):
         self.random, self.now, self.sizes = random.Random(seed), 0.0, sizes
         self.wires = {port: Wire(sizes) for port in range(1, replicas + 1)}
-        monkeypatch.setattr(_link, "dial", lambda context, endpoint, keys: self.wires[endpoint.port])
-        for module in (_client, _dispatcher):
-            monkeypatch.setattr(module, "monotonic", lambda: self.now)
+        monkeypatch.setattr(
+            "dspark.client.link.dial", lambda context, endpoint, keys: self.wires[endpoint.port]
+        )
+        for module in ("client", "dispatcher"):
+            monkeypatch.setattr(f"dspark.client.{module}.monotonic", lambda: self.now)
         self.client = Client([f"tcp://127.0.0.1:{port}" for port in self.wires], TIMEOUT)
         self.sequences, self.pending, self.seen = {}, [], Counter()
 
