@@ -11,6 +11,7 @@ import zmq
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import ServerInfo
 from ..protocol.keys import ClientKeys
+from ..protocol.messages import Result, StepReply, read_as
 from ..protocol.statuses import OK, PARTIAL, Status
 from .jobs import Job, Request, SentEntry
 from .link import Link, Message
@@ -239,14 +240,16 @@ class Dispatcher:
                 raise ValueError(f"it runs another drafter, whose {name} is {found!r} and not {expected!r}")
         self.info = info
 
-    def on_results(self, link: Link, message: Message, reply: dict[str, Any], now: float) -> None:
-        results, seconds = reply.get("results"), reply.get("drafter_seconds")
-        if type(results) is not list or len(results) != len(message.entries):
-            self.on_refusal(
-                message, Status.BAD_REPLY, "the reply does not have one result for each entry", now
-            )
+    def on_results(self, link: Link, message: Message, header: dict[str, Any], now: float) -> None:
+        try:
+            reply = read_as(StepReply, header)
+            if len(reply.results) != len(message.entries):
+                raise ValueError("the reply does not have one result for each entry")
+        except ValueError as error:
+            self.on_refusal(message, Status.BAD_REPLY, str(error), now)
             return
-        for sent, result in zip(message.entries, results, strict=True):
+        seconds = reply.drafter_seconds or 0.0
+        for sent, result in zip(message.entries, reply.results, strict=True):
             request = sent.request
             if request.sent is not sent:
                 continue
@@ -254,12 +257,12 @@ class Dispatcher:
             if sent.epoch != request.history.epoch:
                 continue
             try:
-                draft = self._read_result(link, sent, result)
+                draft = self._read_result(link, sent, read_as(Result, result))
             except ValueError as error:
                 request.history.start_anew()
                 draft = Draft(Status.BAD_REPLY, detail=str(error))
             if draft and _is_awaited(sent):
-                draft.drafter_seconds = seconds if type(seconds) is float and 0 <= seconds < inf else 0.0
+                draft.drafter_seconds = seconds if 0 <= seconds < inf else 0.0
                 self._finish(request, draft, now)
         if self._kept_bytes > self.budget:  # these rows need no sparing now
             self._shed(now)
@@ -284,10 +287,10 @@ class Dispatcher:
             if request.link is link:
                 request.history.start_anew()
 
-    def _read_result(self, link: Link, sent: SentEntry, result: Any) -> Draft | None:
+    def _read_result(self, link: Link, sent: SentEntry, result: Result) -> Draft | None:
         """Takes the acknowledgement even from a late reply, whose drafts are of no use. None: carry on."""
         request, job, history = sent.request, sent.job, sent.request.history
-        status, held = read_status(result), result.get("held")  # None: the entry was not applied
+        status, held = read_status(result.status), result.held
         has_succeeded = status is OK or status is PARTIAL
         request.lacks_slot = held is None and status is Status.FULL
         if held is None:
@@ -297,21 +300,16 @@ class Dispatcher:
             if status is Status.FULL:
                 job.full_links += (link,)
             is_final = status not in (Status.FULL, Status.UNKNOWN_REQUEST)
-            return Draft(status, detail=read_detail(result)) if is_final else None
+            return Draft(status, detail=read_detail(result.detail)) if is_final else None
         is_answer = sent.completes_job and _is_awaited(sent)
         # Until the last piece is in, and after a late reply, only the window's end is known.
-        is_right = (
-            held == [history.held.start, sent.stop]
-            if is_answer
-            else type(held) is list and held[1:] == [sent.stop]
-        )
-        if not is_right:
+        if held[1] != sent.stop or (is_answer and held[0] != history.held.start):
             raise ValueError("the server's window is not the one that was sent")
         history.confirmed = sent.stop
         if not is_answer:
             return None
         if not has_succeeded or job.anchor is None:
-            return Draft(status, detail=read_detail(result))
+            return Draft(status, detail=read_detail(result.detail))
         assert self.info
         call = job.call
         most = call.n_out or (call.depth or self.info.block_size) - self.info.first_draft_row

@@ -6,16 +6,26 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Protocol
 
-import msgpack
 import zmq
 
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import SAMPLING, Limits, ServerInfo
 from ..protocol.keys import ClientKeys
-from ..protocol.messages import MORE_NO_WAIT, NO_WAIT, VERSION, unpack_header
+from ..protocol.messages import (
+    MORE_NO_WAIT,
+    NO_WAIT,
+    VERSION,
+    Header,
+    Reply,
+    SessionHeader,
+    StepHeader,
+    pack_header,
+    read_as,
+    unpack_header,
+)
 from ..protocol.statuses import OK, PARTIAL, Status
 from .breaker import Breaker
-from .replies import read_detail, read_info, read_status
+from .replies import read_detail, read_hello, read_status
 
 log = logging.getLogger("dspark.client")
 
@@ -73,7 +83,7 @@ class Owner(Protocol):
     info: ServerInfo | None
 
     def check_drafter(self, info: ServerInfo) -> None: ...
-    def on_results(self, link: "Link", message: Message, reply: dict[str, Any], now: float) -> None: ...
+    def on_results(self, link: "Link", message: Message, header: dict[str, Any], now: float) -> None: ...
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
     def on_loss(self, message: Message) -> None: ...
     def on_session_end(self, link: "Link") -> None: ...
@@ -97,7 +107,6 @@ class Link:
         self.piece_bytes = _FIRST_PIECE_BYTES
         self.heard_at = -inf
         self._context, self._keys, self._owner = context, keys, owner
-        self._packer = msgpack.Packer()
         self._last_id = 0
         self._redial_at = inf
         self._quiet_until = -inf
@@ -111,25 +120,27 @@ class Link:
         heavy = (message for message in self.in_flight.values() if message.is_heavy)
         return any(now >= max(message.since, self.heard_at) + seconds for message in heavy)
 
-    def send_step(self, message: Message, fields: dict[str, Any], frames: Sequence[Any] = ()) -> None:
+    def send_step(self, message: Message, frames: Sequence[Any] = (), **fields: Any) -> None:
+        """`fields` are a StepHeader's. Without any it is a probe, or just a release."""
+        assert self.session is not None
+        header = StepHeader(VERSION, "step", 0, self.session, **fields)
         if self.releases:
             count = self.limits.max_entries
-            message.releases = fields["release"] = self.releases[:count]
+            message.releases = header.release = self.releases[:count]
             del self.releases[:count]
-        fields["session"] = self.session
-        self._send("step", message, fields, frames)
+        self._send(header, message, frames)
 
     def send_releases(self, now: float) -> None:
         # Half of the queue stays free for steps, which carry the remaining releases anyway.
         while self.releases and not self.breaker.is_open and 2 * len(self.in_flight) < self.limits.max_queue:
-            self.send_step(Message(now, inf), {"entries": []})
+            self.send_step(Message(now, inf))
 
     def probe(self, now: float, timeout: float = inf) -> None:
         self.breaker.probed(now)
         if self.session is None:
-            self._send("hello", Message(now, timeout, is_hello=True), {})
+            self._send(Header(VERSION, "hello", 0), Message(now, timeout, is_hello=True))
         else:
-            self.send_step(Message(now, timeout), {"entries": []})
+            self.send_step(Message(now, timeout))
 
     def next_due(self) -> tuple[float, Message | None]:
         """When silence will open the breaker, and over which message."""
@@ -169,14 +180,13 @@ class Link:
         while last.more:
             last = self.socket.recv(NO_WAIT, copy=False)
         try:
-            reply = unpack_header(frame)
-            status = read_status(reply)
+            header = unpack_header(frame)
+            reply = read_as(Reply, header)
         except ValueError as error:
             log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
             return True
-        number = reply.get("id")
-        if type(number) is int and number in self.in_flight:
-            self._handle(number, status, reply, now)
+        if reply.id is not None and reply.id in self.in_flight:
+            self._handle(reply.id, reply, header, now)
         return True
 
     def close(self) -> None:
@@ -184,16 +194,15 @@ class Link:
         if self.session is None:
             self.socket.close()
             return
-        self._send("bye", Message(0.0, inf), {"session": self.session})
+        self._send(SessionHeader(VERSION, "bye", 0, self.session), Message(0.0, inf))
         self.socket.close(linger=100)
 
-    def _send(self, op: str, message: Message, fields: dict[str, Any], frames: Sequence[Any] = ()) -> None:
-        self._last_id += 1
+    def _send(self, header: Header, message: Message, frames: Sequence[Any] = ()) -> None:
+        header.id = self._last_id = self._last_id + 1  # a header is numbered as it leaves
         self.in_flight[self._last_id] = message
-        header = self._packer.pack({"v": VERSION, "op": op, "id": self._last_id, **fields})
         send = self.socket.send
         try:
-            send(header, MORE_NO_WAIT if frames else NO_WAIT)
+            send(pack_header(header), MORE_NO_WAIT if frames else NO_WAIT)
         except zmq.Again:
             return  # the same as a loss on the way, and noticed like one
         for count, frame in enumerate(frames, 1):
@@ -233,22 +242,22 @@ class Link:
         self._redial_at = now + max(_REDIAL_AFTER, timeout)
         self.breaker.next_probe_at = now
 
-    def _handle(self, number: int, status: Status, reply: dict[str, Any], now: float) -> None:
-        message = self.in_flight.pop(number)
+    def _handle(self, number: int, reply: Reply, header: dict[str, Any], now: float) -> None:
+        message, status = self.in_flight.pop(number), read_status(reply.status)
         self.heard_at = now
         if self.breaker.is_open:
             self.breaker.is_open = False
             log.info("%s answers again", self.endpoint)
-        detail = "" if status is OK else read_detail(reply)
-        if reply.get("v") != VERSION:
+        detail = "" if status is OK else read_detail(reply.detail)
+        if reply.v != VERSION:
             status, detail = Status.UNSUPPORTED_VERSION, f"the server does not speak version {VERSION}"
         if message.is_hello:
-            self._handle_hello(status, detail, reply)
+            self._handle_hello(status, detail, header)
         elif status is OK:
             if self.in_flight:
                 self._give_up_before(number)  # a session's steps are answered in order
             self._learn_pace(message)
-            self._owner.on_results(self, message, reply, now)
+            self._owner.on_results(self, message, header, now)
         elif status is Status.UNKNOWN_SESSION:
             log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
             self._owner.on_loss(message)
@@ -261,20 +270,18 @@ class Link:
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
 
-    def _handle_hello(self, status: Status, detail: str, reply: dict[str, Any]) -> None:
+    def _handle_hello(self, status: Status, detail: str, header: dict[str, Any]) -> None:
         self._give_up_before(inf)  # only further hellos can be in flight
         if status is OK:
             try:
                 status = Status.BAD_REPLY
-                info = read_info(reply.get("info"))
-                if type(reply.get("session")) is not bytes or len(reply["session"]) > 64:
-                    raise ValueError("the handshake has no valid session")
+                hello = read_hello(header)
                 status = Status.WRONG_DRAFTER
-                self._owner.check_drafter(info)
+                self._owner.check_drafter(info := hello.info)
             except ValueError as error:
                 detail = str(error)
             else:
-                self.session, self.limits, self.slots = reply["session"], info.limits, info.slots
+                self.session, self.limits, self.slots = hello.session, info.limits, info.slots
                 self.can_sample, self.refusal = SAMPLING in info.features, None
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..protocol.info import ServerInfo
+from ..protocol.messages import Entry
 from .jobs import Call, Request, SentEntry
 from .link import Link, Message
 
@@ -43,7 +44,7 @@ def _send_piece(link: Link, behind: list[tuple[Request, int]], step_rows: int, w
             break
         if request.jobs[0].call is parcel.call:
             parcel.add(request, start, budget - parcel.bytes)
-    parcel.send(is_piece=True, is_heavy=sum(entry["rows"] for entry in parcel.entries) > step_rows)
+    parcel.send(is_piece=True, is_heavy=sum(entry.rows for entry in parcel.entries) > step_rows)
 
 
 class _Parcel:
@@ -53,7 +54,7 @@ class _Parcel:
 
     def __init__(self, link: Link, call: Call) -> None:
         self.call = call
-        self.entries: list[dict[str, Any]] = []
+        self.entries: list[Entry] = []
         self.bytes = 0
         self._link = link
         self._room = link.limits.max_message_bytes - link.limits.max_header_bytes
@@ -65,25 +66,24 @@ class _Parcel:
 
     def add(self, request: Request, start: int, max_bytes: int) -> None:
         history, job, limits = request.history, request.jobs[0], self._link.limits
-        entry: dict[str, Any] = {"request": request.name, "position": start}
+        entry = Entry(request.name, start, 0, job.rows.format.name)
         if start == history.held.stop or request.lacks_slot:
-            entry["rows"], entry["dtype"] = 0, job.rows.format.name
             self._frames.append(b"")
         else:
             max_bytes = min(max_bytes, limits.max_frame_bytes, self._room - self.bytes)
             rows = history.piece(start, limits.max_rows, max_bytes)
-            entry["rows"], entry["dtype"] = rows.stop - start, rows.format.name
+            entry.rows, entry.dtype = rows.stop - start, rows.format.name
             self._frames.append(rows.frame)
             self.bytes += rows.bits.nbytes
-        stop = start + entry["rows"]
+        stop = start + entry.rows
         job.is_asked = stop == history.held.stop
         if job.is_asked and job.anchor is not None:
-            entry["anchor"] = job.anchor
+            entry.anchor = job.anchor
             if sampling := job.sampling:
-                entry["temperature"] = float(sampling.temperature)
-                entry["seed"], entry["top_k"] = int(sampling.seed), int(sampling.top_k)
+                entry.temperature = float(sampling.temperature)
+                entry.seed, entry.top_k = int(sampling.seed), int(sampling.top_k)
         if history.confirmed is None:
-            entry["open"] = True
+            entry.open = True
         request.sent = SentEntry(request, history.epoch, stop, job, job.is_asked)
         self.entries.append(entry)
         self._sent.append(request.sent)
@@ -93,5 +93,11 @@ class _Parcel:
         message = Message(max(call.started, link.heard_at), call.timeout, self._sent)
         if is_piece:
             message.piece_bytes, message.is_heavy = self.bytes, is_heavy
-        fields = {"entries": self.entries, "depth": call.depth, "n_out": call.n_out, "margins": call.margins}
-        link.send_step(message, fields, self._frames)
+        link.send_step(
+            message,
+            self._frames,
+            entries=self.entries,
+            depth=call.depth,
+            n_out=call.n_out,
+            margins=call.margins,
+        )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
+from math import isfinite
 
 SAMPLING = "sampling"  # the feature's name in the handshake
 _LONGEST_NAME = 128
@@ -78,3 +79,20 @@ class ServerInfo(DrafterInfo):
     """The temperatures that the server applies to confidences, by draft position, if it is calibrated."""
     calibration_biases: tuple[float, ...] | None = None
     """What it then adds to each confidence's logit."""
+
+    def __post_init__(self) -> None:
+        sizes = (
+            self.hidden_size,
+            self.vocab_size,
+            self.block_size,
+            self.window,
+            self.max_model_len,
+            self.slots,
+        )
+        layers = () if self.target_layers is None else (self.target_layers,)
+        positive = *sizes, *layers, *self.depths, self.idle_timeout, *(self.calibration or ())
+        fitted = *(self.calibration or ()), *(self.calibration_biases or ())
+        if not all(value > 0 for value in positive) or not all(map(isfinite, fitted)):
+            raise ValueError("a size, a depth, the idle timeout or the calibration is out of range")
+        if min(self.tap_layers, default=-1) < 0 or self.first_draft_row not in (0, 1):
+            raise ValueError("tap_layers or first_draft_row is out of range")

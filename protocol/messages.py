@@ -1,9 +1,13 @@
-"""The headers on the wire."""
+"""The headers on the wire. A field that is None is left out, which means the same as nil."""
 
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgpack
+import msgspec
 import zmq
+from msgspec import Meta, Struct
+
+from .info import ServerInfo
 
 VERSION = 1
 
@@ -11,9 +15,91 @@ VERSION = 1
 NO_WAIT = int(zmq.DONTWAIT)
 MORE_NO_WAIT = int(zmq.DONTWAIT | zmq.SNDMORE)
 
+_Typed = TypeVar("_Typed")
+_Natural = Annotated[int, Meta(ge=0)]
+_Length = Annotated[int, Meta(ge=1)]
+_LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
+
+
+class Header(Struct, omit_defaults=True):
+    """What every message from a client has, and all of `hello` and `stats`."""
+
+    v: int
+    op: str
+    id: _Natural
+
+
+class SessionHeader(Header):
+    """All of `bye`."""
+
+    session: bytes
+
+
+class Entry(Struct, omit_defaults=True):
+    """Values out of range are well formed: they spoil their own entry, and not the message."""
+
+    request: str
+    position: int
+    rows: int
+    dtype: str
+    anchor: int | None = None
+    open: bool | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    top_k: int | None = None
+
+
+class StepHeader(SessionHeader):
+    release: list[str] | None = None
+    entries: list[Entry] | None = None
+    depth: _Length | None = None
+    n_out: _Length | None = None
+    margins: bool | None = None
+
+
+class Reply(Struct, omit_defaults=True, kw_only=True):
+    """What every reply has, and all of a refusal."""
+
+    v: int
+    id: int | None
+    status: str  # not a Status, since a later release may add to those
+    detail: Any = None  # text for people, so nothing depends on it
+
+
+class HelloReply(Reply):
+    session: Annotated[bytes, Meta(max_length=64)]
+    info: ServerInfo
+
+
+class StatsReply(Reply):
+    info: ServerInfo
+    stats: dict[str, Any]
+
+
+class Result(Struct, omit_defaults=True):
+    status: str
+    detail: Any = None
+    held: tuple[int, int] | None = None  # None: the entry was not applied
+    ids: list[_Natural] | None = None
+    confidences: list[Annotated[float, Meta(ge=0, le=1)]] | None = None
+    margins: list[Annotated[float, Meta(ge=0, le=1e300)]] | None = None
+    candidate_ids: list[list[_Natural]] | None = None
+    candidate_probabilities: list[list[Annotated[float, Meta(ge=_LEAST_CHANCE, le=1)]]] | None = None
+
+
+class StepReply(Reply):
+    results: list[Any]  # each a Result, to be read by itself so that a bad one spoils no other
+    drafter_seconds: float | None = None
+
+
+pack_header = msgspec.msgpack.encode
+
 
 def unpack_header(frame: Any) -> dict[str, Any]:
-    """Decodes a header, or raises ValueError. The caps stop a few bytes from claiming huge containers."""
+    """Decodes a header, or raises ValueError.
+
+    This is msgpack's work because of its caps, which stop a few bytes from claiming huge containers.
+    """
     try:
         header = msgpack.unpackb(frame, max_array_len=1024, max_map_len=256)
     except (ValueError, TypeError, OverflowError) as error:
@@ -21,3 +107,11 @@ def unpack_header(frame: Any) -> dict[str, Any]:
     if type(header) is not dict:
         raise ValueError("the header is not a map")
     return header
+
+
+def read_as(kind: type[_Typed], fields: Any) -> _Typed:
+    """Checks an unpacked map against its type. The ValueError names a field, but quotes no value."""
+    try:
+        return msgspec.convert(fields, kind, builtin_types=(bytes,))  # or text would pass for base64
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None

@@ -3,9 +3,11 @@
 Labels come from a fixed set of statuses, never from anything that a client sends.
 """
 
+import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -18,13 +20,16 @@ from prometheus_client.core import (
 from prometheus_client.metrics_core import Metric
 
 from ..protocol.info import ServerInfo
-from ..protocol.statuses import Status
-from .sessions import Sessions
+from ..protocol.statuses import ENTRY_STATUSES, MESSAGE_STATUSES, OK, Status
+from .sessions import QueuedStep, Sessions
 
+log = logging.getLogger("dspark.server")
+
+_STUCK_AFTER = 60.0  # seconds in one batch; far above any real one, a CPU's included
+_QUIET_SECONDS = 10.0
+_ROUTINE = (Status.UNKNOWN_SESSION, Status.UNKNOWN_REQUEST, Status.STALE)  # clients mend these by themselves
 _SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
-_ROUND_STATUSES = "ok partial bad_taps out_of_range unknown_request full unsupported_depth non_finite failed"
-_REFUSALS = "malformed too_large unsupported_version unsupported_op unknown_session stale busy failed"
 _EVENTS = {
     "inserts": "Entries that only inserted rows.",
     "received_bytes": "Bytes of the messages received.",
@@ -62,24 +67,48 @@ class Distribution:
 
 
 class Metrics:
-    """A prometheus-client collector."""
+    """All that probes see of a server: its state and its counters. It is a prometheus-client collector."""
 
     def __init__(self, info: ServerInfo, sessions: Sessions) -> None:
-        self.rounds = {Status(name): 0 for name in _ROUND_STATUSES.split()}
-        self.refusals = {Status(name): 0 for name in _REFUSALS.split()}
+        self.rounds: dict[str, int] = dict.fromkeys(ENTRY_STATUSES, 0)
+        self.refusals: dict[str, int] = dict.fromkeys(MESSAGE_STATUSES, 0)
         self.events = dict.fromkeys(_EVENTS, 0)
         self.step_seconds = Distribution(_SECONDS)
         self.replay_seconds = Distribution(_SECONDS)
         self.batch_size = Distribution(_BATCHES)
+        self.ticked_at = inf  # when the loop last came round
+        self.is_stopping = False
         self._info, self._sessions = info, sessions
         self._started = monotonic()
+        self._quiet_until: dict[str, float] = {}
+
+    @property
+    def state(self) -> str:
+        if self.is_stopping:
+            return "stopping"
+        return "stuck" if monotonic() > self.ticked_at + _STUCK_AFTER else "serving"
+
+    def count_step(self, step: QueuedStep, now: float) -> None:
+        if step.results:
+            self.step_seconds.add(now - step.received_at)
+        for result in step.results:
+            if result.status is OK and result.ids is None:
+                self.events["inserts"] += 1
+            else:
+                self.rounds[result.status] += 1
+                if result.detail:
+                    self._warn(result.status, result.detail)
+
+    def count_refusal(self, status: Status, detail: str) -> None:
+        self.refusals[status] += 1
+        self._warn(status, detail)
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "uptime_seconds": monotonic() - self._started,
             "sessions": len(self._sessions.by_token),
             "slots": self._info.slots,
-            "slots_used": self._sessions.slots_used,
+            "slots_used": self._sessions.slots.used,
             "rounds": self.rounds,
             "refusals": self.refusals,
             **self.events,
@@ -99,14 +128,22 @@ class Metrics:
             yield CounterMetricFamily(f"dspark_{name}", documentation, self.events[name])
         yield GaugeMetricFamily("dspark_sessions", "Open sessions.", len(self._sessions.by_token))
         yield GaugeMetricFamily("dspark_slots", "Slots in all.", self._info.slots)
-        yield GaugeMetricFamily("dspark_slots_used", "Slots that hold a request.", self._sessions.slots_used)
+        yield GaugeMetricFamily("dspark_slots_used", "Slots that hold a request.", self._sessions.slots.used)
         yield self.step_seconds.family("dspark_step_seconds", "From reading a step to sending its reply.")
         yield self.replay_seconds.family("dspark_replay_seconds", "The drafter's time for one batch.")
         yield self.batch_size.family("dspark_batch_size", "Requests in one batch.")
 
+    def _warn(self, status: str, detail: str) -> None:
+        if (now := monotonic()) >= self._quiet_until.get(status, 0.0):
+            self._quiet_until[status] = now + _QUIET_SECONDS
+            text = "%s: %s (more of these within %g s are only counted)"
+            log.log(
+                logging.INFO if status in _ROUTINE else logging.WARNING, text, status, detail, _QUIET_SECONDS
+            )
 
-def _by_status(name: str, documentation: str, counts: dict[Status, int]) -> Metric:
+
+def _by_status(name: str, documentation: str, counts: dict[str, int]) -> Metric:
     family = CounterMetricFamily(name, documentation, labels=["status"])
     for status, count in counts.items():
-        family.add_metric([status.value], count)
+        family.add_metric([str(status)], count)
     return family

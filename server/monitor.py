@@ -4,16 +4,13 @@ import socket
 from collections.abc import Callable, Iterable
 from socketserver import ThreadingMixIn
 from threading import Thread
-from time import monotonic
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 
 from ..protocol.endpoints import Endpoint, parse_endpoint
-from .server import Server
-
-_STUCK_AFTER = 60.0  # seconds in one batch; far above any real one, a CPU's included
+from .metrics import Metrics
 
 
 def parse_address(text: str) -> Endpoint:
@@ -62,30 +59,23 @@ class Monitor:
         except OSError as error:
             raise OSError(f"cannot serve metrics on {address}: {error.strerror}") from None
         self.url = f"http://{endpoint.address}:{self._http.server_port}"
-        self._server: Server | None = None
+        self._metrics: Metrics | None = None
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._metrics_app = make_wsgi_app(self._registry)
         self._http.set_app(self._answer)
         Thread(target=self._http.serve_forever, args=(0.2,), name="dspark-monitor", daemon=True).start()
 
-    def watch(self, server: Server) -> None:
-        self._registry.register(server._metrics)
-        self._server = server
+    def watch(self, metrics: Metrics) -> None:
+        self._registry.register(metrics)
+        self._metrics = metrics
 
     def close(self) -> None:
         self._http.shutdown()
         self._http.server_close()
 
-    def _state(self) -> str:
-        if self._server is None:
-            return "loading"
-        if self._server._is_stopping:
-            return "stopping"
-        return "stuck" if monotonic() > self._server._ticked_at + _STUCK_AFTER else "serving"
-
     def _answer(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
-        path, state = environ["PATH_INFO"], self._state()
+        path, state = environ["PATH_INFO"], self._metrics.state if self._metrics else "loading"
         if path == "/metrics":
             return self._metrics_app(environ, start_response)
         passes = {"/healthz": state != "stuck", "/readyz": state == "serving"}.get(path)

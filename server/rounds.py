@@ -11,12 +11,14 @@ import torch
 from ..drafter import Drafter, DraftOutput
 from ..protocol.arguments import DraftSampling
 from ..protocol.info import ServerInfo
+from ..protocol.messages import Entry, Result
 from ..protocol.statuses import OK, PARTIAL, Status
 from ..protocol.window import held_after
 from .calibration import calibrate
-from .faults import DeviceFault
-from .messages import Entry, Refusal, StepMessage, read_taps
-from .sessions import Request, Session, Sessions
+from .faults import DeviceFault, Refusal
+from .metrics import Metrics
+from .sessions import QueuedStep, Request, Session, Sessions
+from .validation import read_sampling, read_taps
 
 log = logging.getLogger("dspark.server")
 
@@ -27,9 +29,10 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 class _Member:
     session: Session
     name: str
-    message: StepMessage
-    result: dict[str, Any]
-    sampling: DraftSampling | None = None
+    step: QueuedStep
+    index: int  # of its entry
+    result: Result
+    sampling: DraftSampling | None
 
 
 class _Batch:
@@ -61,24 +64,22 @@ class _Wave:
 
 
 class Rounds:
-    """`add` messages, then `flush`; their results are complete after that."""
+    """`add` steps, then `flush`; their results are complete after that."""
 
-    def __init__(self, drafter: Drafter, info: ServerInfo, sessions: Sessions) -> None:
-        self.replays: list[tuple[int, float]] = []  # batch size and seconds, until the metrics take them
-        self._drafter, self._info, self._sessions = drafter, info, sessions
-        self._width = info.tap_width
+    def __init__(self, drafter: Drafter, info: ServerInfo, sessions: Sessions, metrics: Metrics) -> None:
+        self._drafter, self._info, self._sessions, self._metrics = drafter, info, sessions, metrics
         self._wave = _Wave()
 
-    def add(self, session: Session, message: StepMessage, now: float) -> None:
-        for name in message.releases:
+    def add(self, session: Session, step: QueuedStep, now: float) -> None:
+        for name in step.header.release or ():
             self._sessions.release(session, name)
-        for entry in message.entries:
+        for entry, frame in zip(step.header.entries or (), step.frames, strict=True):
             try:
-                result = self._admit(session, message, entry, now)
+                result = self._admit(session, step, entry, frame, now)
             except Refusal as refusal:
                 log.debug("session %d: request %r: %s", session.number, entry.request, refusal.detail)
-                result = {"status": refusal.status, "detail": refusal.detail}
-            message.results.append(result)
+                result = Result(refusal.status, refusal.detail)
+            step.results.append(result)
 
     def flush(self) -> None:
         wave = self._wave
@@ -92,47 +93,48 @@ class Rounds:
             log.exception("the drafter refused a step")
             for member in wave.members.values():
                 self._sessions.release(member.session, member.name)
-                member.result.clear()
-                member.result.update(status=Status.FAILED, detail="the drafter refused the step")
+                member.step.results[member.index] = Result(Status.FAILED, "the drafter refused the step")
             return
         except Exception as error:
             raise DeviceFault(f"the drafter failed: {type(error).__name__}: {error}") from error
         previous = None
         for member in wave.members.values():
-            if member.message is not previous:
-                previous = member.message
+            if member.step is not previous:
+                previous = member.step
                 previous.drafter_seconds += seconds
 
-    def _admit(self, session: Session, message: StepMessage, entry: Entry, now: float) -> dict[str, Any]:
-        bits, format = read_taps(entry, self._info, self._width)
+    def _admit(self, session: Session, step: QueuedStep, entry: Entry, frame: Any, now: float) -> Result:
+        sampling = read_sampling(entry)
+        bits = read_taps(entry, frame, self._info)
         request = self._find(session, entry, now)
         wave, slot = self._wave, request.slot
-        before = range(0) if entry.opens else request.held
+        before = range(0) if entry.open else request.held
         held = request.held = held_after(before, entry.position, entry.rows, self._info.window)
         request.used_at = now
-        result = {"status": OK, "held": (held.start, held.stop)}
-        member = wave.members[slot] = _Member(session, entry.request, message, result)
+        result = Result(OK, None, (held.start, held.stop))
+        member = wave.members[slot] = _Member(
+            session, entry.request, step, len(step.results), result, sampling
+        )
         # The drafter sees only rows, so it cannot know of an entry that rewinds or jumps without any.
         if not before.start < entry.position <= before.stop:
             wave.resets.append(slot)
         if rows := len(bits):
-            wave.taps.append(torch.frombuffer(bits, dtype=_DTYPES[format.name]).view(rows, self._width))
+            wave.taps.append(torch.frombuffer(bits, dtype=_DTYPES[entry.dtype]).view(rows, -1))
             wave.tap_slots += [slot] * rows
             wave.tap_positions += range(held.stop - rows, held.stop)
         if entry.anchor is not None:
-            member.sampling = DraftSampling(**entry.sampling) if entry.sampling else None
             self._ask(member, request, entry.anchor)
         return result
 
     def _ask(self, member: _Member, request: Request, anchor: int) -> None:
-        info, held, n_out = self._info, request.held, member.message.n_out
-        depth = member.message.depth or info.block_size
+        info, held, n_out = self._info, request.held, member.step.header.n_out
+        depth = member.step.header.depth or info.block_size
         if depth not in info.depths or (n_out and n_out > depth - info.first_draft_row):
             detail = f"the captured depths are {list(info.depths)}, and n_out cannot exceed a block's drafts"
-            member.result.update(status=Status.UNSUPPORTED_DEPTH, detail=detail)
+            member.result.status, member.result.detail = Status.UNSUPPORTED_DEPTH, detail
             return
         if held.start and (len(held) < info.window or info.window_is_limit):
-            member.result["status"] = PARTIAL
+            member.result.status = PARTIAL
         batch = self._wave.batches.get(depth)
         if batch is None:
             batch = self._wave.batches[depth] = _Batch()
@@ -150,7 +152,7 @@ class Rounds:
             self.flush()
             request = session.requests.get(entry.request)
         if request is None:
-            if not entry.opens:
+            if not entry.open:
                 raise Refusal(Status.UNKNOWN_REQUEST, "the request was never opened, was released or expired")
             request = self._sessions.open_request(session, entry.request, now)
             if request.slot in self._wave.members:  # its last owner's step is still to run
@@ -191,7 +193,8 @@ class Rounds:
                 output = drafter.draft(slots, anchors, last, depth=depth, n_out=n_out, sampling=sampling)
             output = output.cpu()
             seconds = perf_counter() - started
-            self.replays.append((len(slots), seconds))
+            self._metrics.batch_size.add(len(slots))
+            self._metrics.replay_seconds.add(seconds)
             total += seconds
             _fill_results(batch.members, output, self._info)
             if sampling:
@@ -202,17 +205,17 @@ class Rounds:
 def _fill_results(members: list[_Member], output: DraftOutput, info: ServerInfo) -> None:
     ids, confidences, margins = output.ids.tolist(), output.confidences.tolist(), output.margins.tolist()
     for row, member in enumerate(members):
-        result, count = member.result, member.message.n_out
+        result, count = member.result, member.step.header.n_out
         chances, gaps = confidences[row][:count], margins[row][:count]
         # The same test as `DraftOutput.finite`, whose tensor ops would cost more than all the rest here.
         if not isfinite(sum(chances) + sum(gaps)):
-            result.update(status=Status.NON_FINITE, detail="the drafter's output was NaN or infinite")
+            result.status, result.detail = Status.NON_FINITE, "the drafter's output was NaN or infinite"
             continue
         if info.calibration and info.calibration_biases:
             calibrate(chances, info.calibration, info.calibration_biases)
-        result["ids"], result["confidences"] = ids[row][:count], chances
-        if member.message.margins:
-            result["margins"] = gaps
+        result.ids, result.confidences = ids[row][:count], chances
+        if member.step.header.margins is not False:
+            result.margins = gaps
 
 
 def _fill_candidates(members: list[_Member], output: DraftOutput) -> None:
@@ -221,9 +224,7 @@ def _fill_candidates(members: list[_Member], output: DraftOutput) -> None:
     assert output.candidate_probabilities is not None
     rows = zip(members, output.candidate_ids.tolist(), output.candidate_probabilities.tolist(), strict=True)
     for member, all_ids, all_chances in rows:
-        if member.sampling and (drafts := member.result.get("ids")):
+        if member.sampling and (drafts := member.result.ids):
             kept = [[chance for chance in chances if chance] for chances in all_chances[: len(drafts)]]
-            member.result["candidate_probabilities"] = kept
-            member.result["candidate_ids"] = [
-                ids[: len(each)] for ids, each in zip(all_ids, kept, strict=False)
-            ]
+            member.result.candidate_probabilities = kept
+            member.result.candidate_ids = [ids[: len(each)] for ids, each in zip(all_ids, kept, strict=False)]

@@ -5,9 +5,12 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
+from ..protocol.messages import Result, SessionHeader, StepHeader
 from ..protocol.statuses import Status
-from .messages import Refusal, StepMessage
+from .faults import Refusal
+from .slots import SlotPool
 
 log = logging.getLogger("dspark.server")
 
@@ -24,6 +27,19 @@ class Request:
     held: range = range(0)
 
 
+@dataclass(slots=True)
+class QueuedStep:
+    """A step message, from its arrival until its reply."""
+
+    header: StepHeader
+    frames: list[Any]  # the tap rows of each entry
+    peer: bytes  # where the reply goes
+    size: int  # in bytes
+    received_at: float
+    results: list[Result] = field(default_factory=list)
+    drafter_seconds: float = 0.0
+
+
 @dataclass(slots=True, eq=False)
 class Session:
     token: bytes  # whoever knows it speaks for the session, so logs show the number instead
@@ -31,21 +47,16 @@ class Session:
     used_at: float
     last_id: int = -1
     requests: dict[str, Request] = field(default_factory=dict)
-    queue: deque[StepMessage] = field(default_factory=deque)
+    queue: deque[QueuedStep] = field(default_factory=deque)
 
 
 class Sessions:
-    def __init__(self, slots: int, max_sessions: int, idle_timeout: float) -> None:
+    def __init__(self, slots: SlotPool, max_sessions: int, idle_timeout: float) -> None:
         self.by_token: dict[bytes, Session] = {}
-        self._slots = slots
-        self._free = deque(range(slots))
+        self.slots = slots
         self._max_sessions = max_sessions
         self._idle_timeout = idle_timeout
         self._opened = 0
-
-    @property
-    def slots_used(self) -> int:
-        return self._slots - len(self._free)
 
     def open(self, now: float) -> Session:
         """At the limit, the longest-unused empty session makes room, which costs its client a hello."""
@@ -60,6 +71,17 @@ class Sessions:
         self._opened += 1
         session = Session(secrets.token_bytes(16), self._opened, now)
         self.by_token[session.token] = session
+        log.debug("session %d opens", session.number)
+        return session
+
+    def find(self, header: SessionHeader) -> Session:
+        session = self.by_token.get(header.session)
+        if session is None:
+            raise Refusal(
+                Status.UNKNOWN_SESSION, "the session ended, or belongs to another run of the server"
+            )
+        if header.id <= session.last_id:
+            raise Refusal(Status.STALE, f"the session has reached id {session.last_id}")
         return session
 
     def close(self, session: Session) -> None:
@@ -68,20 +90,18 @@ class Sessions:
         del self.by_token[session.token]
 
     def open_request(self, session: Session, name: str, now: float) -> Request:
-        if not self._free:
-            raise Refusal(Status.FULL, f"all {self._slots} slots are in use")
-        request = session.requests[name] = Request(self._free.popleft(), now)
+        request = session.requests[name] = Request(self.slots.take(), now)
         log.debug("session %d: request %r opens in slot %d", session.number, name, request.slot)
         return request
 
     def release(self, session: Session, name: str) -> None:
         if request := session.requests.pop(name, None):
-            self._free.append(request.slot)
+            self.slots.give_back(request.slot)
             log.debug("session %d: request %r leaves slot %d", session.number, name, request.slot)
 
     def expire(self, now: float) -> int:
         """Drops idle requests and sessions, and returns how many slots that freed."""
-        oldest_kept, used = now - self._idle_timeout, self.slots_used
+        oldest_kept, used = now - self._idle_timeout, self.slots.used
         for session in list(self.by_token.values()):
             if session.queue:
                 continue
@@ -91,4 +111,4 @@ class Sessions:
                     self.release(session, name)
             if session.used_at < oldest_kept and not session.requests:
                 self.close(session)
-        return used - self.slots_used
+        return used - self.slots.used

@@ -120,7 +120,7 @@ def run_replica(settings: Settings) -> int:
         cleanup.enter_context(server)
         on_stop_signal(server.stop)
         if monitor:
-            monitor.watch(server)
+            monitor.watch(server.metrics)
         _announce(server, monitor, settings)
         try:
             server.serve_forever()

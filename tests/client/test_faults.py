@@ -125,7 +125,7 @@ def test_a_restart_or_an_expiry_is_mended_within_the_call(client, sidecar):
     sidecar.options["idle_timeout"] = 0.5
     sidecar.start(FakeDrafter())
     assert sequence.step(client) == "ok"
-    wait_until(lambda: not sidecar.server._sessions.slots_used)
+    wait_until(lambda: not sidecar.server._sessions.slots.used)
     assert sequence.step(client) == "ok"
 
 

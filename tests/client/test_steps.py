@@ -267,4 +267,4 @@ def test_a_forgotten_client_frees_its_slots(sidecar):
     assert Sequence("a").step(cycle[0]) == "ok"
     del cycle
     gc.collect()
-    wait_until(lambda: not sidecar.server._sessions.slots_used, timeout=20)  # sooner than it would expire
+    wait_until(lambda: not sidecar.server._sessions.slots.used, timeout=20)  # sooner than it would expire

@@ -91,7 +91,7 @@ def test_bye_refuses_the_steps_that_wait(bench):
     client.send("bye")
     bench.turn()
     assert [client.receive()["status"] for _ in range(2)] == ["unknown_session", "ok"]
-    assert (bench.batches, bench.server._queued_bytes) == ([], 0)
+    assert (bench.batches, bench.server._scheduler.queued_bytes) == ([], 0)
 
 
 def test_a_client_that_stops_reading_delays_nobody(bench):
@@ -108,7 +108,7 @@ def test_a_client_that_stops_reading_delays_nobody(bench):
 
 def test_a_queue_full_of_bytes_refuses_those_who_filled_it(bench):
     greedy, modest = bench.connect(), bench.connect()
-    bench.server._queue_room = 1000
+    bench.server._scheduler.room = 1000
     for _ in range(2):
         greedy.send_step(entry("a", random_taps(40), 0, open=True))
     modest.send_step(entry("a", TAPS, 0, open=True))

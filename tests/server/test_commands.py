@@ -150,9 +150,9 @@ def test_health_and_readiness_follow_the_server():
 
     with closing(Monitor("0")) as monitor, Server(FakeDrafter(), ANY_PORT) as server:
         assert codes() == [200, 503]
-        monitor.watch(server)
+        monitor.watch(server.metrics)
         assert codes() == [200, 200]
-        server._ticked_at = float("-inf")
+        server.metrics.ticked_at = float("-inf")
         assert codes() == [503, 503]
         server.stop()
         assert codes() == [200, 503]

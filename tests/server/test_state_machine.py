@@ -179,7 +179,7 @@ def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
             for name in "abc":
                 world.release(name)
             world.flow(3)
-            assert not any(wire.server._sessions.slots_used for wire in world.wires.values()), f"seed {seed}"
+            assert not any(wire.server._sessions.slots.used for wire in world.wires.values()), f"seed {seed}"
     assert all(seen[status] > 10 for status in ("ok", "partial", "timeout", "unavailable", "full")), seen
 
 
