@@ -84,7 +84,7 @@ class DeepSeekModel(Model):
         self.context_norm = Norm(gains, config.norm_eps)
 
         self.embedding = parts.embedding()
-        self._noise_row = self.embed(torch.tensor(config.noise_token))
+        self._noise_row = self.embed(torch.tensor([config.noise_token]))[0]
         self._stages = [_Stage(index, config, parts, self.record) for index in range(config.stages)]
         self._final_site = None if config.carries_pre else _site(f"{prefixes[-1]}.hc_head", config, parts)
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)

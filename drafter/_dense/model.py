@@ -44,7 +44,7 @@ class DenseModel(Model):
         super().__init__(parts, HEAD, "fc", Norm(parts.tensor("hidden_norm.weight"), config.norm_eps))
         self._config = config
         self.embedding = parts.embedding()
-        self._noise_row = self.embed(torch.tensor(config.noise_token))
+        self._noise_row = self.embed(torch.tensor([config.noise_token]))[0]
         frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=parts.device)
         self.layers = [_Layer(index, config, parts, frequencies) for index in range(config.stages)]
         self._final_norm = Norm(parts.tensor("norm.weight"), config.norm_eps)
