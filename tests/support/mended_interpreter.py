@@ -26,6 +26,7 @@ def mended_interpreter(monkeypatch):
     from triton.runtime import interpreter
 
     _mend_bf16(interpreter, monkeypatch)
+    _mend_loop_bounds(interpreter, monkeypatch)
     _patch_language_once_a_launch(interpreter, monkeypatch)
     builder = interpreter.interpreter_builder  # it builds overflow checks that only debug mode looks at
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
@@ -60,6 +61,17 @@ def _mend_bf16(interpreter, monkeypatch):
 
     monkeypatch.setattr(builder, "cast_impl", rounding_cast)
     monkeypatch.setattr(builder, "create_dot", widening_dot)
+
+
+def _mend_loop_bounds(interpreter, monkeypatch):
+    """Triton 3.6 calls `int` on an array of one element, which NumPy refuses from 2.4 on."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
 
 
 def _patch_language_once_a_launch(interpreter, monkeypatch):
