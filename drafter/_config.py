@@ -7,7 +7,7 @@ from typing import ClassVar
 QUANTIZED_KEY = "dspark_format_version"  # in the quantization_config that `dspark quantize` writes
 QUANTIZED_VERSION = 1
 MAX_DEPTH = 16
-MAX_GRAPH_BATCH = 64
+MAX_GRAPH_BATCH = 256
 MAX_GRAPH_ROWS = 4096
 MAX_SIZE = 1 << 24  # of a vocabulary or a matrix's side
 MAX_WINDOW = 1 << 20

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..exl3._interface import Backend
-from ..exl3._select import select_backend
 from ..fused._ops import select_ops
 from ..fused._types import KvFormat
 from ..protocol.arguments import DraftSampling, whole_number
@@ -22,10 +21,18 @@ from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from ._families import build_model
-from ._loading import passing_needs, require_room, ring_outline, showing_progress, sized_config
+from ._loading import (
+    backend_and_dtype,
+    largest_graph_batch,
+    passing_needs,
+    require_room,
+    ring_outline,
+    showing_progress,
+    sized_config,
+)
 from ._output import DraftOutput
 from ._parts import LoadedParts
-from ._runner import GraphKey, Runner, graph_keys
+from ._runner import GraphKey, Runner, batch_ladder, graph_keys
 from ._sampling import with_sampling
 from ._self_check import check_kernels, check_replay
 from ._weights import Weights
@@ -59,14 +66,14 @@ class Drafter:
     ) -> Self:
         """Loads a folder, a hub id, or "demo" for the bundled drafter.
 
-        `dtype` defaults to float32 on a CPU and bfloat16 on CUDA, and `kv_format` to the family's own.
+        `dtype` defaults to bfloat16 on CUDA, and on a CPU to float32 with integer EXL3 products; asking for
+        float32 makes those exact too. `kv_format` defaults to the family's own.
         `window` limits a dense drafter's context rows per slot. `target` is the folder or hub id that lends a
         missing embedding or head. `block_layout` ("anchor" or "mask") and `tap_ids` ("input" or "output")
         settle what a config leaves open; the error says when one is needed.
         """
         device = arguments.usable_device(device)
-        dtype = arguments.activation_dtype(dtype, device)
-        backend = select_backend(device, dtype, exl3_backend)
+        backend, dtype = backend_and_dtype(device, dtype, exl3_backend)
         return cls(
             Checkpoint(checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids),
             backend,
@@ -148,7 +155,7 @@ class Drafter:
 
     def capture(
         self,
-        batch_sizes: Sequence[int] = (1, 2, 3, 4),
+        batch_sizes: Sequence[int] | None = None,
         depths: Sequence[int] | None = None,
         n_outs: Sequence[int] | None = None,
         insert_rows: Sequence[int] = (8, 16, 32, 64, 128),
@@ -157,13 +164,19 @@ class Drafter:
     ) -> None:
         """Captures a graph per (batch, depth, n_out) and per insert size, adding to any earlier ones.
 
-        `depths` defaults to the trained block and one less, and `n_outs` to their drafts. `sampled` captures
-        each key for sampled drafts as well. Windows are kept.
+        `batch_sizes` defaults to a ladder up to the number of slots, `depths` to the trained block and one
+        less, and `n_outs` to their drafts. `sampled` captures each key for sampled drafts as well. Windows
+        are kept.
         """
         block, first = self._config.block_size, self._config.first_draft_row
         depths = [max(block - 1, first + 1), block] if depths is None else depths
         depths = whole_numbers("depths", depths, first + 1, MAX_DEPTH)
         n_outs = [depth - first for depth in depths] if n_outs is None else n_outs
+        if batch_sizes is None:
+            most = largest_graph_batch(
+                self._weights, self._info.slots, max(depths, default=block), self._device
+            )
+            batch_sizes = batch_ladder(most)
         keys = graph_keys(
             whole_numbers("batch_sizes", batch_sizes, 1, MAX_GRAPH_BATCH),
             depths,

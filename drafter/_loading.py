@@ -1,5 +1,6 @@
 """What surrounds a load: the check that it will fit, and its progress bar."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -8,13 +9,30 @@ from dataclasses import replace
 
 import torch
 
+from ..exl3._interface import Backend
+from ..exl3._select import select_backend
 from ..protocol.arguments import whole_number
-from ._config import MAX_WINDOW, Config
+from ._arguments import activation_dtype
+from ._config import MAX_GRAPH_BATCH, MAX_WINDOW, Config
 from ._weights import Weights
+
+log = logging.getLogger("dspark.drafter")
 
 _MAX_SLOTS = 1 << 16
 _WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
+_ALLOWED_BATCH = 4  # the graphs that this allowance covers
+_LOGIT_COPIES = 6  # a step's temporaries, in fp32 logits: they and their partial sums and biases are most
 _one_bar_at_a_time = threading.Lock()  # replicas load in parallel, and two live bars garble a terminal
+
+
+def backend_and_dtype(
+    device: torch.device, dtype: torch.dtype | str | None, choice: str = "auto"
+) -> tuple[Backend, torch.dtype]:
+    """With no dtype, a CPU gets float32 activations, which it has instructions for, and the products of
+    bfloat16, which take the integer kernel."""
+    activations = activation_dtype(dtype, device)
+    products = torch.bfloat16 if dtype is None and choice in ("auto", "native") else activations
+    return select_backend(device, products, choice), activations
 
 
 def sized_config(config: Config, window: int | None, max_model_len: int | None) -> Config:
@@ -41,8 +59,7 @@ def passing_needs(weights: Weights) -> dict[str, int]:
 def require_room(device: torch.device, needs: dict[str, int]) -> None:
     """Refuses before anything is read, rather than running out of memory minutes later."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, total = _card_memory(device)
         room = f"{free >> 20:,} of {total >> 20:,} MiB are free"
     elif device.type == "cpu":
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -56,6 +73,24 @@ def require_room(device: torch.device, needs: dict[str, int]) -> None:
             f"the drafter won't fit {device}: it needs {sum(needs.values()) >> 20:,} MiB ({parts}), "
             f"and {room}{advice}"
         )
+
+
+def largest_graph_batch(weights: Weights, slots: int, depth: int, device: torch.device) -> int:
+    """A request for each slot, unless the card has no room for such a step's temporaries."""
+    wanted = min(slots, MAX_GRAPH_BATCH)
+    if device.type != "cuda":
+        return wanted
+    spare = max(_card_memory(device)[0] - sum(passing_needs(weights).values()), 0)
+    fitting = _ALLOWED_BATCH + spare // (_LOGIT_COPIES * 4 * depth * weights.config.draft_vocab_size)
+    if fitting < wanted:
+        log.warning("%s has room for graphs of only %d requests; larger steps will be split", device, fitting)
+    return min(fitting, wanted)
+
+
+def _card_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes. What torch holds but doesn't use counts as free."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
 
 
 @contextmanager

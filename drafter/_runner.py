@@ -134,6 +134,12 @@ class Runner:
         return self._outputs[: math.prod(shape)].view(shape)
 
 
+def batch_ladder(most: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on, then `most`: few graphs, and under a third of any is padding."""
+    rungs = {size << power for size in (1, 3) for power in range(most.bit_length())}
+    return sorted({most, *(rung for rung in rungs if rung < most)})
+
+
 def graph_keys(
     batch_sizes: Sequence[int],
     depths: Sequence[int],

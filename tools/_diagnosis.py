@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..drafter import Drafter, SelfCheckError
-from ..drafter._arguments import activation_dtype
+from ..drafter._loading import backend_and_dtype
 from ..drafter._recorder import record
 from ..drafter._runner import Runner, graph_keys
 from ..drafter._self_check import check_replay, compare_kernels
@@ -48,11 +48,9 @@ def probe_weights(device: torch.device) -> list[Weights]:
 
 def diagnose(drafters: Sequence[Weights], device: torch.device, dtype_name: str | None) -> list[Finding]:
     """Checks the back end that `auto` picks and, on CUDA, our Triton one in any case."""
-    dtype = activation_dtype(dtype_name, device)
+    automatic, dtype = backend_and_dtype(device, dtype_name)
     on_cuda = device.type == "cuda"
-    backends = [
-        select_backend(device, dtype, choice) for choice in (("auto", "triton") if on_cuda else ("auto",))
-    ]
+    backends = [automatic, select_backend(device, dtype, "triton")] if on_cuda else [automatic]
     findings = []
     for backend, weights in product({backend.name: backend for backend in backends}.values(), drafters):
         finding = partial(Finding, backend.name, weights.config.family)

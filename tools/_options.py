@@ -34,7 +34,7 @@ TapIds = Annotated[
 ]
 
 # The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
-_MOST = {"--batch-sizes": 64, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}
+_MOST = {"--batch-sizes": 256, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}
 
 
 def parse_counts(text: str, option: str) -> list[int]:

@@ -37,7 +37,7 @@ class Settings:
     dtype: str | None
     kv_format: str | None
     slots: int
-    batch_sizes: Sequence[int]
+    batch_sizes: Sequence[int] | None
     depths: Sequence[int] | None
     n_outs: Sequence[int] | None
     max_model_len: int | None

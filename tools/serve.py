@@ -70,13 +70,23 @@ def command(
         ),
     ] = None,
     dtype: Annotated[
-        Dtype | None, _option("dtype", _DRAFTER, "By default bfloat16 on CUDA, float32 on a CPU.")
+        Dtype | None,
+        _option(
+            "dtype",
+            _DRAFTER,
+            "By default bfloat16 on CUDA, and on a CPU float32 with integer EXL3 products. float32 is exact.",
+        ),
     ] = None,
     kv_format: Annotated[
         KvFormat | None, _option("kv-format", _DRAFTER, "By default the family's own.")
     ] = None,
     slots: Annotated[int, _option("slots", _DRAFTER, "Requests that can be open at once.", min=1)] = 16,
-    batch_sizes: Annotated[str, _option("batch-sizes", _DRAFTER, "Batch sizes to capture.")] = "1,2,3,4",
+    batch_sizes: Annotated[
+        str | None,
+        _option(
+            "batch-sizes", _DRAFTER, "Batch sizes to capture.", show_default="1,2,3,4,6,8,12... up to --slots"
+        ),
+    ] = None,
     depths: Annotated[
         str | None,
         _option("depths", _DRAFTER, "Block depths to serve; by default the trained one and one less."),
@@ -142,7 +152,7 @@ def command(
         dtype=dtype and dtype.value,
         kv_format=kv_format and kv_format.value,
         slots=slots,
-        batch_sizes=parse_counts(batch_sizes, "--batch-sizes"),
+        batch_sizes=None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes"),
         depths=None if depths is None else parse_counts(depths, "--depths"),
         n_outs=None if n_outs is None else parse_counts(n_outs, "--n-outs"),
         max_model_len=max_model_len,

@@ -3,8 +3,12 @@ import random
 import pytest
 import torch
 
-from dspark.drafter import Drafter, DraftSampling
+from dspark.drafter import Drafter, DraftSampling, _loading
+from dspark.drafter._buffers import Request, Rows
+from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._recorder import NotCapturableError, record
+from dspark.drafter._synthetic import named_weights
+from dspark.exl3._reference import ReferenceBackend
 from support.drafting import assert_same_bits, feed, fields, random_taps
 from support.replay import capture_with_recorder
 
@@ -61,6 +65,53 @@ def test_a_decode_round_is_one_graph(tiny):
         taps=random_taps(12),
     )
     assert replayed == [(2, 5, 5, 12, False)]
+
+
+@pytest.mark.parametrize("slots", [1, 5, 16, 70])
+def test_by_default_a_step_of_any_size_up_to_the_slots_is_one_graph(tiny, slots):
+    drafter = Drafter.load(tiny, slots=slots)
+    drafter.capture()
+    graphs, replayed = drafter._runner.graphs, []
+    graphs.update({key: lambda key=key: replayed.append(key) for key in graphs})
+    for batch in range(1, slots + 1):
+        rows = {"tap_slots": [*range(batch)] * 6, "tap_positions": sorted([*range(6)] * batch)}
+        drafter.step(range(batch), [1] * batch, [5] * batch, taps=random_taps(6 * batch), **rows)
+        assert batch <= replayed.pop().batch < 1.5 * batch
+        assert not replayed
+    assert len({key.batch for key in graphs}) <= 2 * slots.bit_length()
+
+
+def test_the_ladder_stops_where_the_card_is_full(monkeypatch, caplog):
+    weights, card = named_weights("qwen3-8b", meta=True), torch.device("cuda", 0)
+    batches = []
+    for free in (0, 2 << 30, 20 << 30):
+        monkeypatch.setattr(_loading, "_card_memory", lambda device, free=free: (free, 24 << 30))
+        batches.append(_loading.largest_graph_batch(weights, 1000, 7, card))
+    assert 4 == batches[0] < batches[1] < batches[2] == 256
+    assert caplog.text.count("larger steps will be split") == 2
+
+
+def test_a_card_holds_no_embedding_and_a_step_gets_its_anchors_rows(tiny):
+    weights, meta = Checkpoint(tiny), torch.device("meta")
+    drafter = Drafter(weights, ReferenceBackend(meta, torch.bfloat16), meta, torch.bfloat16)
+    assert drafter.memory_table()["embedding"] == 0
+    inputs = drafter._runner.inputs
+    inputs.fill(3, [Request(0, 0, 5, anchor) for anchor in (7, 500)], Rows())
+    expected = weights.tensor(weights.layout.embedding)[[7, 500, 0]].bfloat16()
+    assert torch.equal(inputs._host_anchor_rows[-3:], expected)
+
+
+def test_a_cpu_multiplies_in_integers_unless_float32_is_asked_for():
+    taps = torch.randn(9, Drafter.load("demo").info.tap_width, generator=torch.Generator().manual_seed(0))
+    logits = []
+    for options in ({}, {"dtype": "float32"}, {"exl3_backend": "reference"}):
+        drafter = Drafter.load("demo", kv_format="none", **options)
+        assert drafter.info.dtype == "float32"
+        feed(drafter, 0, taps)
+        logits.append(drafter.trace([0], [42], [8])["base_logits"])
+    default, exact = ((got - logits[2]).norm() / logits[2].norm() for got in logits[:2])
+    assert exact < 2e-5
+    assert 2e-5 < default < 3e-3 or Drafter.load("demo").info.backend == "native-portable"
 
 
 def test_captures_add_up_and_keep_the_windows(tiny):

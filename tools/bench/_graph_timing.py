@@ -13,20 +13,19 @@ import numpy as np
 import torch
 
 from ...drafter import Drafter
-from ...drafter._arguments import activation_dtype
 from ...drafter._buffers import Request, Rows
 from ...drafter._capture import capturer_for, uncaptured
 from ...drafter._checkpoint import Checkpoint
 from ...drafter._deepseek.model import DeepSeekModel
 from ...drafter._families import build_model
 from ...drafter._layout import EXPERT_MATRICES, MARKOV_HEAD
+from ...drafter._loading import backend_and_dtype
 from ...drafter._parts import WrappedParts
 from ...drafter._recorder import record
 from ...drafter._runner import GraphKey, Runner
 from ...drafter._synthetic import named_weights
 from ...drafter._weights import Weights
 from ...exl3._launch import Launch, intercept_launches
-from ...exl3._select import select_backend
 from .._machine import hardware_name, package_versions
 from .._progress import progress_bar
 from ._clock import milliseconds, read_bandwidth, take_turns
@@ -70,8 +69,7 @@ def benchmark(
     cache_mib: int,
     workload: Workload,
 ) -> dict[str, Any]:
-    dtype = activation_dtype(dtype_name, device)
-    backend = select_backend(device, dtype, choice)
+    backend, dtype = backend_and_dtype(device, dtype_name, choice)
     if backend.name == "reference":
         raise ValueError("the reference back end has no graphs to time")
     with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode():
