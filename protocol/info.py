@@ -5,6 +5,7 @@ from functools import cached_property
 from math import isfinite
 
 SAMPLING = "sampling"  # the feature's name in the handshake
+LEAST_TEMPERATURE, MOST_TEMPERATURE, MOST_BIAS = 0.05, 20.0, 10.0  # of a calibration
 _LONGEST_NAME = 128
 
 

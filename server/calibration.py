@@ -7,11 +7,10 @@ from math import exp
 from pathlib import Path
 from typing import Any
 
+from ..protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
 from ..protocol.keys import PathLike
 
 VERSION = 1
-LEAST_TEMPERATURE, MOST_TEMPERATURE = 0.05, 20.0
-MOST_BIAS = 10.0
 _MOST_BYTES = 1 << 20  # so that a log given by mistake is not read whole
 
 

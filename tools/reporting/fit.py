@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...server.calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE, Calibration
+from ...protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
+from ...server.calibration import Calibration
 from .confidence import bin_of, sigmoid
 from .rounds import Log
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ...server.calibration import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
+from ...protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
 
 VERSION = 1
 MAX_DRAFTS = 32
