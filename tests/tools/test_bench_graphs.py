@@ -54,7 +54,7 @@ def test_tables_and_a_plot(tmp_path):
         (["--synthetic", "v9"], "must be one of v41, "),
         (["--plot", "graphs.txt"], "--plot must end in"),
         (["--batch-sizes", "one"], "--batch-sizes"),
-        (["--batch-sizes", "65"], "--batch-sizes takes positive integers up to 64"),
+        (["--batch-sizes", "257"], "--batch-sizes takes positive integers up to 256"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(options, message):
