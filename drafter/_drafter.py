@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..exl3._capture import capturer_for, uncaptured
 from ..exl3._interface import Backend
 from ..fused._ops import select_ops
 from ..fused._types import KvFormat
@@ -17,7 +18,6 @@ from ..protocol.info import DrafterInfo
 from . import _arguments as arguments
 from ._arguments import Indices, Taps, whole_numbers
 from ._buffers import Request, Rows
-from ._capture import capturer_for, uncaptured
 from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from ._families import build_model

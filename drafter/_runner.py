@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..exl3._capture import Capturer, Step
 from ._buffers import Inputs, Request, Rows
-from ._capture import Capturer, Step
 from ._config import MAX_DEPTH, Config
 from ._model import Model, Observer
 from ._output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts

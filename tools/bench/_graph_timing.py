@@ -14,7 +14,6 @@ import torch
 
 from ...drafter import Drafter
 from ...drafter._buffers import Request, Rows
-from ...drafter._capture import capturer_for, uncaptured
 from ...drafter._checkpoint import Checkpoint
 from ...drafter._deepseek.model import DeepSeekModel
 from ...drafter._families import build_model
@@ -25,6 +24,7 @@ from ...drafter._recorder import record
 from ...drafter._runner import GraphKey, Runner
 from ...drafter._synthetic import named_weights
 from ...drafter._weights import Weights
+from ...exl3._capture import capturer_for, uncaptured
 from ...exl3._launch import Launch, intercept_launches
 from .._machine import hardware_name, package_versions
 from .._progress import progress_bar
