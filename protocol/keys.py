@@ -1,22 +1,24 @@
 """CURVE key files, in ZeroMQ's certificate format."""
 
-import codecs
 import os
 import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import zmq
+from zmq.auth import load_certificate
 from zmq.utils import z85
 
 PathLike = str | os.PathLike[str]
 
 _FILE_VERSION = "1"
 _MAX_FILE_BYTES = 1 << 20
-# Z85 has no quotes and no spaces, but it has '#', so a comment can start only where a value has ended.
-_SETTING = re.compile(r"""([\w-]+)\s*=\s*["'\u201c\u201d]?([^"'\u201c\u201d]*?)["'\u201c\u201d]?(\s+#.*)?""")
-_SECTION = re.compile(r"(metadata|curve)(\s+#.*)?")
+# zmq.auth reads one certificate from a file, but public ones may be joined. Z85 has no quotes or spaces.
+_SETTING = re.compile(
+    r"""^[ \t]*(version|public-key|secret-key)(?:[ \t]*=[ \t]*["']?([^\s"']*))?""", re.MULTILINE
+)
 
 
 class KeyPair(NamedTuple):
@@ -51,18 +53,20 @@ def write_key_pair(stem: Path) -> tuple[Path, Path]:
 
 
 def read_key_pair(path: PathLike) -> KeyPair:
-    secrets = _read_keys(path, "secret-key")
-    if len(secrets) != 1:
-        raise ValueError(
-            f"{path} holds {len(secrets)} secret keys; give one .key_secret from `dspark keygen`"
-        )
-    return KeyPair(zmq.curve_public(secrets[0]), secrets[0])
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise OSError(f"cannot read the secret key {path}: no regular file has that name")
+    if (count := len(_find_keys(path, "secret-key"))) != 1:
+        raise ValueError(f"{path} holds {count} secret keys; give one .key_secret from `dspark keygen`")
+    secret = _checked(load_certificate(path)[1] or b"", path)
+    return KeyPair(zmq.curve_public(secret), secret)
 
 
 def read_public_keys(path: PathLike) -> list[bytes]:
     """Every public key of a file (several .key files may be joined into one), or of a folder's .key files."""
-    files = sorted(Path(path).glob("*.key")) if Path(path).is_dir() else [Path(path)]
-    keys = [key for file in files for key in _read_keys(file, "public-key")]
+    path = Path(path).expanduser()
+    files = sorted(path.glob("*.key")) if path.is_dir() else [path]
+    keys = [key for file in files for key in _find_keys(file, "public-key")]
     if not keys:
         raise ValueError(f"{path} holds no public key; `dspark keygen` writes one to a .key file")
     return keys
@@ -96,41 +100,24 @@ def _create(path: Path, mode: int, text: str) -> None:
         file.write(text)
 
 
-def _read_keys(path: PathLike, name: str) -> list[bytes]:
-    """Errors give the line's number and never its text, which may be a secret."""
-    keys = []
-    for number, line in enumerate(_read_text(path).splitlines(), 1):
-        line = line.replace("\ufeff", "").strip()
-        if not line or line.startswith("#") or _SECTION.fullmatch(line):
-            continue
-        setting = _SETTING.fullmatch(line)
-        if not setting:
-            raise ValueError(f'{path}, line {number}: expected a line such as {name} = "..."')
-        found, value = setting[1].lower(), setting[2]
-        if found == "version" and value != _FILE_VERSION:
-            raise ValueError(
-                f"{path}, line {number}: this release reads version {_FILE_VERSION} of key files"
-            )
-        if found == name:
-            if not _is_key(value):
-                raise ValueError(f"{path}, line {number}: a key is 40 characters of Z85, and this is not")
-            keys.append(value.encode())
-    return keys
-
-
-def _read_text(path: PathLike) -> str:
-    with open(os.path.expanduser(path), "rb") as file:
+def _find_keys(path: Path, name: str) -> list[bytes]:
+    with path.open("rb") as file:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError(f"{path} is too large to be a key file")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode(
-        "utf-16" if is_utf16 else "utf-8", errors="replace"
-    )  # keys are ASCII, comments may not be
-
-
-def _is_key(text: str) -> bool:
     try:
-        return len(z85.decode(text.encode("ascii"))) == 32
-    except (ValueError, KeyError, struct.error):
-        return False
+        settings = _SETTING.findall(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; copy it as `dspark keygen` wrote it") from None
+    if any(found == "version" and value != _FILE_VERSION for found, value in settings):
+        raise ValueError(f"{path}: this release reads version {_FILE_VERSION} of key files")
+    keys = [(found, _checked(value.encode(), path)) for found, value in settings if found != "version"]
+    return [key for found, key in keys if found == name]
+
+
+def _checked(key: bytes, path: Path) -> bytes:
+    """The error never quotes the key, which may be a secret."""
+    with suppress(ValueError, KeyError, struct.error):
+        if len(z85.decode(key)) == 32:
+            return key
+    raise ValueError(f"{path}: a key must be 40 characters of Z85 in plain quotes, with nothing after them")

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.release import import_release
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
@@ -18,6 +20,12 @@ def shared():
             pytest.fail(reason)
         pytest.skip(reason)
     return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The first release: `release.client`, `release.server`, and all its files in `release.__path__[0]`."""
+    return import_release(tmp_path_factory.mktemp("release"))
 
 
 def pytest_runtest_setup(item):

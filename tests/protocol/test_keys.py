@@ -14,8 +14,7 @@ KEY = "0#9#%1+Ab=2:^!/3*?&<4>()[5]{}@6$#.-7aB#c"  # Z85 includes the comment sig
     [
         ('curve\n    public-key = "KEY"\n', "utf-8"),
         ('# café\r\n\r\ncurve\r\n\tpublic-key="KEY"  # rack 2\r\n', "utf-8-sig"),
-        ("# café\ncurve\rpublic-key = 'KEY'", "cp1252"),
-        ("public-key = \u201cKEY\u201d\n", "utf-16"),
+        ("curve\n    public-key = 'KEY'", "utf-8"),
         (f'public-key = KEY\n\ufeff# public-key = "{"0" * 40}"\n', "utf-8"),
     ],
 )
@@ -38,11 +37,15 @@ def test_joined_files_folders_and_pyzmqs_own_certificates_are_read(tmp_path):
     [
         ("", "0 secret keys"),
         (f'public-key = "{KEY}"', "0 secret keys"),
-        (f'\nsecret-key = "{KEY[:35]}"', "line 2: a key is 40"),
-        (f'secret-key = "{"#" * 40}"', "line 1: a key is 40"),
-        (f'secret-key = "{KEY[:39]}é"', "line 1: a key is 40"),
-        (f"secret {KEY}", "line 1: expected"),
-        (f'version = "2"\nsecret-key = "{KEY}"', "line 1: this release reads version 1"),
+        (f'secret-key = "{KEY}"\n' * 2, "2 secret keys"),
+        (f'secret-key = "{KEY[:35]}"', "a key must be 40"),
+        (f'secret-key = "{"#" * 40}"', "a key must be 40"),
+        (f'secret-key = "{KEY[:39]}é"', "a key must be 40"),
+        (f"secret-key = \u201c{KEY}\u201d", "in plain quotes"),
+        (f'public-key = "{KEY}"\nsecret-key = "{KEY}"  # mine', "nothing after them"),
+        (f'secret-key = "{KEY}"', "No public key"),
+        (f'public-key\nsecret-key = "{KEY}"', "a key must be 40"),
+        (f'version = "2"\nsecret-key = "{KEY}"', "this release reads version 1"),
     ],
 )
 def test_a_bad_secret_file_is_explained_but_never_quoted(tmp_path, text, cause):
@@ -50,6 +53,13 @@ def test_a_bad_secret_file_is_explained_but_never_quoted(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause) as raised:
         read_key_pair(tmp_path / "a")
     assert KEY[:10] not in str(raised.value)
+
+
+def test_a_file_in_another_encoding_is_named_and_not_left_out_of_its_folder(tmp_path):
+    public, _ = write_key_pair(tmp_path / "a")
+    (tmp_path / "b.key").write_text(public.read_text(), "utf-16")
+    with pytest.raises(ValueError, match=r"b\.key is not UTF-8"):
+        read_public_keys(tmp_path)
 
 
 def test_one_key_alone_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """Whatever arrives, the server refuses it clearly and carries on."""
 
-import copy
 import random
 import resource
 import sys
@@ -12,21 +11,13 @@ import zmq
 
 from dspark.client import Client, Limits
 from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence, random_taps
+from support.fuzz import mutated_message, nested
 from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, memory_of
 from support.wire import RawClient, entry
 
 TAPS = random_taps(2)
 ENTRY, FRAME = entry("a", TAPS, 0, 1, open=True)
 SMALL = Limits(max_frame_bytes=1 << 17, max_message_bytes=1 << 18)
-ODD_VALUES = [
-    *(None, True, False, 0, -1, 1, 5, 64, 2**31, 2**63, 2**64 - 1, -(2**63), 1.0, float("nan")),
-    *("", "a", "step", "bye", "hello", "float16", "\0\n\u202e", "x" * 300, b"", b"a", bytes(16)),
-    *([], [[]], [None], ["a"] * 65, [{}], {}, {"a": {}}, msgpack.ExtType(5, b"x"), msgpack.Timestamp(1)),
-]
-
-
-def nested(levels):
-    return [nested(levels - 1)] if levels else 0
 
 
 @pytest.fixture(scope="module")
@@ -101,34 +92,6 @@ def test_unknown_fields_and_the_limits_themselves_are_accepted(sidecar):
     with RawClient(sidecar.endpoint) as client:
         entries = [entry("é" * 128, TAPS, 0, 1, open=True, later=nested(5))] * 64
         assert {result["status"] for result in client.step(*entries, later=nested(7))} == {"ok"}
-
-
-def mutated_message(rng, client):
-    entries = [
-        entry(rng.choice("abc"), TAPS, rng.randrange(9), 1, open=True) for _ in range(rng.randrange(4))
-    ]
-    header = client.header("step", entries=[each for each, _ in entries], release=["a"], depth=5, n_out=3)
-    frames = [frame for _, frame in entries]
-    for _ in range(rng.randrange(3)):
-        fields = rng.choice([header, *(each for each, _ in entries)])
-        name = rng.choice([*fields, "extra"])
-        fields[name] = copy.copy(rng.choice(ODD_VALUES))
-        if rng.random() < 0.2:
-            del fields[name]
-    frames.insert(0, msgpack.packb(header))
-    for _ in range(rng.choice([0, 0, 1, 3])):
-        index = rng.randrange(len(frames))
-        frame, at = frames[index], rng.randrange(len(frames[index]) + 1)
-        frames[index : index + 1] = rng.choice(
-            [
-                [frame[:at] + rng.randbytes(1) + frame[at + 1 :]],
-                [frame[:at] + rng.randbytes(rng.randrange(9)) + frame[at:]],
-                [frame[:at]],
-                [frame[:at], frame[at:]],
-                [rng.randbytes(len(frame))],
-            ]
-        )
-    return frames
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps and reads memory as Linux does")

@@ -48,24 +48,25 @@ def test_extreme_confidences_stay_in_order(temperature, bias):
     assert (confidences[0], confidences[-1]) == (0, 1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_editors_copy_reads_the_same(tmp_path, encoding):
-    assert read_calibration(write(tmp_path, encoding, note="mine")) == read_calibration(write(tmp_path))
+def test_an_editors_copy_reads_the_same_or_is_explained(tmp_path):
+    assert read_calibration(write(tmp_path, "utf-8-sig", note="mine")) == read_calibration(write(tmp_path))
+    with pytest.raises(ValueError, match="in UTF-8"):
+        read_calibration(write(tmp_path, "utf-16"))
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"drafter": "beef"}, "fitted for drafter 'beef', not for 'f00d'"),
-        ({"drafter": None}, "identity"),
+        ({"drafter": None}, r"\$.drafter"),
         ({"format_version": 2}, "version 2, and this release reads 1"),
         ({"format_version": None}, "not a calibration file"),
         ({"temperatures": []}, "temperatures"),
         ({"temperatures": [1, 0, 1]}, "temperatures"),
-        ({"temperatures": [1, math.nan, 1]}, "temperatures"),
+        ({"temperatures": [1, math.nan, 1]}, "JSON is malformed"),
         ({"temperatures": [1, True, "1"]}, "temperatures"),
         ({"biases": [0]}, "for each temperature"),
-        ({"biases": [0, 0, math.inf]}, "biases"),
+        ({"biases": [0, 0, 11]}, "biases"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_cause(tmp_path, changes, cause):

@@ -43,8 +43,8 @@ def memory_of(pid, field="VmRSS"):
 class ThreadSidecar:
     """`with ThreadSidecar(drafter) as sidecar:` serves on `sidecar.endpoint`. Options go to `Server`."""
 
-    def __init__(self, drafter, endpoint=ANY_PORT, **options):
-        self.drafter, self.endpoint, self.options = drafter, endpoint, options
+    def __init__(self, drafter, endpoint=ANY_PORT, *, kind=Server, **options):
+        self.drafter, self.endpoint, self.options, self._kind = drafter, endpoint, options, kind
         self.start()
 
     def __enter__(self):
@@ -56,7 +56,7 @@ class ThreadSidecar:
     def start(self, drafter=None):
         """After `stop`, a new run on the same endpoint."""
         self.drafter = drafter or self.drafter
-        self.server = Server(self.drafter, self.endpoint, **self.options)
+        self.server = self._kind(self.drafter, self.endpoint, **self.options)
         self.endpoint = self.server.endpoint
         self._error = None
         self._thread = threading.Thread(target=self._serve, daemon=True)

@@ -1,0 +1,65 @@
+"""The first release and today's code, on either end of the wire."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+import dspark.client
+import dspark.server
+from support.fake_drafter import FakeDrafter
+from support.fuzz import mutated_message
+from support.golden import CASES, load_case, load_golden
+from support.sidecar import PATIENCE, ThreadSidecar
+from support.wire import RawClient
+
+
+@pytest.mark.parametrize("name", ["v41-exl3", "qwen3"])
+def test_either_client_gets_golden_drafts_from_the_other_server(release, shared, tmp_path, name):
+    cases = [load_case(shared / "golden" / name, index) for index in CASES]
+    drafter, sampled = load_golden(shared, name, "", tmp_path), []
+    for near, far in ((release.client, dspark.server), (dspark.client, release.server)):
+        steps = [near.Step(f"{c.index}", c["taps"], int(c["positions"][0]), int(c["anchor"])) for c in cases]
+        with (
+            ThreadSidecar(drafter, kind=far.Server) as sidecar,
+            near.Client(sidecar.endpoint, PATIENCE) as client,
+        ):
+            for case, draft in zip(cases, client.step(steps), strict=True):
+                case.check(draft.ids, draft.confidences, draft.margins)
+            steps[0].sampling = near.DraftSampling(temperature=0.8, seed=3, top_k=4)
+            [draft] = client.step(steps[:1], n_out=2)
+            sampled.append((draft.ids, draft.candidate_ids, draft.candidate_probabilities))
+    assert sampled[0] == sampled[1]
+    assert [len(ids) for ids in sampled[0][1]] == [4, 4]
+
+
+def without_prose(reply):
+    """Or times."""
+    kept = {name: reply[name] for name in reply.keys() - {"detail", "drafter_seconds"}}
+    return kept | {"results": [without_prose(result) for result in reply.get("results", ())]}
+
+
+@pytest.mark.parametrize("count", [1000, pytest.param(30_000, marks=pytest.mark.slow)])
+def test_both_servers_answer_faulty_messages_alike(release, monkeypatch, count):
+    for module in ("released.server._sessions", "dspark.server.sessions"):  # the same tokens on both
+        monkeypatch.setattr(f"{module}.secrets", SimpleNamespace(token_bytes=random.Random(0).randbytes))
+    rng, statuses = random.Random(count), Counter()
+    with (
+        ThreadSidecar(FakeDrafter(slots=2), kind=release.server.Server, idle_timeout=1e6) as old,
+        ThreadSidecar(FakeDrafter(slots=2), idle_timeout=1e6) as new,
+        RawClient(old.endpoint) as first,
+        RawClient(new.endpoint) as second,
+    ):
+        for number in range(1, count):
+            frames = mutated_message(rng, first)
+            for client in (first, second):
+                client.socket.send_multipart(frames)
+            expected, reply = first.receive(), second.receive()
+            assert without_prose(reply) == without_prose(expected), frames
+            statuses.update(each["status"] for each in (reply, *reply.get("results", ())))
+            if number % 50 == 0:  # a mutated id may have made every later one stale
+                for client in (first, second):
+                    client.call("bye", id=2**64 - 1)
+                    client.hello()
+    assert {"ok", "malformed", "too_large", "stale", "bad_taps", "out_of_range", "full"} <= statuses.keys()
