@@ -14,10 +14,10 @@ from zmq.utils import z85
 PathLike = str | os.PathLike[str]
 
 _FILE_VERSION = "1"
-_MAX_FILE_BYTES = 1 << 20
+_MAX_FILE_CHARACTERS = 1 << 20
 # zmq.auth reads one certificate from a file, but public ones may be joined. Z85 has no quotes or spaces.
 _SETTING = re.compile(
-    r"""^[ \t]*(version|public-key|secret-key)(?:[ \t]*=[ \t]*["']?([^\s"']*))?""", re.MULTILINE
+    r"""^[ \t]*(version\b|public-key|secret-key)(?:[ \t]*=[ \t]*["']?([^\s"']*))?""", re.MULTILINE
 )
 
 
@@ -101,14 +101,14 @@ def _create(path: Path, mode: int, text: str) -> None:
 
 
 def _find_keys(path: Path, name: str) -> list[bytes]:
-    with path.open("rb") as file:
-        data = file.read(_MAX_FILE_BYTES + 1)
-    if len(data) > _MAX_FILE_BYTES:
-        raise ValueError(f"{path} is too large to be a key file")
     try:
-        settings = _SETTING.findall(data.decode("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; copy it as `dspark keygen` wrote it") from None
+    if len(text) > _MAX_FILE_CHARACTERS:
+        raise ValueError(f"{path} is too large to be a key file")
+    settings = _SETTING.findall(text)
     if any(found == "version" and value != _FILE_VERSION for found, value in settings):
         raise ValueError(f"{path}: this release reads version {_FILE_VERSION} of key files")
     keys = [(found, _checked(value.encode(), path)) for found, value in settings if found != "version"]

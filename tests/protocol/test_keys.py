@@ -14,7 +14,7 @@ KEY = "0#9#%1+Ab=2:^!/3*?&<4>()[5]{}@6$#.-7aB#c"  # Z85 includes the comment sig
     [
         ('curve\n    public-key = "KEY"\n', "utf-8"),
         ('# café\r\n\r\ncurve\r\n\tpublic-key="KEY"  # rack 2\r\n', "utf-8-sig"),
-        ("curve\n    public-key = 'KEY'", "utf-8"),
+        ("curve\r    public-key = 'KEY'", "utf-8"),
         (f'public-key = KEY\n\ufeff# public-key = "{"0" * 40}"\n', "utf-8"),
     ],
 )

@@ -34,5 +34,5 @@ def command(
         medians = (f"{row[key]:,.0f}" for key in ("bare_us", "dspark_us"))
         tails = (f"{row[key]:,.0f}" for key in ("bare_p99_us", "dspark_p99_us"))
         table.add_row(name, *medians, f"{row['ratio']:.2f}", *tails)
-    table.caption = f"Medians of {rounds:,} interleaved exchanges. The target ratio is at most 2."
+    table.caption = f"Medians of {rounds:,} interleaved exchanges."
     Console().print(table)
