@@ -1,4 +1,4 @@
-"""The target's side of a round: shadow mode, the acceptance log and verify length.
+"""The target's side of a round: the connection, shadow mode, the acceptance log and verify length.
 
 Each engine is a subpackage. Names load on first use, because every vLLM process imports this package.
 """
@@ -7,17 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .costs import CostTable
-    from .log.file import AcceptanceLog
-    from .policies import FixedLength, Scheduler, Threshold, VerifyPolicy
-    from .shadow.scoring import Shadow
+    from .connection import Connection as Connection
+    from .costs import CostTable as CostTable
+    from .fit import TargetShape as TargetShape
+    from .log.file import AcceptanceLog as AcceptanceLog
+    from .policies import FixedLength as FixedLength
+    from .policies import Scheduler as Scheduler
+    from .policies import Threshold as Threshold
+    from .policies import VerifyPolicy as VerifyPolicy
+    from .shadow.scoring import Shadow as Shadow
 
-__all__ = ["AcceptanceLog", "CostTable", "FixedLength", "Scheduler", "Shadow", "Threshold", "VerifyPolicy"]
-
-_HOMES = {"AcceptanceLog": "log.file", "CostTable": "costs", "Shadow": "shadow.scoring"}
+_HOMES = {
+    "Connection": "connection",
+    "CostTable": "costs",
+    "TargetShape": "fit",
+    "AcceptanceLog": "log.file",
+    **dict.fromkeys(("FixedLength", "Scheduler", "Threshold", "VerifyPolicy"), "policies"),
+    "Shadow": "shadow.scoring",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

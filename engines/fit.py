@@ -1,4 +1,4 @@
-"""Whether a drafter was made for a target."""
+"""Whether a drafter was made for a target, and which of its blocks to ask for."""
 
 from dataclasses import dataclass
 
@@ -11,24 +11,23 @@ class TargetShape:
     vocab_size: int
     layers: int
 
-
-def check_fit(info: ServerInfo, target: TargetShape) -> None:
-    """Raises ValueError, naming every difference, unless the handshake `info` suits the target."""
-    sizes = (
-        ("hidden size", info.hidden_size, target.hidden_size),
-        ("vocabulary size", info.vocab_size, target.vocab_size),
-        ("layer count", info.target_layers, target.layers),
-    )
-    faults = [
-        f"it expects a {name} of {expected}, and the target's is {actual}"
-        for name, expected, actual in sizes
-        if expected not in (None, actual)
-    ]
-    if max(info.tap_layers) > target.layers:
-        faults.append(f"it taps layer {max(info.tap_layers)}, and the target has {target.layers} layers")
-    if faults:
-        made_for = f" (it was made for {info.target})" if info.target else ""
-        raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")
+    def check(self, info: ServerInfo) -> None:
+        """Raises ValueError, naming every difference, unless the handshake `info` suits this target."""
+        sizes = (
+            ("hidden size", info.hidden_size, self.hidden_size),
+            ("vocabulary size", info.vocab_size, self.vocab_size),
+            ("layer count", info.target_layers, self.layers),
+        )
+        faults = [
+            f"it expects a {name} of {expected}, and the target's is {actual}"
+            for name, expected, actual in sizes
+            if expected not in (None, actual)
+        ]
+        if max(info.tap_layers) > self.layers:
+            faults.append(f"it taps layer {max(info.tap_layers)}, and the target has {self.layers} layers")
+        if faults:
+            made_for = f" (it was made for {info.target})" if info.target else ""
+            raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")
 
 
 def served_depth(info: ServerInfo) -> int:

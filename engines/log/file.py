@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-logger = logging.getLogger("dspark.engines")
+from .schema import VERSION
 
-VERSION = 1
+logger = logging.getLogger("dspark.engines")
 
 _MAX_WAITING_BYTES = 4 << 20
 _WRITE_EVERY_SECONDS = 0.25

@@ -1,90 +1,81 @@
-"""What one run of an engine puts in the acceptance log. docs/shadow.md specifies the lines."""
+"""What one run of an engine puts in the acceptance log."""
 
 import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
 
-from ...client import Draft, ServerInfo
+from msgspec import structs
+
+from ...client import ServerInfo
 from ..costs import CostTable
+from ..fit import served_drafts
+from ..replies import Reply
 from .file import AcceptanceLog
-
-EndReason = Literal["stop", "length", "aborted"]
+from .schema import VERSION, CostsLine, EndLine, EndReason, Mode, RoundLine, RunLine
 
 
 class RunRecords:
+    """`block` is the drafts in a round, if the engine takes fewer than the sidecar makes."""
+
     def __init__(
-        self, log: AcceptanceLog, mode: str, engine: str, target: str | None, **details: Any
+        self, log: AcceptanceLog, mode: Mode, engine: str, target: str | None, block: int | None = None
     ) -> None:
-        self._log, self._id = log, secrets.token_hex(4)
-        self._facts = {
-            "mode": mode,
-            "engine": engine,
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "target": target,
-            "token_ids": log.token_ids,
-            **details,
-        }
-        self._served = dict.fromkeys(("drafter", "block", "calibration", "calibration_biases"))
-        self._write("run", **self._facts, **self._served)
+        self._log, self._id, self._block = log, secrets.token_hex(4), block
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._run = RunLine(VERSION, self._id, mode, engine, started, target, bool(log.token_ids))
+        log.write(self._run.as_fields())
 
-    def drafter(self, info: ServerInfo, block: int) -> None:
-        self._update(drafter=info.identity, block=block, **_calibration(info))
-
-    def follow(self, info: ServerInfo | None) -> None:
+    def follow(self, info: ServerInfo) -> None:
         """After each call: a sidecar may come back with another calibration, which a later fit must undo."""
-        if info:
-            self._update(**_calibration(info))
+        run = structs.replace(
+            self._run,
+            drafter=info.identity,
+            block=self._block or served_drafts(info),
+            calibration=info.calibration,
+            calibration_biases=info.calibration_biases,
+        )
+        if run != self._run:
+            self._run = run
+            self._log.write(run.as_fields())
 
     def costs(self, table: CostTable) -> None:
-        self._write("costs", **table.as_fields())
+        self._log.write(CostsLine(VERSION, self._id, **table.as_fields()).as_fields())
 
     def round(
         self,
         request: str,
         position: int,
-        reply: Draft | str,
+        reply: Reply,
         *,
-        offered: int = 0,
-        accepted: int = 0,
-        tokens: Sequence[int] = (),
-        temperature: float = 0.0,
+        offered: int,
+        accepted: int,
+        tokens: Sequence[int],
+        temperature: float,
         seconds: float | None = None,
     ) -> None:
-        """`reply` is just a status if no call was made. `tokens` are those that followed the anchor."""
-        draft = None if isinstance(reply, str) else reply
-        fields: dict[str, Any] = {
-            "status": str(draft.status if draft else reply),
-            "latency": round(draft.seconds, 6) if draft and draft.seconds else None,
-            "confidences": _short(draft.confidences) if draft else [],
-            "margins": _short(draft.margins) if draft else [],
-            "offered": offered,
-            "accepted": accepted,
-        }
-        if temperature:
-            fields["temperature"] = temperature
-        if seconds is not None:
-            fields["seconds"] = round(seconds, 6)
+        """`tokens` are those that followed the anchor."""
+        line = RoundLine(
+            VERSION,
+            self._id,
+            request,
+            position,
+            str(reply.status),
+            latency=round(reply.seconds, 6) if reply.seconds else None,
+            confidences=_short(reply.confidences),
+            margins=_short(reply.margins),
+            offered=offered,
+            accepted=accepted,
+            temperature=temperature or None,
+            seconds=seconds and round(seconds, 6),
+        )
         if self._log.token_ids:
-            fields["drafts"], fields["tokens"] = draft.ids if draft else [], list(tokens)
-        self._write("round", request=request, position=position, **fields)
+            line.drafts, line.tokens = reply.ids, tokens
+        self._log.write(line.as_fields())
 
     def end(self, request: str, position: int, reason: EndReason) -> None:
-        self._write("end", request=request, position=position, reason=reason)
-
-    def _update(self, **served: Any) -> None:
-        if (updated := self._served | served) != self._served:
-            self._served = updated
-            self._write("run", **self._facts, **updated)
-
-    def _write(self, kind: str, **fields: Any) -> None:
-        self._log.write({"type": kind, "run": self._id, **fields})
+        self._log.write(EndLine(VERSION, self._id, request, position, reason).as_fields())
 
 
-def _calibration(info: ServerInfo) -> dict[str, Any]:
-    return {"calibration": info.calibration, "calibration_biases": info.calibration_biases}
-
-
-def _short(values: Sequence[float]) -> list[float]:
+def _short(values: Sequence[float]) -> tuple[float, ...]:
     """Six digits halve a line, and lose nothing that a report could see."""
-    return [float(f"{value:.6g}") for value in values]
+    return tuple(float(f"{value:.6g}") for value in values)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ...client import Draft
-from ..log.records import EndReason
+from ..log.schema import DROPPED, EndReason
+from ..replies import Reply, Unasked
 
-DROPPED = "dropped"
+_DROPPED = Unasked(DROPPED)
 
 # Anchors that may wait for the sidecar. One more sheds them all: drafted positions then come in unbroken
 # runs, which a replay of live speculation's jumps needs.
@@ -20,7 +20,7 @@ MAX_WAITING = 16
 class Round:
     position: int
     anchor: int
-    reply: Draft | str | None = None  # just a status if no call was made, and None until that is known
+    reply: Reply | None = None  # None until it is known
 
 
 @dataclass(slots=True, eq=False)
@@ -45,12 +45,12 @@ class Backlog:
         self._unasked: deque[Round] = deque()
         self._scored_below = 0
 
-    def add_token(self, position: int, token: int, status: str | None = None) -> Round:
+    def add_token(self, position: int, token: int, reply: Reply | None = None) -> Round:
         """Opens the token's round. A position that comes again, as after a preemption, replaces the old."""
         while self._rounds and self._rounds[-1].position >= position:
             replaced = self._rounds.pop()
-            replaced.reply = replaced.reply or DROPPED
-        added, self.last_position = Round(position, token, status), position
+            replaced.reply = replaced.reply or _DROPPED
+        added, self.last_position = Round(position, token, reply), position
         if position >= self._scored_below:
             self._rounds.append(added)
         return added
@@ -82,24 +82,28 @@ class Backlog:
             self._unasked.remove(asked)
         return taken
 
-    def settled(self) -> Iterator[tuple[Round, list[int]]]:
-        """Removes the leading rounds whose fate is known, each with the tokens that its drafts guessed at."""
+    def settled(self) -> Iterator[tuple[int, Reply, list[int]]]:
+        """Removes the leading rounds whose fate is known: position, reply, and the tokens guessed at."""
         rounds = self._rounds
         while len(rounds) > 1 and (reply := rounds[0].reply) is not None:
-            drafts = 1 if isinstance(reply, str) else max(len(reply.ids), 1)
+            drafts = max(len(reply.ids), 1)
             if len(rounds) <= drafts and self.end is None:
                 return
             first = rounds.popleft()
             self._scored_below = first.position + 1
             later = enumerate(islice(rounds, drafts), first.position + 1)
-            yield first, [each.anchor for position, each in later if each.position == position]
+            yield (
+                first.position,
+                reply,
+                [each.anchor for position, each in later if each.position == position],
+            )
 
     def _shed(self) -> None:
         for waiting in self._unasked:
-            waiting.reply = waiting.reply or DROPPED
+            waiting.reply = waiting.reply or _DROPPED
         self._unasked.clear()
 
     def _discard(self, piece: Piece) -> None:
         if piece.round and piece.round in self._unasked:
             self._unasked.remove(piece.round)
-            piece.round.reply = piece.round.reply or DROPPED
+            piece.round.reply = piece.round.reply or _DROPPED

@@ -1,29 +1,27 @@
 """Takes an engine's steps, asks for drafts on a thread of its own, and scores them."""
 
-import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import takewhile
 from operator import eq
+from time import perf_counter
 from typing import Any, Self, get_args
 
 import numpy as np
 
-from ...client import Client, Draft, ServerInfo, Status, Step
+from ...client import Client, ServerInfo, Step
 from ...client.taps import tap_shape
 from ...protocol.arguments import whole_number
+from ..connection import Connection
 from ..costs import CostTable
-from ..fit import served_depth, served_drafts
 from ..log.file import AcceptanceLog
-from ..log.records import EndReason, RunRecords
+from ..log.records import RunRecords
+from ..log.schema import EndReason
+from ..replies import Reply, Unasked
 from ..tally import Tally
-from .backlog import Backlog, Piece, Round
+from .backlog import Backlog, Piece
 
-logger = logging.getLogger("dspark.engines")
-
-_FIRST_HANDSHAKE_SECONDS = 2.0  # a round's deadline can be too short to connect in
 _MAX_ENDED = 16  # finished requests that may keep their taps while they wait for the sidecar
 
 # Waking a thread can cost the waker its core. So while requests are open the thread looks for news by itself,
@@ -41,22 +39,25 @@ class Shadow:
     """
 
     def __init__(self, client: Client, log: AcceptanceLog, *, wait: bool = False) -> None:
-        self.info: ServerInfo | None = None  # the handshake, once one has passed the engine's check
         self._client, self._log, self._wait = client, log, wait
-        self._fault = Status.UNAVAILABLE  # while there is no info
         self._tally = Tally(is_shadow=True)
         self._open: dict[str, Backlog] = {}
         self._ended: list[Backlog] = []
         self._lock = threading.Lock()  # over both and their backlogs; never held during a call or a copy
         self._has_news, self._alarm = False, threading.Event()
         self._thread: threading.Thread | None = None
-        self._is_started = self._is_closed = self._has_failed = False
+        self._is_started = self._is_closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def info(self) -> ServerInfo | None:
+        """The handshake, once one has passed the engine's check."""
+        return self._connection.info if self._is_started else None
 
     @property
     def counts(self) -> Counter[str]:
@@ -72,11 +73,9 @@ class Shadow:
         """
         if self._is_started:
             raise ValueError("a Shadow serves one engine, and this one has been started")
-        self._check = check or (lambda info: None)
         self._records = RunRecords(self._log, "shadow", engine, target)
-        with suppress(TimeoutError, ConnectionError):
-            patience = max(_FIRST_HANDSHAKE_SECONDS, self._client.timeout if self._wait else 0)
-            self._adopt(self._client.wait_ready(patience))
+        self._connection = Connection(self._client, check, self._records)
+        self._connection.open(self._client.timeout if self._wait else 0)
         self._is_started = True
         if not self._wait:
             self._thread = threading.Thread(target=self._run, name="dspark-shadow", daemon=True)
@@ -107,7 +106,7 @@ class Shadow:
                     is_urgent |= len(backlog.pieces) == _WAKE_AT_STEPS
                 elif step.anchor is not None:
                     position = int(step.position) + (0 if step.taps is None else len(step.taps))
-                    backlog.add_token(position, int(step.anchor), Status.CATCHING_UP if info else self._fault)
+                    backlog.add_token(position, int(step.anchor), self._connection.untapped)
         self._announce(is_urgent)
 
     def finish(self, request_id: str, reason: EndReason, last: tuple[int, int] | None = None) -> None:
@@ -118,7 +117,7 @@ class Shadow:
             if (backlog := self._open.pop(request_id, None)) is None:
                 return
             if last:
-                backlog.add_token(int(last[0]), int(last[1]), reason)
+                backlog.add_token(int(last[0]), int(last[1]), Unasked(reason))
             backlog.end = reason
             self._ended.append(backlog)
             if len(self._ended) > _MAX_ENDED:
@@ -167,8 +166,8 @@ class Shadow:
         self._tally.report()
 
     def _catch_up(self) -> None:
-        if self.info is None and self._fault is Status.UNAVAILABLE and not self._is_closed:
-            self._look_for_sidecar()
+        if not self._is_closed:
+            self._connection.poll()
         while True:
             with self._lock:
                 # An id may be in use again, and its new owner's rows must wait for the old one's release.
@@ -181,33 +180,20 @@ class Shadow:
             if not any_done and not taken:
                 return
 
-    def _look_for_sidecar(self) -> None:
-        try:
-            if info := self._client.info:
-                self._adopt(info)
-        except Exception as error:  # were the thread to end, its queue would only grow
-            self._fault = Status.WRONG_DRAFTER
-            logger.error("%s", error, exc_info=not isinstance(error, ValueError))
-
-    def _adopt(self, info: ServerInfo) -> None:
-        self._check(info)
-        self._records.drafter(info, served_drafts(info))
-        self.info = info
-
     def _ask(self, taken: dict[str, list[Piece]]) -> None:
-        assert self.info
         rounds = [pieces[-1].round if pieces[-1].asks else None for pieces in taken.values()]
+        outages, started = self._connection.outages, perf_counter()
         try:
             steps = [
                 Step(request_id, _join(pieces), pieces[0].position, asked.anchor if asked else None)
                 for (request_id, pieces), asked in zip(taken.items(), rounds, strict=True)
             ]
-            drafts = self._client.step(steps, depth=served_depth(self.info))
-            self._records.follow(self._client.info)
+            drafts = self._connection.draft(steps)
         except Exception as error:  # the engine can do without drafts, and this thread must go on
-            logger.log(logging.DEBUG if self._has_failed else logging.ERROR, "drafting failed", exc_info=True)
-            self._has_failed = True
-            drafts = [Draft(Status.FAILED, detail=f"in shadow mode: {error!r}")] * len(rounds)
+            drafts = [outages.failure("shadow mode", error)] * len(rounds)
+            outages.follow(drafts)
+        if any(rounds):
+            self._tally.count_wait(perf_counter() - started)
         for asked, draft in zip(rounds, drafts, strict=True):
             if asked:
                 asked.reply = draft
@@ -220,8 +206,8 @@ class Shadow:
                 settled = list(backlog.settled())
                 if end := None if backlog.pieces else backlog.end:
                     self._ended.remove(backlog)
-            for scored, tokens in settled:
-                self._log_round(backlog, scored, tokens)
+            for scored in settled:
+                self._log_round(backlog, *scored)
             if end:
                 any_done = True
                 self._client.release(backlog.request_id)
@@ -229,17 +215,16 @@ class Shadow:
                     self._records.end(backlog.request_id, backlog.last_position, end)
         return any_done
 
-    def _log_round(self, backlog: Backlog, scored: Round, tokens: list[int]) -> None:
-        reply = scored.reply
-        assert reply is not None
-        drafts = [] if isinstance(reply, str) else reply.ids
-        accepted = len(list(takewhile(bool, map(eq, drafts, tokens))))
-        self._tally.count_shadowed(reply, accepted if drafts else None)
+    def _log_round(self, backlog: Backlog, position: int, reply: Reply, tokens: list[int]) -> None:
+        accepted = len(list(takewhile(bool, map(eq, reply.ids, tokens))))
+        self._tally.count_rounds([reply])
+        if reply.ids:
+            self._tally.count_verified(accepted)
         self._records.round(
             backlog.request_id,
-            scored.position,
+            position,
             reply,
-            offered=min(len(drafts), len(tokens)),
+            offered=min(len(reply.ids), len(tokens)),
             accepted=accepted,
             tokens=tokens,
             temperature=backlog.temperature,

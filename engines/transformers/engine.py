@@ -16,7 +16,7 @@ from ..log.file import AcceptanceLog
 from ..log.records import RunRecords
 from ..policies import VerifyPolicy
 from ..shadow.scoring import Shadow
-from .drafting import Drafting, Proposal
+from .drafting import Drafting, LiveDrafting, Proposal, shorten
 from .loading import load_target, pack_linears
 from .request import Request
 from .results import Completion, Token
@@ -62,21 +62,22 @@ class Engine:
         if client or shadow:
             self._target.check_speculation()
         name, shape = model.name_or_path or None, self._target.shape
-        records = RunRecords(log, "live", "transformers", name) if log else None
-        self._drafting = (
-            Shadowing(shadow, shape, name) if shadow else Drafting(client, shape, policy, records)
-        )
+        self._policy, self._is_shadow = policy, shadow is not None
+        self._drafting = Shadowing(shadow, shape, name) if shadow else Drafting()
+        if client:
+            records = RunRecords(log, "live", "transformers", name) if log else None
+            self._drafting = LiveDrafting(client, shape, records)
 
     @property
     def policy(self) -> VerifyPolicy | None:
         """It may change between any two tokens."""
-        return self._drafting.policy if isinstance(self._drafting, Drafting) else None
+        return self._policy
 
     @policy.setter
     def policy(self, policy: VerifyPolicy | None) -> None:
-        if not isinstance(self._drafting, Drafting):
+        if self._is_shadow:
             raise ValueError("shadow mode verifies no drafts, so it takes no policy")
-        self._drafting.policy = policy
+        self._policy = policy
 
     @classmethod
     def load(
@@ -124,7 +125,7 @@ class Engine:
             raise ValueError("prompts must be a list of prompts, not one string")
         _check_positive(max_new_tokens=max_new_tokens)
         sampling = sampling or Sampling()
-        if sampling.temperature and sampling.draft_temperature and isinstance(self._drafting, Shadowing):
+        if sampling.temperature and sampling.draft_temperature and self._is_shadow:
             raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
         stops = _id_set(self.model.generation_config.eos_token_id if stop_ids is None else stop_ids)
         encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
@@ -184,7 +185,10 @@ class Engine:
                         running.append(request)
                 if not running:
                     return
-                for request, proposal in zip(running.copy(), self._drafting.propose(running), strict=True):
+                proposals = self._drafting.propose(running)
+                if self._policy is not None:
+                    proposals = shorten(proposals, self._policy)
+                for request, proposal in zip(running.copy(), proposals, strict=True):
                     tokens = self._round(request, proposal)
                     if request.finished:
                         running.remove(request)
@@ -217,7 +221,7 @@ class Engine:
         kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
         request.cache.commit(len(inputs), kept)
         request.taps = None if result.taps is None else result.taps[:kept]
-        request.count_round(len(drafts), accepted)
+        request.count_round(proposal.reply, len(drafts), accepted)
         seconds = perf_counter() - started
         request.completion.target_seconds += seconds
         self._drafting.record(request, proposal, accepted, kept, seconds)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..replies import Reply
 from ..verification import DraftDistribution
 from .cache import RequestCache
 from .results import Completion
@@ -66,13 +67,12 @@ class Request:
                 break
         return accepted
 
-    def count_round_without_drafts(self, reason: str) -> None:
-        counts = self.completion.rounds_without_drafts
-        counts[reason] = counts.get(reason, 0) + 1
-
-    def count_round(self, offered: int, accepted: int) -> None:
-        completion = self.completion
+    def count_round(self, reply: Reply, offered: int, accepted: int) -> None:
+        completion, status = self.completion, str(reply.status)
         completion.rounds += 1
+        completion.partial_rounds += status == "partial"
+        if not reply.ids:
+            completion.rounds_without_drafts[status] = completion.rounds_without_drafts.get(status, 0) + 1
         for counts, reached in (
             (completion.offered_by_position, offered),
             (completion.accepted_by_position, accepted),

@@ -1,20 +1,20 @@
-"""The engine's side of shadow mode. It stands where `Drafting` does, and proposes nothing."""
+"""The engine's side of shadow mode. It proposes nothing, and each step shows what came of the last."""
 
 from collections.abc import Sequence
-from functools import partial
 from time import perf_counter
 
 from ...client import ServerInfo, Step
 from ..costs import CostTable
-from ..fit import TargetShape, check_fit
+from ..fit import TargetShape
+from ..replies import Unasked
 from ..shadow.scoring import Shadow
-from .drafting import Proposal
+from .drafting import Drafting, Proposal
 from .request import Request
 
 
-class Shadowing:
+class Shadowing(Drafting):
     def __init__(self, shadow: Shadow, target: TargetShape, name: str | None) -> None:
-        shadow.start("transformers", name, partial(check_fit, target=target))
+        shadow.start("transformers", name, target.check)
         self._shadow = shadow
 
     @property
@@ -30,17 +30,10 @@ class Shadowing:
         waited = perf_counter() - started
         for request in requests:
             request.completion.draft_seconds.append(waited)
-            request.count_round_without_drafts("shadow")
-        return [Proposal()] * len(requests)
-
-    def record(self, request: Request, proposal: Proposal, accepted: int, kept: int, seconds: float) -> None:
-        """The next `propose` shows the shadow what came of a round."""
+        return [Proposal(Unasked("shadow"))] * len(requests)
 
     def record_costs(self, costs: CostTable) -> None:
         self._shadow.record_costs(costs)
-
-    def time_call(self, request: Request) -> None:
-        """The client is the shadow's, whose log has every call's latency."""
 
     def release(self, request: Request) -> None:
         reason = request.completion.finish_reason

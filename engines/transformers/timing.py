@@ -13,7 +13,6 @@ from ..costs import CostTable
 from ..fit import served_drafts
 from .drafting import Drafting
 from .request import Request
-from .shadowing import Shadowing
 from .target import Target
 
 _PLAIN = -1  # in place of a verify length: a step that takes no taps either
@@ -26,7 +25,7 @@ _PATIENCE = 4  # times the sweeps asked for
 def measure_costs(
     target: Target,
     new_request: Callable[[list[int]], Request],
-    drafting: Drafting | Shadowing,
+    drafting: Drafting,
     info: ServerInfo,
     *,
     context: int,

@@ -7,7 +7,6 @@ from typing import Any
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from ..fit import TargetShape
-from .entry import METHOD
 from .setup import Options, Plan, negotiate
 
 
@@ -33,7 +32,7 @@ class SidecarConfig(SpeculatorConfig):
         spec.draft_model_config.hf_config = copy.copy(spec.target_model_config.hf_config)
         spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids = list(plan.layers)
         if spec.target_parallel_config.pipeline_parallel_size > 1:
-            spec.method = METHOD  # vLLM leaves a plugin's None, yet asserts a name before it relays taps
+            spec.method = spec.custom_method  # vLLM leaves it None, yet asserts a name before it relays taps
 
     @property
     def uses_aux_hidden_states(self) -> bool:
@@ -78,7 +77,8 @@ def _verify_nothing(spec: Any) -> None:
 
 
 def _refuse_unusable_settings(spec: Any) -> None:
+    method = spec.custom_method
     if spec.model is not None:
-        raise ValueError(f"{METHOD} takes no model: give the drafter's checkpoint to `dspark serve`")
+        raise ValueError(f"{method} takes no model: give the drafter's checkpoint to `dspark serve`")
     if spec.draft_sample_method != "greedy":
-        raise ValueError(f"{METHOD} drafts greedily, so leave draft_sample_method unset; requests may sample")
+        raise ValueError(f"{method} drafts greedily, so leave draft_sample_method unset; requests may sample")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..log.records import EndReason
+from ..log.schema import EndReason
 
 
 class Rules(NamedTuple):

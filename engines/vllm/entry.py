@@ -5,8 +5,7 @@ import os
 import re
 from typing import Any
 
-METHOD = "dspark_sidecar"
-
+_METHOD = "dspark_sidecar"
 _RELEASE = (0, 35)
 _OVERRIDE = "DSPARK_ALLOW_UNTESTED_VLLM"
 
@@ -16,7 +15,7 @@ def register() -> None:
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-        register_speculative_method(METHOD, f"{__name__}.SidecarConfig")
+        register_speculative_method(_METHOD, f"{__name__}.SidecarConfig")
     except Exception as error:  # a plugin's exception would stop a vLLM that never asked for it
         logging.getLogger("dspark.engines").warning("%s (%s)", _unsupported(), error)
 
@@ -46,4 +45,4 @@ def _version() -> str:
 
 def _unsupported() -> str:
     needed = ".".join(map(str, _RELEASE))
-    return f"the speculative method {METHOD} needs vLLM {needed}, and this vLLM's version is {_version()}"
+    return f"the speculative method {_METHOD} needs vLLM {needed}, and this vLLM's version is {_version()}"

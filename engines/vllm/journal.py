@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...client import Draft
-from ..log.records import EndReason, RunRecords
+from ..log.records import RunRecords
+from ..log.schema import EndReason
+from ..replies import Unasked
 from .endings import Endings
 from .rows import PADDING, Kept
 
-_NOT_ASKED = "not_asked"  # vLLM wanted no drafts at this batch size
+_NOT_ASKED = Unasked("not_asked")  # vLLM wanted no drafts at this batch size
 
 
 class Journal:

@@ -89,7 +89,8 @@ class Proposer:
         if log and options.shadow:
             asker = Shadower(Shadow(client, log), plan, self._device)
         else:
-            journal = Journal(RunRecords(log, "live", "vllm", plan.name), plan.max_model_len) if log else None
+            records = RunRecords(log, "live", "vllm", plan.name, plan.num_drafts) if log else None
+            journal = Journal(records, plan.max_model_len) if records else None
             asker = Asker(client, plan, self._device, journal)
         stack.callback(asker.close)
         return asker

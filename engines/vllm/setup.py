@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ...client import Client, ServerInfo
 from ...protocol.endpoints import DEFAULT_ENDPOINT
-from ..fit import TargetShape, check_fit, served_drafts
+from ..fit import TargetShape, served_drafts
 from ..log.file import AcceptanceLog
 
 logger = logging.getLogger("dspark.engines")
@@ -88,7 +88,7 @@ class Plan:
 
     def check(self, info: ServerInfo) -> None:
         """Raises ValueError unless this drafter can serve the engine."""
-        check_fit(info, self.target)
+        self.target.check(info)
         if not set(info.tap_layers) <= set(self.layers):
             raise ValueError(
                 f"the drafter taps layers {list(info.tap_layers)}, "
@@ -98,6 +98,10 @@ class Plan:
             raise ValueError(
                 f"num_speculative_tokens is {self.num_drafts}, and the sidecar drafts {served_drafts(info)}"
             )
+
+    def order(self, info: ServerInfo) -> list[int]:
+        """Where each of the drafter's layers is among vLLM's states."""
+        return [self.layers.index(layer) for layer in info.tap_layers]
 
     def check_taps(self, taps: Sequence[Any] | None) -> None:
         """vLLM's models pass over a layer that they cannot tap, without an error."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...client import Draft, ServerInfo, Step
-from ..log.records import EndReason
+from ..log.schema import EndReason
 from ..shadow.scoring import Shadow
 from .endings import Endings
 from .rows import PADDING, Download, Kept, Pass, RowFetcher
@@ -41,7 +41,7 @@ class Shadower:
         with self._harmless():
             info = self.info
             # Before a handshake, one row of one layer brings the positions and tokens.
-            order = [self._plan.layers.index(layer) for layer in info.tap_layers] if info else [0]
+            order = self._plan.order(info) if info else [0]
             download = self._fetcher.start(target, order, info.window if info else 1)
             self._queue(download.has_arrived, partial(self._observe, download, info is not None))
         return {}

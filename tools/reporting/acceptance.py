@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.log.schema import MAX_DRAFTS
 from .intervals import Sums, ratio, share
-from .lines import MAX_DRAFTS
 from .rounds import Batch
 
 _CONTEXT_EDGES = np.array([0, *(64 << power for power in range(20))])

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from ...engines.log.schema import DROPPED, MAX_DRAFTS
 from ...server.calibration import Calibration
 from .acceptance import ByContext, ByMargin, ByPosition, Jumps, Latencies
 from .advice import recommend
 from .confidence import Reliability
 from .costs import Costs, project, settle_costs
 from .intervals import ratio
-from .lines import MAX_DRAFTS
-from .rounds import DROPPED, Log
+from .rounds import Log
 from .warnings import find_warnings
 
 VERSION = 1

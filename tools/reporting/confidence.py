@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.log.schema import MAX_DRAFTS
 from ...server.calibration import Calibration
 from .intervals import Sums, share
-from .lines import MAX_DRAFTS
 from .rounds import Batch
 
 BINS = 10

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.costs import CostTable
 from .acceptance import Jumps
 from .intervals import ratio
 from .rounds import Run
@@ -29,8 +30,6 @@ def parse_costs(
     """The options win over the table."""
     verify = plain = draft = None
     if table_file:
-        from ...engines.costs import CostTable
-
         table = CostTable.load(table_file)
         verify, plain, draft = list(table.verify_seconds), table.plain_seconds, table.draft_seconds
     if verify_ms is not None:

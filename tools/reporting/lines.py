@@ -9,70 +9,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
-from ...protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
+from ...engines.log.schema import VERSION, Line
 
-VERSION = 1
-MAX_DRAFTS = 32
 _LONGEST_LINE = 1 << 16  # characters
-
-_Count = Annotated[int, Meta(ge=0, le=1 << 53)]
-_Chance = Annotated[float, Meta(ge=0, le=1)]
-_Margin = Annotated[float, Meta(ge=0)]
-_Seconds = Annotated[float, Meta(ge=0, le=1e6)]
-_Cost = Annotated[float, Meta(ge=1e-9, le=1e6)]
-_Temperature = Annotated[float, Meta(ge=LEAST_TEMPERATURE, le=MOST_TEMPERATURE)]
-_Bias = Annotated[float, Meta(ge=-MOST_BIAS, le=MOST_BIAS)]
-
-
-class _Line(msgspec.Struct, tag_field="type", gc=False):
-    v: Annotated[int, Meta(ge=VERSION, le=VERSION)]
-    run: str
-
-
-class RunLine(_Line, tag="run"):
-    mode: Literal["shadow", "live"] | None = None
-    engine: str | None = None
-    target: str | None = None
-    drafter: str | None = None
-    calibration: tuple[_Temperature, ...] | None = None
-    calibration_biases: tuple[_Bias, ...] | None = None
-
-
-class CostsLine(_Line, tag="costs"):
-    verify_seconds: Annotated[list[_Cost], Meta(min_length=1)]
-    plain_seconds: _Cost | None = None
-    draft_seconds: _Seconds | None = None
-
-
-class RoundLine(_Line, tag="round"):
-    request: str
-    position: _Count
-    status: Annotated[str, Meta(max_length=64)]
-    confidences: Annotated[tuple[_Chance, ...], Meta(max_length=MAX_DRAFTS)] = ()
-    margins: tuple[_Margin, ...] = ()
-    offered: _Count = 0
-    accepted: _Count = 0
-    latency: _Seconds | None = None
-    temperature: float | None = None
-
-    def __post_init__(self) -> None:
-        if not self.accepted <= self.offered <= len(self.confidences):
-            raise ValueError("more drafts are accepted than offered, or offered than made")
-        if self.margins and len(self.margins) != len(self.confidences):
-            raise ValueError("the margins are not one for each draft")
-
-
-class EndLine(_Line, tag="end"):
-    request: str
-    position: _Count
-
-
-Line = RunLine | CostsLine | RoundLine | EndLine
 _decode = msgspec.json.Decoder(Line, strict=False).decode
 _UNDECODABLE = (ValueError, msgspec.MsgspecError, RecursionError)
 

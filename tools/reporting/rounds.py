@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.log.schema import DROPPED, MAX_DRAFTS, CostsLine, EndLine, RoundLine, RunLine
 from .intervals import GROUPS
-from .lines import MAX_DRAFTS, CostsLine, EndLine, RoundLine, RunLine, Skipped, read_lines
+from .lines import Skipped, read_lines
 from .replay import Replay
 
-DROPPED = "dropped"
 MAX_OPEN_REQUESTS = 8192  # beyond any engine's batch; past it, the longest silent request counts as ended
 _BATCH_ROUNDS = 8192
 _MAX_STATUSES = 64

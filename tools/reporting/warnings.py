@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
+from ...engines.log.schema import DROPPED
 from .confidence import TARGET_ERROR
-from .rounds import DROPPED, Log
+from .rounds import Log
 
 FAULTS = ("no_drafts", "near_zero_acceptance", "overconfident", "later_drafts_fail", "bad_values")
 """With one of these, the figures describe a fault and not the drafter."""

@@ -1,5 +1,7 @@
 """What the sidecar is sent, and what happens when it doesn't answer or doesn't fit."""
 
+import re
+
 import pytest
 import torch
 
@@ -90,10 +92,9 @@ def test_an_outage_is_logged_once_and_counted_in_full(model, answer, caplog):
     client = ScriptedClient(model, drafts_from(PROMPT + answer, (1, *["timeout"] * 4, 5, 5)))
     [completion] = Engine(model, client=client).generate([PROMPT], max_new_tokens=16)
     assert (completion.token_ids, completion.rounds_without_drafts) == (answer, {"timeout": 4})
-    assert caplog.messages == [
-        "no drafts from the sidecar (timeout); decoding without them",
-        "the sidecar is drafting again",
-    ]
+    began, ended = caplog.messages
+    assert began == "sidecar outage (timeout). Decoding goes on without drafts"
+    assert re.fullmatch(r"sidecar outage over after \S+ s and 4 rounds without drafts", ended)
 
 
 @pytest.mark.parametrize("hidden_size", [32, 48])

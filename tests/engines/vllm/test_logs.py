@@ -137,8 +137,7 @@ def test_the_live_log_has_each_verify_pass_up_to_the_texts_end(path, mode):
 @pytest.mark.parametrize(("mode", "option"), [("shadow", "shadow"), ("async", "log")])
 @pytest.mark.parametrize("is_up", [True, False])
 def test_a_stop_token_ends_the_log_though_vllm_decodes_on(path, monkeypatch, mode, option, is_up):
-    monkeypatch.setattr("dspark.engines.vllm.asking._HANDSHAKE_SECONDS", 0.01 + 60 * is_up)
-    monkeypatch.setattr("dspark.engines.shadow.scoring._FIRST_HANDSHAKE_SECONDS", 0.01 + 60 * is_up)
+    monkeypatch.setattr("dspark.engines.connection.HANDSHAKE_SECONDS", 0.01 + 60 * is_up)
     passes = Recording(mode).passes("primes")
     row, record = next(
         (row, record)

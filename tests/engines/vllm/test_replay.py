@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dspark.client import Draft, Status
+from dspark.engines.outages import Outages
 from dspark.engines.tally import Tally
 from dspark.engines.vllm.proposer import PADDING
 from dspark.engines.vllm.rows import RowFetcher
@@ -160,13 +161,13 @@ def test_past_the_drafters_limit_a_request_gives_up_its_slot(serve, recording, c
     assert ids == recording.expected(record, 0)
     assert proposer.asker.tally.rounds.keys() == {"ok", "out_of_range"}
     assert "--max-model-len of 116" in caplog.text
-    assert "outage" not in caplog.text
+    assert "sidecar outage" not in caplog.text
 
 
 def test_an_outage_is_padded_logged_and_left_out_of_acceptance(serve, recording, caplog):
     caplog.set_level(logging.INFO, "dspark.engines")
     sidecar, proposer = serve()
-    client, tally = proposer.asker._client, proposer.asker.tally
+    client, tally = proposer.asker.connection.client, proposer.asker.tally
     first, second, *lost, last = [
         record for record in recording.passes("outage") if record["num_sampled"][0]
     ][:6]
@@ -189,7 +190,7 @@ def test_an_outage_is_padded_logged_and_left_out_of_acceptance(serve, recording,
 
 @pytest.mark.parametrize(("tap_layers", "status"), [((1, 2), "ok"), ((0, 2), "wrong_drafter")])
 def test_a_sidecar_that_appears_after_the_worker_is_checked_again(recording, monkeypatch, tap_layers, status):
-    monkeypatch.setattr("dspark.engines.vllm.asking._HANDSHAKE_SECONDS", 0.01)
+    monkeypatch.setattr("dspark.engines.connection.HANDSHAKE_SECONDS", 0.01)
     drafter, record = FakeDrafter(window=1), recording.passes("outage")[2]
     drafter.info.tap_layers = tap_layers
     with ipc_endpoint() as endpoint:
@@ -227,10 +228,12 @@ def test_a_fault_in_the_plugin_costs_only_the_drafts(serve, recording, caplog):
 def test_a_flapping_sidecar_does_not_flood_the_log(caplog):
     caplog.set_level(logging.INFO, "dspark.engines")
     now = 0.0
-    tally = Tally(lambda: now)
+    tally, outages = Tally(lambda: now), Outages(clock=lambda: now)
     for step in range(2500):
         now = step / 100
-        tally.count_call([Draft(Status.TIMEOUT if step % 2 else Status.OK)], 0.001)
+        drafts = [Draft(Status.TIMEOUT if step % 2 else Status.OK)]
+        outages.follow(drafts)
+        tally.count_rounds(drafts)
         tally.report_if_due()
     assert caplog.text.count("sidecar outage (") == caplog.text.count("outage over") == 3
     assert caplog.text.count("sidecar rounds: ") == 2

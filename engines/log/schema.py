@@ -1,0 +1,88 @@
+"""The log's lines, as they are written and as they are read. docs/shadow.md specifies them.
+
+Building a line checks no field's type or range; decoding one does.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from ...protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
+
+VERSION = 1
+MAX_DRAFTS = 32
+MOST_SECONDS = 1e6
+DROPPED = "dropped"  # the status of a round that shadow mode had no time for
+
+EndReason = Literal["stop", "length", "aborted"]
+Mode = Literal["shadow", "live"]
+Seconds = Annotated[float, Meta(ge=0, le=MOST_SECONDS)]
+Cost = Annotated[float, Meta(ge=1e-9, le=MOST_SECONDS)]
+_Count = Annotated[int, Meta(ge=0, le=1 << 53)]
+_Chance = Annotated[float, Meta(ge=0, le=1)]
+_Margin = Annotated[float, Meta(ge=0)]
+_Temperature = Annotated[float, Meta(ge=LEAST_TEMPERATURE, le=MOST_TEMPERATURE)]
+_Bias = Annotated[float, Meta(ge=-MOST_BIAS, le=MOST_BIAS)]
+
+# Any other key is left out of a line while it is None.
+_WRITTEN_AS_NULL = {"target", "drafter", "block", "calibration", "calibration_biases", "latency"}
+
+
+class _Line(Struct, tag_field="type", gc=False):
+    v: Annotated[int, Meta(ge=VERSION, le=VERSION)]
+    run: str
+
+    def as_fields(self) -> dict[str, Any]:
+        fields = {"type": self.__struct_config__.tag, **structs.asdict(self)}
+        return {key: value for key, value in fields.items() if value is not None or key in _WRITTEN_AS_NULL}
+
+
+class RunLine(_Line, tag="run"):
+    mode: Mode | None = None
+    engine: str | None = None
+    started: str | None = None
+    target: str | None = None
+    token_ids: bool | None = None
+    drafter: str | None = None
+    block: int | None = None
+    calibration: tuple[_Temperature, ...] | None = None
+    calibration_biases: tuple[_Bias, ...] | None = None
+
+
+class CostsLine(_Line, tag="costs"):
+    verify_seconds: Annotated[list[Cost], Meta(min_length=1)]
+    draft_seconds: Seconds | None = None
+    plain_seconds: Cost | None = None
+    context: float | None = None
+    batched: bool | None = None
+
+
+class RoundLine(_Line, tag="round"):
+    request: str
+    position: _Count
+    status: Annotated[str, Meta(max_length=64)]
+    latency: Seconds | None = None
+    confidences: Annotated[tuple[_Chance, ...], Meta(max_length=MAX_DRAFTS)] = ()
+    margins: tuple[_Margin, ...] = ()
+    offered: _Count = 0
+    accepted: _Count = 0
+    temperature: float | None = None
+    seconds: float | None = None
+    drafts: Sequence[int] | None = None
+    tokens: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.accepted <= self.offered <= len(self.confidences):
+            raise ValueError("more drafts are accepted than offered, or offered than made")
+        if self.margins and len(self.margins) != len(self.confidences):
+            raise ValueError("the margins are not one for each draft")
+
+
+class EndLine(_Line, tag="end"):
+    request: str
+    position: _Count
+    reason: str | None = None
+
+
+Line = RunLine | CostsLine | RoundLine | EndLine
