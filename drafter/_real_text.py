@@ -16,6 +16,7 @@ from ._drafter import Drafter
 from ._output import DraftOutput, join_outputs
 
 BUNDLED_RECORDING = Path(__file__).with_name("recorded") / "smollm2.safetensors"
+NEAR_TIE = 0.25  # logits: two steps of bfloat16 at the size of a best logit, 16 to 32
 _FORMAT_VERSION = 1
 
 
@@ -98,3 +99,33 @@ def draft_passage(drafter: Drafter, passage: Passage, positions: Sequence[int]) 
         outputs.append(out.cpu())
         held = position
     return join_outputs(outputs)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A round's drafts are compared up to the first that differs, since the later ones follow from it."""
+
+    rounds: int
+    compared: int  # drafts
+    near_ties: int  # rounds that part where the expected draft led by no more than `NEAR_TIE`
+    disagreements: int  # rounds that part anywhere else
+    largest_margin_error: float  # among equal drafts
+
+    @property
+    def passed(self) -> bool:
+        """A margin is a difference of two logits, so it may move twice as far as one. NaN fails."""
+        return not self.disagreements and self.largest_margin_error <= 2 * NEAR_TIE
+
+
+def compare_drafts(found: DraftOutput, expected: DraftOutput) -> Agreement:
+    differs = found.ids != expected.ids
+    equal = differs.cumsum(1) == 0
+    parting = differs & (differs.cumsum(1) == 1)
+    near_ties = int((expected.margins[parting] <= NEAR_TIE).sum())
+    return Agreement(
+        rounds=len(differs),
+        compared=int((equal | parting).sum()),
+        near_ties=near_ties,
+        disagreements=int(parting.sum()) - near_ties,
+        largest_margin_error=float((found.margins - expected.margins).where(equal, 0).abs().max()),
+    )
