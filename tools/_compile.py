@@ -1,11 +1,15 @@
 """Compiles Triton launches for a CUDA architecture, with no card and without running them."""
 
+import multiprocessing
+import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from ..exl3._launch import Launch
 
 SHARED_MEMORY_LIMITS = {86: 101_376, 90: 232_448}  # bytes per block
+_MOST_WORKERS = 8  # each imports torch
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,53 @@ class CompiledLaunch:
 
 def compile_launch(launch: Launch, architecture: int) -> CompiledLaunch:
     """Builds the specialisation that Triton's JIT would. The tensors may be on the CPU or the meta device."""
-    backend = _backend(architecture)
-    arguments, specialisation, extras = _bind(launch, architecture)
-    options, signature, constants, attributes = launch.kernel._pack_args(
-        backend, dict(launch.kwargs), arguments, specialisation, extras
+    return _build(launch.kernel, architecture, *_specialise(launch, architecture))
+
+
+def compile_launches(launches: Sequence[Launch], architecture: int) -> Iterator[CompiledLaunch]:
+    """In order, from several processes. They stay in Triton's cache, where a real launch finds them."""
+    workers = ProcessPoolExecutor(
+        min(len(os.sched_getaffinity(0)), _MOST_WORKERS), multiprocessing.get_context("spawn")
     )
-    source = ASTSource(launch.kernel, signature, constants, attributes)
-    compiled = triton.compile(source, target=backend.target, options=options.__dict__)
+    try:
+        jobs = [
+            workers.submit(
+                _build_by_name,
+                launch.kernel.fn.__module__,
+                launch.name,
+                architecture,
+                *_specialise(launch, architecture),
+            )
+            for launch in launches
+        ]
+        yield from (job.result() for job in jobs)
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _specialise(launch: Launch, architecture: int) -> tuple[dict[str, Any], list[Any]]:
+    """The options, then the signature, constants and attributes: plain values, which can be pickled."""
+    options, *source = launch.kernel._pack_args(
+        _backend(architecture), dict(launch.kwargs), *_bind(launch, architecture)
+    )
+    return options.__dict__, source
+
+
+def _build_by_name(module: str, name: str, *rest: Any) -> CompiledLaunch:
+    return _build(getattr(import_module(module), name), *rest)
+
+
+def _build(kernel: Any, architecture: int, options: dict[str, Any], source: list[Any]) -> CompiledLaunch:
+    compiled = triton.compile(
+        ASTSource(kernel, *source), target=_backend(architecture).target, options=options
+    )
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
         usage = {name: int(size) for name, size in re.findall(r"(\w+):(\d+)", cuobjdump("-res-usage", cubin))}
         sass = cuobjdump("-sass", cubin)
     return CompiledLaunch(
-        name=launch.name,
+        name=kernel.fn.__name__,
         architecture=architecture,
         warps=compiled.metadata.num_warps,
         shared_bytes=compiled.metadata.shared,
