@@ -7,7 +7,6 @@ from importlib import import_module
 import torch
 
 from ._interface import Backend
-from ._native import NativeBackend
 from ._reference import ReferenceBackend
 
 CHOICES = ("auto", "reference", "native", "triton", "exllamav3")
@@ -26,7 +25,7 @@ def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str =
         return ReferenceBackend(device, dtype)
     _check_device(choice, device)
     if choice == "native":
-        return NativeBackend(dtype)
+        return import_module("._native", __package__).NativeBackend(dtype)
     if choice == "triton":
         return import_module("._triton", __package__).TritonBackend(device, dtype)
     return import_module("._exllamav3", __package__).Exllamav3Backend(device, dtype)

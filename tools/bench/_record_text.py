@@ -1,5 +1,7 @@
 """Remakes the bundled recording: `python -m dspark.tools.bench._record_text`. It downloads the target."""
 
+from typing import Any
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,8 +22,8 @@ _ANSWER_TOKENS = 80
 def record_text() -> RealText:
     """By transformers alone, in float32, so that the recording owes nothing to our engine."""
     config = Checkpoint("demo").config
-    tokenizer = AutoTokenizer.from_pretrained(_TARGET)
-    model = AutoModelForCausalLM.from_pretrained(_TARGET, dtype=torch.float32)
+    tokenizer: Any = AutoTokenizer.from_pretrained(_TARGET)
+    model: Any = AutoModelForCausalLM.from_pretrained(_TARGET, dtype=torch.float32)
     passages = []
     for prompt in _PROMPTS:
         chat = tokenizer.apply_chat_template(
