@@ -1,7 +1,6 @@
 """The embedding or head that a drafter leaves to its target. Only the shards that hold them are fetched."""
 
 import re
-from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -14,15 +13,6 @@ from ._tensor_files import StoredTensor
 _EMBEDDINGS = r"(.+\.)?embed_tokens|(llm\.)?embed|tok_embeddings|backbone\.embeddings|transformer\.wte"
 _HEADS = r"(.+\.)?lm_head|head|output|llm\.unembed"
 _MOST_PADDING = 1024  # rows; with more, it is another vocabulary
-
-
-@dataclass(frozen=True)
-class _ChosenRows(StoredTensor):
-    whole: StoredTensor
-    rows: Tensor
-
-    def read(self) -> Tensor:
-        return self.whole.read()[self.rows]
 
 
 class Lender:
@@ -60,10 +50,7 @@ class Lender:
         whole = self._unpadded(parts["weight"])
         if target_ids is None or whole.shape[:1] != (self._vocab_size,):
             return {"weight": whole}
-        shape = (len(target_ids), *whole.shape[1:])
-        return {
-            "weight": _ChosenRows(whole.name, whole.path, whole.offset, whole.dtype, shape, whole, target_ids)
-        }
+        return {"weight": _rows(whole, target_ids, len(target_ids))}
 
     def _module(self, pattern: str) -> dict[str, StoredTensor]:
         """By suffix. Of several modules the shortest name wins: the others belong to extras, such as MTP."""
@@ -76,5 +63,9 @@ class Lender:
 
     def _unpadded(self, tensor: StoredTensor) -> StoredTensor:
         if len(tensor.shape) == 2 and 0 < tensor.shape[0] - self._vocab_size <= _MOST_PADDING:
-            return replace(tensor, shape=(self._vocab_size, tensor.shape[1]))
+            return _rows(tensor, slice(self._vocab_size), self._vocab_size)
         return tensor
+
+
+def _rows(whole: StoredTensor, rows: Tensor | slice, count: int) -> StoredTensor:
+    return StoredTensor(whole.dtype, (count, *whole.shape[1:]), lambda: whole.read()[rows])

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from ._errors import CheckpointError
-from ._tensor_files import GGUF_ADVICE, Header, StoredTensor, list_tensors, read_header, refuse_stand_in
+from ._tensor_files import GGUF_ADVICE, Shard, StoredTensor, list_tensors, open_shard, refuse_stand_in
 
 BUNDLED = Path(__file__).with_name("bundled")
 _CONFIG = "config.json"
@@ -93,7 +93,7 @@ class ModelFolder:
     def tensor_names(self) -> list[str]:
         if self._weight_map is not None:
             return list(self._weight_map)
-        return [name for header in self._unindexed_shards for name in header.entries]
+        return [name for shard in self._unindexed_shards for name in shard.entries]
 
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
@@ -104,40 +104,38 @@ class ModelFolder:
             raise CheckpointError(f"{_INDEX} in {self.name} has no weight_map from tensors to files")
         return shard_of
 
-    def _indexed_shard(self, shard: str, tensor: str) -> Header:
-        if header := self._header(shard):
-            return header
+    def _indexed_shard(self, shard: str, tensor: str) -> Shard:
+        if opened := self._shard(shard):
+            return opened
         raise self._unreachable or CheckpointError(f"{shard} is missing from {self.name}; it holds {tensor}")
 
     @cached_property
-    def _unindexed_shards(self) -> list[Header]:
-        if header := self._header(_SINGLE):
-            return [header]
+    def _unindexed_shards(self) -> list[Shard]:
+        if opened := self._shard(_SINGLE):
+            return [opened]
         if self.local and (shards := sorted(self.local.glob("[!.]*.safetensors"))):
-            return [read_header(shard) for shard in shards]
+            return [open_shard(shard) for shard in shards]
         raise self._lacks(f"has neither {_SINGLE} nor {_INDEX}")
 
-    def _header(self, file_name: str) -> Header | None:
+    def _shard(self, file_name: str) -> Shard | None:
         if self._headers_only and not self.local:
-            return self._remote_header(file_name)
+            return self._remote_shard(file_name)
         path = self.find(file_name)
-        return read_header(path) if path else None
+        return open_shard(path) if path else None
 
-    def _remote_header(self, file_name: str) -> Header | None:
+    def _remote_shard(self, file_name: str) -> Shard | None:
         from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
 
         if isinstance(cached := try_to_load_from_cache(self.name, file_name), str):
-            return read_header(Path(cached))
+            return open_shard(Path(cached))
         try:
             tensors = parse_safetensors_file_metadata(self.name, file_name).tensors
         except EntryNotFoundError:
             return None
         except Exception as error:
             raise self._hub_failure(file_name, error) from None
-        return Header(
-            Path(self.name, file_name), {name: vars(info) for name, info in tensors.items()}, 0, None
-        )
+        return Shard(Path(self.name, file_name), {name: (t.dtype, t.shape) for name, t in tensors.items()})
 
     def _lacks(self, problem: str) -> CheckpointError:
         """Says what the folder holds in place of a missing file, where that explains it."""

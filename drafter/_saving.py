@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._tensor_files import DTYPES, StoredTensor, raw_bytes
+from ._tensor_files import DTYPES, open_shard, raw_bytes
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -84,18 +84,15 @@ class TensorFile:
         with path.open("r+b") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(start + size)
-        self._stored = {
-            name: StoredTensor(name, path, start + header[name]["data_offsets"][0], t.dtype, tuple(t.shape))
-            for name, t in outlines.items()
-        }
+        self._shard, self._start, self._header = open_shard(path), start, header
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            stored = self._stored[name]
-            assert (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape), name
-            with stored.path.open("r+b") as file:
-                file.seek(stored.offset)
+        with self._shard.path.open("r+b") as file:
+            for name, tensor in tensors.items():
+                entry = self._header[name]
+                assert (tensor.dtype, tensor.shape) == (DTYPES[entry["dtype"]], entry["shape"]), name
+                file.seek(self._start + entry["data_offsets"][0])
                 file.write(raw_bytes(tensor.contiguous()))
 
     def read(self, name: str) -> Tensor:
-        return self._stored[name].read()
+        return self._shard.read(name)

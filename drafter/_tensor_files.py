@@ -1,17 +1,16 @@
-"""Reads single tensors from safetensors files.
-
-The safetensors library maps whole files, which would count a drafter twice in resident memory while a
-back end repacks it, and it rejects a cut-off file without saying which tensor was lost.
-"""
+"""Single tensors of safetensors files, and what is wrong with a file that won't open."""
 
 import json
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ._errors import CheckpointError
@@ -36,11 +35,9 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    name: str
-    path: Path
-    offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    read: Callable[[], Tensor]
 
     @property
     def nbytes(self) -> int:
@@ -50,40 +47,47 @@ class StoredTensor:
         """A meta tensor: the dtype and shape, without reading anything."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
-    def read(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(raw_bytes(tensor)) != self.nbytes:
-                raise CheckpointError(f"{self.name} is truncated: {self.path} ends inside it")
-        return tensor
-
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-class Header(NamedTuple):
+class Shard(NamedTuple):
     path: Path
-    entries: dict[str, Any]
-    data_start: int
-    file_size: int | None  # None for a file that was not downloaded
+    entries: dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
+    file: safe_open | None = None  # None for one that was not downloaded
+
+    def read(self, name: str) -> Tensor:
+        assert self.file
+        try:
+            return self.file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{name} can't be read from {self.path}: {error}") from None
 
 
-def list_tensors(headers: Iterable[Header], wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
-    found: dict[str, StoredTensor] = {}
-    for path, entries, data_start, size in headers:
-        names = (name for name in entries if name != "__metadata__" and wanted(name))
-        held = [_locate(name, entries[name], path, data_start) for name in names]
-        for tensor in sorted(held, key=lambda tensor: tensor.offset):
-            if size is not None and tensor.offset + tensor.nbytes > size:
-                raise CheckpointError(
-                    f"{tensor.name} is truncated: {path} has {size:,} bytes, and it ends at "
-                    f"{tensor.offset + tensor.nbytes:,}; download the file again"
-                )
-            if tensor.name in found:
-                raise CheckpointError(f"{tensor.name} is in both {found[tensor.name].path} and {path}")
-            found[tensor.name] = tensor
+def open_shard(path: Path) -> Shard:
+    """It is read, not mapped: back ends repack weights, and a mapping would count them twice in memory."""
+    refuse_stand_in(path)
+    try:
+        file = safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise CheckpointError(
+            _cut_off(path) or f"{path} is not a safetensors file, or is damaged: {error}"
+        ) from None
+    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return Shard(path, {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}, file)
+
+
+def list_tensors(shards: Iterable[Shard], wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
+    found, homes = {}, dict[str, Path]()
+    for shard in shards:
+        for name in filter(wanted, shard.entries):
+            dtype, shape = shard.entries[name]
+            if dtype not in DTYPES:
+                raise CheckpointError(f"{name} has the unsupported dtype {dtype}")
+            if homes.setdefault(name, shard.path) != shard.path:
+                raise CheckpointError(f"{name} is in both {homes[name]} and {shard.path}")
+            found[name] = StoredTensor(DTYPES[dtype], tuple(shape), partial(shard.read, name))
     return found
 
 
@@ -97,27 +101,24 @@ def refuse_stand_in(path: Path) -> None:
         raise CheckpointError(f"{path} is {GGUF_ADVICE}")
 
 
-def read_header(path: Path) -> Header:
-    refuse_stand_in(path)
+def _cut_off(path: Path) -> str | None:
+    """Says where a file ends early, which the library doesn't."""
     size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            entries = json.loads(file.read(length)) if length <= min(size, _MAX_HEADER_BYTES) else None
-        except (ValueError, RecursionError):
-            entries = None
-    if not isinstance(entries, dict):
-        raise CheckpointError(f"{path} is not a safetensors file, or is truncated inside its header")
-    return Header(path, entries, 8 + length, size)
-
-
-def _locate(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]}:
-            if dtype not in DTYPES:
-                raise CheckpointError(f"{name} has the unsupported dtype {dtype}")
-            tensor = StoredTensor(name, path, data_start + start, DTYPES[dtype], tuple(shape))
-            sizes_valid = all(type(size) is int and 0 <= size < 1 << 48 for size in (start, *shape))
-            if sizes_valid and tensor.nbytes == end - start:
-                return tensor
-    raise CheckpointError(f"{name} has a damaged header entry in {path}")
+    with (
+        path.open("rb") as file,
+        suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError),
+    ):
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > min(size, _MAX_HEADER_BYTES):
+            return f"{path} is not a safetensors file, or is truncated inside its header"
+        entries = json.loads(file.read(start - 8))
+        ends = (
+            (start + each["data_offsets"][1], name)
+            for name, each in entries.items()
+            if name != "__metadata__"
+        )
+        end, name = min(each for each in ends if each[0] > size)
+        return (
+            f"{name} is truncated: {path} has {size:,} bytes, and it ends at {end:,}; download the file again"
+        )
+    return None

@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -10,6 +12,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
+from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._deepseek.config import Compact, config_document
 from dspark.drafter._families import parse_config
 from dspark.drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
@@ -145,7 +148,7 @@ def test_a_bad_tensor_stops_the_load_with_its_name(tensors, tmp_path, name, dama
         ("c.safetensors", lambda data: data[:100], "truncated inside its header"),
         ("c.safetensors", lambda data: b"", "not a safetensors file"),
         ("c.safetensors", lambda data: b"version https://git-lfs", "Git LFS pointer"),
-        ("c.safetensors", lambda data: data.replace(b"[3]", b"[4]"), r"mtp\.\S+ has a damaged header"),
+        ("c.safetensors", lambda data: data.replace(b"[3]", b"[4]"), r"c.safetensors .* is damaged: .*shape"),
         ("c.safetensors", None, r"c.safetensors is missing .* it holds mtp\."),
         ("model.safetensors.index.json", lambda data: data.replace(b'"c.', b'"../c.'), "outside"),
         ("model.safetensors.index.json", lambda data: data.replace(b'"mtp', b'"x'), "holds no drafter"),
@@ -164,6 +167,17 @@ def test_a_bad_file_is_explained(tensors, tmp_path, file, rewrite, message):
     path.write_bytes(rewrite(path.read_bytes())) if rewrite else path.unlink()
     with pytest.raises(CheckpointError, match=message):
         Drafter.load(tmp_path)
+
+
+def test_a_file_cut_during_a_load_names_the_tensor_and_none_stays_mapped(tensors, tmp_path):
+    path = write_checkpoint(tmp_path, tensors) / "model.safetensors"
+    checkpoint = Checkpoint(tmp_path)
+    embedding = checkpoint.tensor("embed.weight")
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    os.truncate(path, 100)
+    assert torch.equal(embedding, tensors["embed.weight"])
+    with pytest.raises(CheckpointError, match=r"embed\.weight can't be read"):
+        checkpoint.tensor("embed.weight")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

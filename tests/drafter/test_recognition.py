@@ -15,7 +15,7 @@ from dspark.drafter._checkpoint import Checkpoint
 from dspark.drafter._conventions import Conventions
 from dspark.drafter._families import config_document, parse_config
 from dspark.drafter._synthetic import DENSE_TINY, QWEN3_8B, V4_FLASH, V41_TINY, SyntheticWeights
-from dspark.drafter._tensor_files import StoredTensor
+from dspark.drafter._tensor_files import Shard
 from support.checkpoints import tiny_tensors, write_checkpoint
 
 SPECULATORS = config_document(DENSE_TINY)
@@ -214,7 +214,7 @@ def test_a_hub_cache_snapshot_with_an_edited_config_loads(each_tiny, tmp_path):
 
 @pytest.fixture
 def nothing_is_read(monkeypatch):
-    monkeypatch.setattr(StoredTensor, "read", lambda self: pytest.fail(f"{self.name} was read"))
+    monkeypatch.setattr(Shard, "read", lambda self, name: pytest.fail(f"{name} was read"))
 
 
 @pytest.mark.parametrize("shard", ["../outside.safetensors", "sub/../../outside.safetensors", "{outside}"])

@@ -7,7 +7,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import TensorInfo
 
 from dspark.drafter import Drafter
-from dspark.drafter._tensor_files import StoredTensor, read_header
+from dspark.drafter._tensor_files import Shard, open_shard
 from support.checkpoints import FAMILIES, write_family
 from support.commands import run, run_json
 
@@ -15,7 +15,7 @@ from support.commands import run, run_json
 @pytest.mark.parametrize("family", FAMILIES)
 def test_headers_alone_foretell_what_a_load_finds(tmp_path, monkeypatch, family):
     drafter = Drafter.load(write_family(tmp_path, family), dtype="bfloat16", slots=3)
-    monkeypatch.delattr(StoredTensor, "read")
+    monkeypatch.setattr(Shard, "read", lambda self, name: pytest.fail(f"{name} was read"))
     facts, table = run_json("inspect", tmp_path, "--slots", 3), drafter.memory_table()
     for name in ("family", "tap_layers", "target_layers", "block_size", "window", "window_is_limit"):
         assert facts[name] == json.loads(json.dumps(getattr(drafter.info, name)))
@@ -42,8 +42,8 @@ def test_a_hub_checkpoints_weights_are_not_downloaded(tmp_path, monkeypatch):
         return str(tmp_path / name)
 
     def metadata(repo, name):
-        entries = read_header(tmp_path / name).entries
-        return SimpleNamespace(tensors={key: TensorInfo(**entry) for key, entry in entries.items()})
+        entries = open_shard(tmp_path / name).entries
+        return SimpleNamespace(tensors={key: TensorInfo(*entry, (0, 0)) for key, entry in entries.items()})
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", metadata)
