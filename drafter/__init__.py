@@ -3,7 +3,7 @@
 from ..protocol.arguments import DraftSampling
 from ..protocol.info import DrafterInfo
 from ._drafter import Drafter
-from ._errors import CheckpointError, SelfCheckError
 from ._output import DraftOutput
+from .errors import CheckpointError, SelfCheckError
 
 __all__ = ["CheckpointError", "DraftOutput", "DraftSampling", "Drafter", "DrafterInfo", "SelfCheckError"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..fused._types import KvFormat
 from ..protocol.arguments import whole_number
 from ._config import Config
-from ._deepseek.config import DeepSeekConfig
+from .families.deepseek.config import DeepSeekConfig
 
 Indices = Tensor | np.ndarray | Sequence[int]
 Taps = Tensor | Sequence[Tensor]

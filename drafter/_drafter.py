@@ -18,9 +18,7 @@ from ..protocol.info import DrafterInfo
 from . import _arguments as arguments
 from ._arguments import Indices, Taps, whole_numbers
 from ._buffers import Request, Rows
-from ._checkpoint import Checkpoint
 from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
-from ._families import build_model
 from ._loading import (
     backend_and_dtype,
     largest_graph_batch,
@@ -37,6 +35,8 @@ from ._sampling import with_sampling
 from ._self_check import check_kernels, check_replay
 from ._weights import Weights
 from ._windows import Windows
+from .checkpoint.reading import Checkpoint
+from .families.recognition import build_model
 
 
 class Drafter:

@@ -17,13 +17,13 @@ from ..fused._ops import REFERENCE_OPS
 from ..fused._types import Context, Drafts, KvFormat, SamplingControls
 from ._buffers import Request, Rows
 from ._config import Config
-from ._errors import SelfCheckError
-from ._families import build_model
 from ._model import Anchors, Model
 from ._output import planes, unpack_candidates, unpack_drafts
 from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ._runner import GraphKey, Runner
 from ._weights import Weights
+from .errors import SelfCheckError
+from .families.recognition import build_model
 
 # Relative L2 error. A wrong kernel is off by about 1; these allow for rounding, fp16 sums included.
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}

@@ -11,10 +11,10 @@ from ..exl3._format import TILE, padded
 from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 from ..exl3._random import Format, random_matrix
 from ._config import Config
-from ._deepseek.config import V4, DeepSeekConfig
-from ._dense.config import DenseConfig
-from ._dense.rotary import plain_rotary
-from ._families import layout_of
+from .families.deepseek.config import V4, DeepSeekConfig
+from .families.dense.config import DenseConfig
+from .families.dense.rotary import plain_rotary
+from .families.recognition import layout_of
 
 V41_FLASH = DeepSeekConfig(
     vocab_size=129280,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..drafter._arguments import activation_dtype
-from ..drafter._checkpoint import Checkpoint
-from ..drafter._dense.config import DenseConfig
 from ..drafter._loading import passing_needs, ring_outline, sized_config
+from ..drafter.checkpoint.reading import Checkpoint
+from ..drafter.families.dense.config import DenseConfig
 from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
 
 

@@ -25,7 +25,7 @@ def command(
     from rich.table import Table
     from rich.text import Text
 
-    from ..drafter._checkpoint import Checkpoint
+    from ..drafter.checkpoint.reading import Checkpoint
     from ._diagnosis import diagnose, probe_weights
     from ._machine import chosen_device, hardware_name, package_versions
 

@@ -23,7 +23,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show a checkpoint's family, taps, block, formats and memory. No weights are read or downloaded."""
-    from ..drafter._checkpoint import Checkpoint
+    from ..drafter.checkpoint.reading import Checkpoint
     from ._inspection import describe
 
     opened = Checkpoint(

@@ -42,7 +42,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Write an EXL3 copy of a drafter. After an interruption, the same command continues."""
-    from ..drafter._checkpoint import Checkpoint
+    from ..drafter.checkpoint.reading import Checkpoint
     from ._generation import configure_output
     from .quantization._job import Plan, quantize_checkpoint
     from .quantization._rates import Rates

@@ -12,10 +12,10 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._checkpoint import Checkpoint
-from dspark.drafter._deepseek.config import Compact, config_document
-from dspark.drafter._families import parse_config
 from dspark.drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
+from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.families.deepseek.config import Compact, config_document
+from dspark.drafter.families.recognition import parse_config
 from dspark.exl3._random import random_matrix
 from dspark.exl3._reading import matrix_tensors
 from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint

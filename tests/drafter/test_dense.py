@@ -12,10 +12,10 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, apply_rotary_pos_emb
 
 from dspark.drafter import CheckpointError, Drafter, DraftSampling
-from dspark.drafter._checkpoint import Checkpoint
-from dspark.drafter._dense.rotary import Rotary
-from dspark.drafter._families import config_document
 from dspark.drafter._synthetic import DENSE_TINY
+from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.families.dense.rotary import Rotary
+from dspark.drafter.families.recognition import config_document
 from support.checkpoints import tiny_tensors, write_checkpoint
 from support.drafting import assert_same_bits, assert_same_values, feed, fields, random_taps
 from support.replay import capture_with_recorder

@@ -11,11 +11,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._checkpoint import Checkpoint
-from dspark.drafter._conventions import Conventions
-from dspark.drafter._families import config_document, parse_config
 from dspark.drafter._synthetic import DENSE_TINY, QWEN3_8B, V4_FLASH, V41_TINY, SyntheticWeights
-from dspark.drafter._tensor_files import Shard
+from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checkpoint.tensor_files import Shard
+from dspark.drafter.families.conventions import Conventions
+from dspark.drafter.families.recognition import config_document, parse_config
 from support.checkpoints import tiny_tensors, write_checkpoint
 
 SPECULATORS = config_document(DENSE_TINY)

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dspark.drafter._families import config_document
 from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
+from dspark.drafter.families.recognition import config_document
 from dspark.exl3._dequantize import dequantize
 from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._reading import matrix_tensors

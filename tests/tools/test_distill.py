@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from dspark.drafter._families import config_document
-from dspark.drafter._saving import save_checkpoint
+from dspark.drafter.checkpoint.saving import save_checkpoint
+from dspark.drafter.families.recognition import config_document
 from dspark.tools.distillation import _pipeline, _recipe, _training
 from dspark.tools.distillation._examples import make_batch, make_example
 from dspark.tools.distillation._openings import Opening, draw_opening

@@ -7,7 +7,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import TensorInfo
 
 from dspark.drafter import Drafter
-from dspark.drafter._tensor_files import Shard, open_shard
+from dspark.drafter.checkpoint.tensor_files import Shard, open_shard
 from support.checkpoints import FAMILIES, write_family
 from support.commands import run, run_json
 

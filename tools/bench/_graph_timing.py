@@ -14,9 +14,6 @@ import torch
 
 from ...drafter import Drafter
 from ...drafter._buffers import Request, Rows
-from ...drafter._checkpoint import Checkpoint
-from ...drafter._deepseek.model import DeepSeekModel
-from ...drafter._families import build_model
 from ...drafter._layout import EXPERT_MATRICES, MARKOV_HEAD
 from ...drafter._loading import backend_and_dtype
 from ...drafter._parts import WrappedParts
@@ -24,6 +21,9 @@ from ...drafter._recorder import record
 from ...drafter._runner import GraphKey, Runner
 from ...drafter._synthetic import named_weights
 from ...drafter._weights import Weights
+from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.families.deepseek.model import DeepSeekModel
+from ...drafter.families.recognition import build_model
 from ...exl3._capture import capturer_for, uncaptured
 from ...exl3._launch import Launch, intercept_launches
 from .._machine import hardware_name, package_versions

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ...drafter._deepseek.config import DeepSeekConfig
-from ...drafter._deepseek.layout import expert_names
-from ...drafter._deepseek.model import DeepSeekModel
 from ...drafter._layout import EXPERT_MATRICES
 from ...drafter._model import Model
 from ...drafter._parts import Product
+from ...drafter.families.deepseek.config import DeepSeekConfig
+from ...drafter.families.deepseek.layout import expert_names
+from ...drafter.families.deepseek.model import DeepSeekModel
 from ...fused._ops import REFERENCE_OPS
 from ...fused._reference.kv import kv_rows, rotate
 from ...fused._types import Context

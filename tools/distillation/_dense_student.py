@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...drafter._dense.config import DenseConfig
-from ...drafter._dense.layout import MARKOV_EMBEDDING
-from ...drafter._dense.model import DenseModel
 from ...drafter._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ...drafter._model import Model
+from ...drafter.families.dense.config import DenseConfig
+from ...drafter.families.dense.layout import MARKOV_EMBEDDING
+from ...drafter.families.dense.model import DenseModel
 from ...fused._ops import REFERENCE_OPS
 from ...fused._reference.grouped_attention import norm_and_rotate, ring_rows
 from ...fused._types import Context, GroupedAttention

@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from ...drafter._arguments import activation_dtype, usable_device, whole_numbers
-from ...drafter._borrowing import Lender
-from ...drafter._families import config_document, layout_of
-from ...drafter._folders import ModelFolder
-from ...drafter._saving import require_vacant, save_checkpoint
+from ...drafter.checkpoint._borrowing import Lender
+from ...drafter.checkpoint.folders import ModelFolder
+from ...drafter.checkpoint.saving import require_vacant, save_checkpoint
+from ...drafter.families.recognition import config_document, layout_of
 from .._progress import progress_bar
 from ._corpus import PROMPTS_PER_SHARD, CorpusSettings, invent_prompts, read_shard, write_shard
 from ._examples import make_example, tokens_by_frequency

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ...drafter._config import Config
-from ...drafter._deepseek import config as deepseek
-from ...drafter._dense import config as dense
-from ...drafter._dense.rotary import plain_rotary
 from ...drafter._synthetic import V41_FLASH
+from ...drafter.families.deepseek import config as deepseek
+from ...drafter.families.dense import config as dense
+from ...drafter.families.dense.rotary import plain_rotary
 from ._deepseek_student import DeepSeekStudent
 from ._dense_student import DenseStudent
 from ._examples import Example

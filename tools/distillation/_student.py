@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ...drafter._config import Config
-from ...drafter._families import layout_of
 from ...drafter._layout import DRAFT_TO_TARGET
 from ...drafter._model import Model
 from ...drafter._parts import Product
+from ...drafter.families.recognition import layout_of
 from ...fused._ops import Ops
 from ...fused._types import Context
 from ._examples import Batch

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from ...drafter._arguments import usable_device
-from ...drafter._checkpoint import Checkpoint
 from ...drafter._config import QUANTIZED_KEY, QUANTIZED_VERSION
 from ...drafter._layout import DRAFT_TO_TARGET
-from ...drafter._saving import require_vacant
+from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.checkpoint.saving import require_vacant
 from ...exl3._format import TILE, padded
 from ...exl3._gpu_search import GpuSearch
 from ...exl3._hessians import relative_error

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...drafter._checkpoint import Checkpoint
+from ...drafter.checkpoint.reading import Checkpoint
 from ...exl3._format import rates
 from ...exl3._matrices import Codebook, Exl3Matrix
 

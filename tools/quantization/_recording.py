@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ...drafter._checkpoint import Checkpoint
 from ...drafter._config import Config
-from ...drafter._families import build_model
 from ...drafter._layout import EXPERT_MATRICES, slice_names
 from ...drafter._model import Model
 from ...drafter._parts import LoadedParts, Product, read_groups
+from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.families.recognition import build_model
 from ...exl3._reference import ReferenceBackend
 from ...fused._ops import REFERENCE_OPS
 from ...fused._types import Context

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...drafter._saving import WEIGHTS_FILE, TensorFile, publish
-from ...drafter._tensor_files import raw_bytes
+from ...drafter.checkpoint.saving import WEIGHTS_FILE, TensorFile, publish
+from ...drafter.checkpoint.tensor_files import raw_bytes
 
 _FORMAT_VERSION = 1
 _JOB, _NEW_JOB = "job.json", "job.new"

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..exl3._matrices import DenseMatrix, Matrix
-from ..exl3._reading import read_matrix
+from ...exl3._matrices import DenseMatrix, Matrix
+from ...exl3._reading import read_matrix
+from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS
+from ..errors import CheckpointError
+from ..families.conventions import CONVENTIONS_KEY, Conventions
+from ..families.keys import Keys
+from ..families.recognition import layout_of, parse_config, tensor_filter
 from ._borrowing import Lender
-from ._conventions import CONVENTIONS_KEY, Conventions
-from ._errors import CheckpointError
-from ._families import layout_of, parse_config, tensor_filter
-from ._folders import ModelFolder
-from ._keys import Keys
-from ._layout import DRAFT_TO_TARGET, KEPT_TOKENS
-from ._tensor_files import StoredTensor, raw_bytes
+from .folders import ModelFolder
+from .tensor_files import StoredTensor, raw_bytes
 
 _TOP_TOKENS = "markov_top_tokens.json"
 _MASK_ROW = "mask_embedding.pt"

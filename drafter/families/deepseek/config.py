@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...fused._types import CANDIDATES
-from .._config import MAX_DEPTH, MAX_SIZE, Config
-from .._conventions import Conventions
-from .._errors import CheckpointError
-from .._keys import Keys
+from ....fused._types import CANDIDATES
+from ..._config import MAX_DEPTH, MAX_SIZE, Config
+from ...errors import CheckpointError
+from ..conventions import Conventions
+from ..keys import Keys
 
 V41, V4 = MODEL_TYPES = "deepseek_v41", "deepseek_v4"
 COMPACT_KEY = "dspark_compact"

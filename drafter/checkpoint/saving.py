@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._tensor_files import DTYPES, open_shard, raw_bytes
+from .tensor_files import DTYPES, open_shard, raw_bytes
 
 WEIGHTS_FILE = "model.safetensors"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._errors import CheckpointError
-from ._folders import ModelFolder
-from ._tensor_files import StoredTensor
+from ..errors import CheckpointError
+from .folders import ModelFolder
+from .tensor_files import StoredTensor
 
 # Wrappers, such as multimodal ones, put a prefix before the first name of each kind.
 _EMBEDDINGS = r"(.+\.)?embed_tokens|(llm\.)?embed|tok_embeddings|backbone\.embeddings|transformer\.wte"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ._errors import CheckpointError
+from ..errors import CheckpointError
 
 _REQUIRED: Any = object()
 

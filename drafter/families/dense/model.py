@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...fused._types import Context, GroupedAttention, Norm
-from .._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
-from .._model import Model, Observer, unobserved
-from .._parts import Parts
+from ....fused._types import Context, GroupedAttention, Norm
+from ..._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
+from ..._model import Model, Observer, unobserved
+from ..._parts import Parts
 from .config import DenseConfig
 from .layout import CONFIDENCE, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
 

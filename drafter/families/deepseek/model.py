@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...fused._types import Context, KvFormat, KvRecord, MixSite, Norm
-from .._heads import FusedPicker
-from .._model import Model, Observer, unobserved
-from .._parts import Parts
+from ....fused._types import Context, KvFormat, KvRecord, MixSite, Norm
+from ..._heads import FusedPicker
+from ..._model import Model, Observer, unobserved
+from ..._parts import Parts
 from .config import DeepSeekConfig
 from .layout import HEAD
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ...exl3._format import BLOCK
-from .._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
+from ....exl3._format import BLOCK
+from ..._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
 from .config import V4, DeepSeekConfig
 
 EMBEDDING, HEAD = "embed.weight", "head"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ._errors import CheckpointError
-from ._keys import Keys
+from ..errors import CheckpointError
+from .keys import Keys
 
 CONVENTIONS_KEY = "dspark_conventions"
 _VERSION = 1

@@ -1,6 +1,6 @@
 """The names and shapes of a dense drafter's weights. Both formats use the same."""
 
-from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
+from ..._layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
 from .config import DenseConfig
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head"

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..fused._types import KvFormat
-from ._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
-from ._conventions import Conventions
-from ._deepseek import config as deepseek
-from ._deepseek.layout import deepseek_layout
-from ._deepseek.layout import is_drafter_tensor as is_deepseek_tensor
-from ._deepseek.model import DeepSeekModel
-from ._dense import config as dense
-from ._dense.layout import dense_layout
-from ._dense.model import DenseModel
-from ._errors import CheckpointError
-from ._keys import Keys
-from ._layout import Layout
-from ._model import Model
-from ._parts import Parts
+from ...fused._types import KvFormat
+from .._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
+from .._layout import Layout
+from .._model import Model
+from .._parts import Parts
+from ..errors import CheckpointError
+from .conventions import Conventions
+from .deepseek import config as deepseek
+from .deepseek.layout import deepseek_layout
+from .deepseek.layout import is_drafter_tensor as is_deepseek_tensor
+from .deepseek.model import DeepSeekModel
+from .dense import config as dense
+from .dense.layout import dense_layout
+from .dense.model import DenseModel
+from .keys import Keys
 
 _SUPPORTED = "DeepSeek's V4.1 and V4 drafters, and dense Qwen3-style DSpark and DFlash drafters are supported"
 _OTHER_DRAFTERS = {  # by a part of the architecture's name or of a key

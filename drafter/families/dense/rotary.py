@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._keys import Keys
+from ..keys import Keys
 
 _SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies don't depend on a request's length
 

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from ._errors import CheckpointError
-from ._tensor_files import GGUF_ADVICE, Shard, StoredTensor, list_tensors, open_shard, refuse_stand_in
+from ..errors import CheckpointError
+from .tensor_files import GGUF_ADVICE, Shard, StoredTensor, list_tensors, open_shard, refuse_stand_in
 
-BUNDLED = Path(__file__).with_name("bundled")
+BUNDLED = Path(__file__).parents[1] / "bundled"
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from ...fused._types import CANDIDATES
-from .._config import MAX_DEPTH, MAX_SIZE, Config
-from .._conventions import Conventions
-from .._keys import Keys
+from ....fused._types import CANDIDATES
+from ..._config import MAX_DEPTH, MAX_SIZE, Config
+from ..conventions import Conventions
+from ..keys import Keys
 from .rotary import Rotary, parse_rotary
 
 DEFAULT_WINDOW = 4096

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ._errors import CheckpointError
+from ..errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
 GGUF_ADVICE = "GGUF, which is for llama.cpp; give the safetensors checkpoint that it was converted from"

@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding, checking, reading and writing them."""

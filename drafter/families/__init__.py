@@ -1,0 +1,1 @@
+"""The kinds of drafter. Each is a config, a layout and a model."""
