@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fused._types import KvFormat
 from ..protocol.arguments import whole_number
-from ._config import Config
-from .families.deepseek.config import DeepSeekConfig
 
 Indices = Tensor | np.ndarray | Sequence[int]
 Taps = Tensor | Sequence[Tensor]
@@ -66,23 +63,3 @@ def activation_dtype(dtype: torch.dtype | str | None, device: torch.device) -> t
     if (known := _DTYPES.get(str(dtype).removeprefix("torch."))) is None:
         raise ValueError(f"the dtype must be float32 or bfloat16, not {dtype}")
     return known
-
-
-def record_format(kv_format: str | None, config: Config) -> KvFormat:
-    if not isinstance(config, DeepSeekConfig):
-        if kv_format not in (None, "none"):
-            raise ValueError(f"a {config.family} drafter's KV format must be none, not {kv_format!r}")
-        return "none"
-    match kv_format:
-        case "none":
-            return "none"
-        case "v41" if config.head_size % 32 == 0:
-            return "v41"
-        case "v4" | None if (config.head_size - config.rotary_channels) % 64 == 0:
-            return "v4"
-        case "v4" | "v41" | None:
-            raise ValueError(
-                f"the KV format {kv_format or 'v4'} can't cut heads of {config.head_size} channels into its "
-                "groups; use the KV format none"
-            )
-    raise ValueError(f"the KV format must be v4, v41 or none, not {kv_format!r}")

@@ -2,7 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
+
+from ..fused._types import KvFormat
+
+MarkovKind = Literal["vanilla", "gated", "rnn", "none"]
 
 QUANTIZED_KEY = "dspark_format_version"  # in the quantization_config that `dspark quantize` writes
 QUANTIZED_VERSION = 1
@@ -31,6 +35,8 @@ class Config(ABC):
     head_size: int
     norm_eps: float
     markov_rank: int
+    markov_kind: MarkovKind = "vanilla"
+    confidence_head: bool = True
 
     @property
     def tap_width(self) -> int:
@@ -39,6 +45,12 @@ class Config(ABC):
     @property
     def window_is_limit(self) -> bool:
         return self.reach is None or self.window < self.reach
+
+    def kv_format(self, asked: str | None) -> KvFormat:
+        """How ring rows are rounded: as asked, or else as this family does."""
+        if asked not in (None, "none"):
+            raise ValueError(f"a {self.family} drafter's KV format must be none, not {asked!r}")
+        return "none"
 
     @property
     @abstractmethod

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..exl3._capture import capturer_for, uncaptured
 from ..exl3._interface import Backend
 from ..fused._ops import select_ops
-from ..fused._types import KvFormat
 from ..protocol.arguments import DraftSampling, whole_number
 from ..protocol.info import DrafterInfo
 from . import _arguments as arguments
@@ -106,7 +105,7 @@ class Drafter:
         length = self._checked_length(max_model_len)
         config = self._config = sized_config(weights.config, window, length)
         self._weights, self._device, self._backend_name = weights, device, backend.name
-        self._kv_format: KvFormat = arguments.record_format(kv_format, config)
+        self._kv_format = config.kv_format(kv_format)
         cache_bytes = whole_number("markov_cache_mib", markov_cache_mib, 0, 1 << 20) << 20
         if cache_bytes and not weights.layout.markov:
             raise ValueError("only a vanilla Markov head has rows to cache; leave out --markov-cache-mib")

@@ -8,7 +8,6 @@ import torch
 from ..drafter._arguments import activation_dtype
 from ..drafter._loading import passing_needs, ring_outline, sized_config
 from ..drafter.checkpoint.reading import Checkpoint
-from ..drafter.families.dense.config import DenseConfig
 from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
 
 
@@ -25,7 +24,6 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         sizes[layout.component_of(name)] += outline.nbytes
         formats[layout.component_of(name)].add(_format_of(outline))
     memory = dict(sizes.most_common()) | {"windows": ring.nbytes} | passing_needs(checkpoint)
-    dense = config if isinstance(config, DenseConfig) else None
     return {
         "family": config.family,
         "target": checkpoint.target,
@@ -37,8 +35,8 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "drafts": config.block_size - config.first_draft_row,
         "vocab_size": config.vocab_size,
         "draft_vocab_size": config.draft_vocab_size,
-        "markov_head": dense.markov_kind if dense else "vanilla",
-        "confidence_head": dense.confidence_head if dense else True,
+        "markov_head": config.markov_kind,
+        "confidence_head": config.confidence_head,
         "window": config.window,
         "window_is_limit": config.window_is_limit,
         "slots": slots,

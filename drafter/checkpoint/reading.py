@@ -15,7 +15,7 @@ from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
 from ..families.keys import Keys
-from ..families.recognition import layout_of, parse_config, tensor_filter
+from ..families.recognition import family_of, layout_of, parse_config
 from ._borrowing import Lender
 from .folders import ModelFolder
 from .tensor_files import StoredTensor, raw_bytes
@@ -74,13 +74,14 @@ class Checkpoint:
             raise CheckpointError(
                 f"{_MASK_ROW} replaces a row of the embedding, and pickles are never loaded"
             )
-        found = self.folder.tensors(tensor_filter(self.config))
+        found = self.folder.tensors(family_of(self.config).owns_tensor)
         self.layout = layout_of(self.config, found)
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
         self._kept_tokens = found.get(KEPT_TOKENS)
         self._digests: dict[str, bytes] = {}
         self._tensors = _Lookup(self._stored, self._read)
         self.borrowed: set[str] = set()  # the layout's names for what came from the target
+        self._lent_keys: dict[str, Any] = {}  # what the target's config had to supply
         self.target = self._conventions.target or self.config.target
         checked = self._check_own_headers()
         self._borrow(target)
@@ -94,7 +95,7 @@ class Checkpoint:
         """config.json for a copy, which must load from anywhere and without this one's options."""
         target = None if self.target == self.config.target else self.target
         own = {key: value for key, value in self.document.items() if key != CONVENTIONS_KEY}
-        return own | replace(self._conventions, target=target).saved()
+        return own | self._lent_keys | replace(self._conventions, target=target).saved()
 
     def tensor_outline(self, name: str) -> Tensor:
         return self._stored[name].outline()
@@ -229,7 +230,9 @@ class Checkpoint:
             advice = "; name the target with --target" if given is None else ""
             raise CheckpointError(f"this drafter {use}, but {error}{advice}") from None
         self.target = folder.location
-        self.config = replace(config, target_layers=config.target_layers or lender.layers)
+        if lender.layers and not config.target_layers:
+            self.config = replace(config, target_layers=lender.layers)
+            self._lent_keys["num_target_layers"] = lender.layers
 
     def _check_lender(self, lender: Lender, name: str) -> None:
         layers, expected, last_tap = lender.layers, self.config.target_layers, max(self.config.tap_layers)

@@ -1,7 +1,7 @@
 """Tells the families apart, and leads from a config to its layout and its model."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...fused._types import KvFormat
 from .._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
@@ -11,14 +11,27 @@ from .._parts import Parts
 from ..errors import CheckpointError
 from .conventions import Conventions
 from .deepseek import config as deepseek
-from .deepseek.layout import deepseek_layout
-from .deepseek.layout import is_drafter_tensor as is_deepseek_tensor
+from .deepseek.layout import deepseek_layout, is_drafter_tensor
 from .deepseek.model import DeepSeekModel
 from .dense import config as dense
 from .dense.layout import dense_layout
 from .dense.model import DenseModel
 from .keys import Keys
 
+
+class Family(NamedTuple):
+    document: Callable[[Any], dict[str, Any]]  # the config.json that parses to a config
+    layout: Callable[[Any, Collection[str]], Layout]  # also given the stored names, as conversions differ
+    model: Callable[[Any, Parts, KvFormat], Model]
+    owns_tensor: Callable[[str], bool] = lambda name: True  # DeepSeek's share their files with the target's
+
+
+_FAMILIES: dict[type[Config], Family] = {
+    deepseek.DeepSeekConfig: Family(
+        deepseek.config_document, deepseek_layout, DeepSeekModel, is_drafter_tensor
+    ),
+    dense.DenseConfig: Family(dense.config_document, dense_layout, DenseModel),
+}
 _SUPPORTED = "DeepSeek's V4.1 and V4 drafters, and dense Qwen3-style DSpark and DFlash drafters are supported"
 _OTHER_DRAFTERS = {  # by a part of the architecture's name or of a key
     "eagle": "an EAGLE",
@@ -58,31 +71,20 @@ def parse_config(document: dict[str, Any], conventions: Conventions | None = Non
     )
 
 
+def family_of(config: Config) -> Family:
+    return _FAMILIES[type(config)]
+
+
 def config_document(config: Config) -> dict[str, Any]:
-    if isinstance(config, dense.DenseConfig):
-        return dense.config_document(config)
-    assert isinstance(config, deepseek.DeepSeekConfig)
-    return deepseek.config_document(config)
-
-
-def tensor_filter(config: Config) -> Callable[[str], bool]:
-    """Which stored tensors are the drafter's. DeepSeek's share their files with the target's."""
-    return is_deepseek_tensor if isinstance(config, deepseek.DeepSeekConfig) else lambda name: True
+    return family_of(config).document(config)
 
 
 def layout_of(config: Config, stored: Collection[str] = ()) -> Layout:
-    """`stored` names the checkpoint's tensors, where conversions differ in more than a linear's format."""
-    if isinstance(config, deepseek.DeepSeekConfig):
-        return deepseek_layout(config, stored)
-    assert isinstance(config, dense.DenseConfig)
-    return dense_layout(config)
+    return family_of(config).layout(config, stored)
 
 
 def build_model(config: Config, parts: Parts, kv_format: KvFormat) -> Model:
-    if isinstance(config, deepseek.DeepSeekConfig):
-        return DeepSeekModel(config, parts, kv_format)
-    assert isinstance(config, dense.DenseConfig)
-    return DenseModel(config, parts)
+    return family_of(config).model(config, parts, kv_format)
 
 
 def _unsupported(what: str) -> CheckpointError:

@@ -137,8 +137,6 @@ def _source_identity(checkpoint: Checkpoint) -> str:
 
 def _json_files(checkpoint: Checkpoint, plan: Plan) -> dict[str, Any]:
     document = checkpoint.portable_document()
-    if checkpoint.config.family == "dense" and checkpoint.config.target_layers:
-        document["num_target_layers"] = checkpoint.config.target_layers  # it may have come from the target
     document["quantization_config"] = {
         "quant_method": "exl3",
         QUANTIZED_KEY: QUANTIZED_VERSION,

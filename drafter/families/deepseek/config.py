@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....fused._types import CANDIDATES
+from ....fused._types import CANDIDATES, KvFormat
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ...errors import CheckpointError
 from ..conventions import Conventions
@@ -107,6 +107,21 @@ class DeepSeekConfig(Config):
     @property
     def reach(self) -> int:
         return self.window
+
+    def kv_format(self, asked: str | None) -> KvFormat:
+        match asked:
+            case "none":
+                return "none"
+            case "v41" if self.head_size % 32 == 0:
+                return "v41"
+            case "v4" | None if (self.head_size - self.rotary_channels) % 64 == 0:
+                return "v4"
+            case "v4" | "v41" | None:
+                raise ValueError(
+                    f"the KV format {asked or 'v4'} can't cut heads of {self.head_size} channels into its "
+                    "groups; use the KV format none"
+                )
+        raise ValueError(f"the KV format must be v4, v41 or none, not {asked!r}")
 
 
 def parse_deepseek(document: Keys, conventions: Conventions) -> DeepSeekConfig:

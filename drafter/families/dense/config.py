@@ -1,7 +1,7 @@
 """A dense drafter's config.json, in DeepSpec's flat format or in speculators'."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from ....fused._types import CANDIDATES
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
@@ -10,7 +10,6 @@ from ..keys import Keys
 from .rotary import Rotary, parse_rotary
 
 DEFAULT_WINDOW = 4096
-MarkovKind = Literal["vanilla", "gated", "rnn", "none"]
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _MAX_LAYERS = 4096
@@ -48,8 +47,6 @@ class DenseConfig(Config):
     sliding_windows: tuple[int | None, ...]  # by layer; None where attention is full
     sliding_causal: bool = True  # inside the block
     full_causal: bool = False
-    markov_kind: MarkovKind = "vanilla"
-    confidence_head: bool = True
     confidence_reads_markov: bool = True
     pruned_vocab_size: int | None = None
     verifier: str | None = None

@@ -1,5 +1,7 @@
 """The names and shapes of a dense drafter's weights. Both formats use the same."""
 
+from collections.abc import Collection
+
 from ..._layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
 from .config import DenseConfig
 
@@ -18,7 +20,7 @@ _COMPONENTS = (
 )
 
 
-def dense_layout(config: DenseConfig) -> Layout:
+def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
     hidden, rank, kind = config.hidden_size, config.markov_rank, config.markov_kind
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     tensors: dict[str, tuple[int, ...]] = {

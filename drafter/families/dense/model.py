@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ....fused._types import Context, GroupedAttention, Norm
+from ....fused._types import Context, GroupedAttention, KvFormat, Norm
 from ..._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
 from ..._model import Model, Observer, unobserved
 from ..._parts import Parts
@@ -40,7 +40,7 @@ class _Layer:
 class DenseModel(Model):
     """A ring row holds a position's keys, head by head, and then its values."""
 
-    def __init__(self, config: DenseConfig, parts: Parts) -> None:
+    def __init__(self, config: DenseConfig, parts: Parts, kv_format: KvFormat) -> None:
         super().__init__(parts, HEAD, "fc", Norm(parts.tensor("hidden_norm.weight"), config.norm_eps))
         self._config = config
         self.embedding = parts.embedding()
