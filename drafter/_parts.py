@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..exl3._interface import Backend, Expert, ExpertBank, Linear
-from ..exl3._matrices import Matrix
-from ..exl3._reading import split_outputs
+from ..exl3.formats import Matrix, split_outputs
 from ..fused._ops import Ops
 from ..fused._types import MarkovHead, MarkovWeights
 from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..exl3._format import TILE, padded
-from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
-from ..exl3._random import Format, random_matrix
+from ..exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ..exl3.formats.random import Format, random_matrix
+from ..exl3.formats.trellis import TILE, padded
 from ._config import Config
 from .families.deepseek.config import V4, DeepSeekConfig
 from .families.dense.config import DenseConfig

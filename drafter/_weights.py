@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..exl3._matrices import Matrix
+from ..exl3.formats import Matrix
 from ._config import Config
 from ._layout import Layout
 

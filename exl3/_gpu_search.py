@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._format import codebook_values, pack_states, unpack_states
-from ._matrices import Codebook
 from ._native._viterbi import nearest_states
+from .formats.trellis import Codebook, codebook_values, pack_states, unpack_states
 
 _ODD_POSITIONS = 0xAAAA  # which of every 16 positions take the extra bit of a half rate
 _TILES_AT_ONCE = 128  # each takes up to 16 MiB of scratch

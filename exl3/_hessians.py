@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._dequantize import dequantize
-from ._format import TILE, hadamard
-from ._matrices import Exl3Matrix, Matrix
-from ._reading import slice_outputs
+from .formats import Exl3Matrix, Matrix
+from .formats.trellis import TILE, hadamard
 
 PIECE = 2048  # outputs held as floats at a time
 _DAMPING = 0.025  # of the mean diagonal
@@ -20,7 +18,7 @@ _REFIT_ROUNDS = 2
 def float_pieces(matrix: Matrix) -> Iterator[Tensor]:
     """fp32 [at most PIECE, in]. A large head would take gigabytes in one."""
     for start in range(0, matrix.out_features, PIECE):
-        yield dequantize(slice_outputs(matrix, start, start + PIECE))
+        yield matrix.slice_outputs(start, start + PIECE).dequantize()
 
 
 def relative_error(source: Matrix, copy: Matrix, hessian: Tensor | None = None) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ._matrices import Matrix
+from .formats import Matrix
 
 
 class Linear(Protocol):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._format import BLOCK
 from ._interface import Linear
-from ._reading import read_matrix
 from ._select import select_backend
+from .formats import read_matrix
+from .formats.trellis import BLOCK
 
 
 class Exl3Linear:

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._dequantize import dequantize
-from ._format import (
+from ._hessians import PIECE, damped_metric, feedback_matrix, float_pieces, refit_scales
+from ._native._viterbi import nearest_states
+from .formats import DenseMatrix, Exl3Matrix, Matrix
+from .formats.trellis import (
     BLOCK,
     CODEBOOK_RMS,
     TILE,
+    Codebook,
     check_rate,
     codebook_values,
     hadamard,
@@ -19,10 +22,6 @@ from ._format import (
     padded,
     tile_cells,
 )
-from ._hessians import PIECE, damped_metric, feedback_matrix, float_pieces, refit_scales
-from ._matrices import Codebook, DenseMatrix, Exl3Matrix, Matrix
-from ._native._viterbi import nearest_states
-from ._reading import slice_outputs
 
 # Targets [tiles, 256] in ring order, bits and codebook, to each tile's int32 states. All on the CPU.
 Search = Callable[[Tensor, float, Codebook], Tensor]
@@ -55,7 +54,7 @@ def quantize_matrix(
     feedback = None if metric is None else feedback_matrix(metric)
 
     def rotated(start: int) -> Tensor:
-        piece = dequantize(slice_outputs(source, start, start + PIECE))
+        piece = source.slice_outputs(start, start + PIECE).dequantize()
         return _rotate(piece, suh, svh[start : start + PIECE])
 
     starts = range(0, len(svh), PIECE)

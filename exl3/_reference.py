@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, silu
 
-from ._dequantize import dequantize
-from ._format import BLOCK, decode_inner, hadamard
 from ._interface import Expert, ExpertBank, Linear
-from ._matrices import Exl3Matrix, Matrix
-from ._reading import slice_outputs
+from .formats import Exl3Matrix, Matrix
+from .formats.trellis import BLOCK, decode_inner, hadamard
 
 _CHUNK_WEIGHTS = 1 << 22  # decoded at a time
 
@@ -83,13 +81,13 @@ def _multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     width = max(1, _CHUNK_WEIGHTS // (matrix.in_features * BLOCK)) * BLOCK
     chunks = [matrix]
     if matrix.out_features > width:
-        chunks = [slice_outputs(matrix, at, at + width) for at in range(0, matrix.out_features, width)]
+        chunks = [matrix.slice_outputs(at, at + width) for at in range(0, matrix.out_features, width)]
     return _side_by_side([_multiply_chunk(x, chunk, dtype) for chunk in chunks])
 
 
 def _multiply_chunk(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if not isinstance(matrix, Exl3Matrix):
-        return linear(x.to(dtype).float(), dequantize(matrix).to(dtype).float())
+        return linear(x.to(dtype).float(), matrix.dequantize().to(dtype).float())
     x = pad(_as_fp16(x, dtype), (0, len(matrix.suh) - matrix.in_features))
     inner = decode_inner(matrix.trellis, matrix.codebook).float()
     y = hadamard(hadamard(x * matrix.suh) @ inner) * matrix.svh

@@ -8,7 +8,7 @@ import torch
 from ..drafter._arguments import activation_dtype
 from ..drafter._loading import passing_needs, ring_outline, sized_config
 from ..drafter.checkpoint.reading import Checkpoint
-from ..exl3._matrices import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
+from ..exl3.formats import DenseMatrix
 
 
 def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name: str) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
             checkpoint.matrix_outline(name) if is_linear else DenseMatrix(checkpoint.tensor_outline(name))
         )
         sizes[layout.component_of(name)] += outline.nbytes
-        formats[layout.component_of(name)].add(_format_of(outline))
+        formats[layout.component_of(name)].add(outline.label)
     memory = dict(sizes.most_common()) | {"windows": ring.nbytes} | passing_needs(checkpoint)
     return {
         "family": config.family,
@@ -40,22 +40,10 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "window": config.window,
         "window_is_limit": config.window_is_limit,
         "slots": slots,
-        "dtype": _dtype_name(ring.dtype),
+        "dtype": str(ring.dtype).removeprefix("torch."),
         "formats": {component: sorted(names) for component, names in formats.items()},
         "borrowed": sorted(map(layout.component_of, checkpoint.borrowed)),
         "memory_bytes": memory,
         "total_bytes": sum(memory.values()),
         "card_bytes": sum(memory.values()) - memory["embedding"],
     }
-
-
-def _format_of(matrix: Matrix) -> str:
-    if isinstance(matrix, DenseMatrix):
-        return _dtype_name(matrix.weight.dtype)
-    if isinstance(matrix, Exl3Matrix):
-        return f"EXL3 K{matrix.bits:g}"
-    return "FP8" if isinstance(matrix, Fp8Matrix) else "FP4"
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

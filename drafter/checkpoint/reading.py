@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...exl3._matrices import DenseMatrix, Matrix
-from ...exl3._reading import read_matrix
+from ...exl3.formats import DenseMatrix, Matrix, read_matrix
 from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions

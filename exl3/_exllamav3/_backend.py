@@ -7,12 +7,12 @@ from itertools import chain
 
 import torch
 
-from .._format import BLOCK
 from .._interface import Expert, ExpertBank, Linear
-from .._matrices import Exl3Matrix, Matrix
-from .._random import random_matrix
 from .._triton import TritonBackend
 from .._triton._slabs import Slabs
+from ..formats import Exl3Matrix, Matrix
+from ..formats.random import random_matrix
+from ..formats.trellis import BLOCK
 from ._extension import load_extension, log
 from ._products import Bank, Gemms, moved
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._format import BLOCK
 from .._interface import Expert
 from .._launch import launch_native
-from .._matrices import Exl3Matrix, Matrix
 from .._triton._inputs import check_choices, check_expert, check_input, common_width
+from ..formats import Exl3Matrix, Matrix
+from ..formats.trellis import BLOCK
 
 _SLOTS = 256  # pairs of a row and an expert: the most that one call takes
 _SILU = 0

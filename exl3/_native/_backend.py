@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._interface import Expert, ExpertBank, Linear
 from .._launch import launch_native
-from .._matrices import Matrix
+from ..formats import Matrix
 from . import _kernels
 from ._arena import Arena
 from ._packing import FLOAT_KINDS, MatrixTable

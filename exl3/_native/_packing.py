@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._format import TILE, check_rate, padded
-from .._matrices import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ..formats import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ..formats.trellis import TILE, check_rate, padded
 from ._arena import Arena
 
 _RUN = 32  # but for EXL3, inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN

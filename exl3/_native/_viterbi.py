@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._format import check_rate, codebook_values
-from .._matrices import Codebook
+from ..formats.trellis import Codebook, check_rate, codebook_values
 from . import _kernels
 from ._tiers import find_tier
 

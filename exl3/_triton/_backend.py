@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from .._interface import Expert, ExpertBank, Linear
-from .._matrices import Exl3Matrix, Fp4Matrix, Matrix
+from ..formats import Exl3Matrix, Fp4Matrix, Matrix
 from ._exl3_linear import Exl3Products
 from ._experts import Bank
 from ._inputs import check_input, common_width

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._dequantize import dequantize
-from .._format import CODEBOOKS, codebook_values, decode_inner
 from .._launch import launch_triton
-from .._matrices import Fp4Matrix, Fp8Matrix
+from ..formats import Fp4Matrix, Fp8Matrix
+from ..formats.trellis import CODEBOOKS, codebook_values, decode_inner
 from ._codebooks import INLINE_PTX, decode_e4m3, decode_e8m0, decode_states
 from ._minifloats import repack_minifloats
 from ._product import LAUNCH_OPTIONS, decode_block, load_block
@@ -54,7 +53,7 @@ def _minifloats_agree(bits: int, device: torch.device) -> bool:
     is_nan = codes & 0x7F == 0x7F
     matrix = Fp4Matrix(codes, scale) if bits == 4 else Fp8Matrix(codes.masked_fill(is_nan, 1), scale, 32)
     packed, exponent = repack_minifloats(matrix, device)
-    return _block_agrees(packed, dequantize(matrix) * 2.0**-exponent, format_of(matrix))
+    return _block_agrees(packed, matrix.dequantize() * 2.0**-exponent, format_of(matrix))
 
 
 def _block_agrees(packed: Tensor, expected: Tensor, kind: int) -> bool:
@@ -74,7 +73,7 @@ def _fp8_agrees(device: torch.device) -> bool:
     values = torch.empty(256, 256, dtype=torch.float32, device=device)
     launch_triton(_decode_every_fp8, (16,), values, **LAUNCH_OPTIONS)
     codes = torch.arange(256, dtype=torch.uint8).repeat(256, 1)
-    return _equal(values, dequantize(Fp8Matrix(codes, codes.T, block=1)))
+    return _equal(values, Fp8Matrix(codes, codes.T, block=1).dequantize())
 
 
 def _equal(actual: Tensor, expected: Tensor) -> bool:

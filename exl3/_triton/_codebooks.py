@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .._format import CODEBOOKS, MULTIPLIERS
+from ..formats.trellis import CODEBOOKS, MULTIPLIERS
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INLINE_PTX = tl.constexpr(not INTERPRETED.value)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._interface import Expert
-from .._matrices import Matrix
+from ..formats import Matrix
 
 
 def common_width(matrices: Sequence[Matrix]) -> int:

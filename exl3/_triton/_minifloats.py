@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._format import padded
-from .._matrices import FP4_GROUP, Fp4Matrix, Fp8Matrix
+from ..formats import Fp4Matrix, Fp8Matrix
+from ..formats.fp4 import FP4_GROUP
+from ..formats.trellis import padded
 from ._codebooks import INLINE_PTX
 from ._trellis import join_positions, load_planes, runs_as_operand, split_halves
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._format import CODEBOOKS
+from ..formats.trellis import CODEBOOKS
 from ._minifloats import decode_minifloats, load_minifloats
 from ._plans import Plan, Plans
 from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, Table, weights_of

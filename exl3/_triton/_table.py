@@ -15,9 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._dequantize import dequantize
-from .._format import BLOCK, CODEBOOKS, check_rate, padded
-from .._matrices import Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ..formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ..formats.trellis import BLOCK, CODEBOOKS, Codebook, check_rate, padded
 from ._minifloats import repack_minifloats
 from ._slabs import Slabs
 from ._trellis import repack_trellis
@@ -119,7 +118,7 @@ def blocks(features: int) -> int:
 def supported(matrix: Matrix) -> Matrix:
     """The kernels take FP8 scales by 32 x 32 blocks. Other FP8 matrices become bf16, which is exact."""
     if isinstance(matrix, Fp8Matrix) and matrix.block % FP8_BLOCK.value:
-        return DenseMatrix(dequantize(matrix).bfloat16())
+        return DenseMatrix(matrix.dequantize().bfloat16())
     return matrix
 
 

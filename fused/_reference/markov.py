@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...exl3._interface import Backend
-from ...exl3._matrices import DenseMatrix
+from ...exl3.formats import DenseMatrix
 from .._types import Drafts, MarkovWeights
 
 _log = logging.getLogger(__name__)

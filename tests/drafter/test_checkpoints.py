@@ -16,8 +16,8 @@ from dspark.drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.families.deepseek.config import Compact, config_document
 from dspark.drafter.families.recognition import parse_config
-from dspark.exl3._random import random_matrix
-from dspark.exl3._reading import matrix_tensors
+from dspark.exl3.formats import matrix_tensors
+from dspark.exl3.formats.random import random_matrix
 from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint
 from support.drafting import assert_same_bits, feed, fields, random_taps
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dspark.exl3._format import rates
-from dspark.exl3._matrices import DenseMatrix
-from dspark.exl3._random import random_matrix
-from dspark.exl3._reading import read_matrix
 from dspark.exl3._triton import TritonBackend, _check, _slabs, check_decoders
+from dspark.exl3.formats import DenseMatrix, read_matrix
+from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.formats.trellis import rates
 from support.interpreter import INTERPRETED, ON_CARD
 from support.mended_interpreter import dtype, mended_interpreter  # noqa: F401
 from support.products import EXACT, random_choices, random_expert, worst_row_error

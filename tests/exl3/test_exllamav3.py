@@ -14,7 +14,7 @@ import torch
 
 from dspark.drafter._recorder import record
 from dspark.exl3._launch import intercept_launches
-from dspark.exl3._random import random_matrix
+from dspark.exl3.formats.random import random_matrix
 from support import exllamav3_stand_in
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 

@@ -8,13 +8,19 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.exl3 import Exl3Linear
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._format import CODEBOOKS, codebook_values, decode_inner, pack_states, rates, unpack_states
 from dspark.exl3._native import NativeBackend
 from dspark.exl3._native._tiers import TIERS
 from dspark.exl3._native._viterbi import nearest_states
-from dspark.exl3._reading import read_matrix
 from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.formats import read_matrix
+from dspark.exl3.formats.trellis import (
+    CODEBOOKS,
+    codebook_values,
+    decode_inner,
+    pack_states,
+    rates,
+    unpack_states,
+)
 from support.matrices import relative_error
 
 
@@ -60,7 +66,7 @@ def test_trellises_decode_bit_for_bit(cases):
 def test_dequantized_weights_give_the_outputs(cases):
     for case in cases:
         bias = 0 if case.matrix.bias is None else case.matrix.bias[: case.out_features]
-        assert relative_error(case.x.float() @ dequantize(case.matrix).T + bias, case.y) < 1e-5, case.name
+        assert relative_error(case.x.float() @ case.matrix.dequantize().T + bias, case.y) < 1e-5, case.name
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-3)])

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from dspark.exl3 import _gpu_search
-from dspark.exl3._dequantize import dequantize
 from dspark.exl3._quantize import quantize_matrix
 from support import exllamav3_search_stand_in as stand_in
 from support.matrices import make_input
@@ -35,7 +34,7 @@ def test_whole_and_half_rates_have_their_error(device, request):
         pytest.skip("needs exllamav3's extension")
     search, weight = _gpu_search.GpuSearch(torch.device(device), {3.5, 6}, "mul1"), make_input(128, 128)
     for bits in (3.5, 6):
-        decoded = dequantize(quantize_matrix(weight, bits, search=search))
+        decoded = quantize_matrix(weight, bits, search=search).dequantize()
         assert (decoded - weight).norm() < 1.15 * 2**-bits * weight.norm()
 
 

@@ -8,14 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._format import CODEBOOKS, codebook_values, hadamard, pack_states
 from dspark.exl3._interface import Expert
 from dspark.exl3._launch import intercept_launches
-from dspark.exl3._matrices import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix
 from dspark.exl3._native import NativeBackend, _tiers
-from dspark.exl3._random import random_matrix
 from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix
+from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.formats.trellis import CODEBOOKS, codebook_values, hadamard, pack_states
 from support.matrices import (
     EXL3_KINDS,
     FORMATS,
@@ -90,7 +89,7 @@ def test_all_states_decode_with_their_fp16_rounding(tier, codebook):
     stream = torch.arange(1 << 16, dtype=torch.int32)[:, None] >> torch.tensor([8, 0], dtype=torch.int32)
     matrix = bare(pack_states(stream.view(8, 64, 256) & 0xFF, 8), codebook)
     inner = hadamard(NativeBackend(torch.float32, tier=tier).linear([matrix])(hadamard(torch.eye(128))))
-    expected = hadamard(hadamard(dequantize(matrix)).T)
+    expected = hadamard(hadamard(matrix.dequantize()).T)
     assert (inner - expected).abs().max() < 1e-5  # wrong rounding would be off by 1e-4 or more
     assert torch.isin(codebook_values(codebook), inner.half()).sum() >= (codebook_values(codebook) != 0).sum()
 
@@ -107,7 +106,7 @@ def test_every_fp8_byte_and_scale_decodes_exactly(tier):
     scales = torch.tensor([0, 1, 100, 127, 140, 246], dtype=torch.uint8)
     matrix = Fp8Matrix(codes.repeat(32 * len(scales), 1), scales[:, None].repeat(1, 8), 32)
     y = NativeBackend(torch.float32, tier=tier).linear([matrix])(torch.eye(254))
-    assert torch.equal(y, dequantize(matrix).T)
+    assert torch.equal(y, matrix.dequantize().T)
 
 
 def test_every_fp4_byte_and_scale_decodes_exactly(tier):
@@ -115,7 +114,7 @@ def test_every_fp4_byte_and_scale_decodes_exactly(tier):
     codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
     matrix = Fp4Matrix(codes, torch.stack([scales.roll(group) for group in range(16)], 1))
     y = NativeBackend(torch.float32, tier=tier).linear([matrix])(torch.eye(512))
-    assert torch.equal(y, dequantize(matrix).T)
+    assert torch.equal(y, matrix.dequantize().T)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -239,7 +238,7 @@ def test_packing_keeps_one_copy_and_leaves_the_original_alone(name):
     matrix, x = make_matrix(name, 256, 256), make_input(1, 256)
     linear = NativeBackend(torch.float32).linear([matrix])
     assert matrix.nbytes <= linear.nbytes <= matrix.nbytes + 256
-    assert torch.equal(dequantize(matrix), dequantize(make_matrix(name, 256, 256)))
+    assert torch.equal(matrix.dequantize(), make_matrix(name, 256, 256).dequantize())
     before, original = linear(x), weakref.ref(matrix)
     matrix.map_tensors(torch.Tensor.zero_)
     del matrix

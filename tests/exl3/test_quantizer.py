@@ -4,13 +4,11 @@ import pytest
 import torch
 
 from dspark.exl3 import _hessians, _quantize
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._format import CODEBOOK_RMS, codebook_values, pack_states, unpack_states
-from dspark.exl3._matrices import DenseMatrix
 from dspark.exl3._native._tiers import TIERS
 from dspark.exl3._native._viterbi import nearest_states
 from dspark.exl3._quantize import quantize_matrix
-from dspark.exl3._reading import matrix_tensors, read_matrix
+from dspark.exl3.formats import DenseMatrix, Exl3Matrix, matrix_tensors, read_matrix
+from dspark.exl3.formats.trellis import CODEBOOK_RMS, codebook_values, pack_states, unpack_states
 from support.matrices import EXL3_KINDS, make_input, make_matrix, relative_error, seeded
 
 # Bits per weight: (MSE over variance, best input RMS) of an exact search on Gaussian tiles with mul1.
@@ -69,7 +67,7 @@ def test_a_stored_matrix_has_the_error_of_its_rate(bits, codebook):
     matrix = quantize_matrix(weight, bits, codebook=codebook, progress=reports.append)
     stored = read_matrix(matrix_tensors(matrix, "layer"), "layer", 128, 128)
     assert (stored.bits, stored.codebook) == (bits, codebook)
-    assert squared_error(dequantize(stored), weight) < 1.08 * OPTIMUM[bits][0]
+    assert squared_error(stored.dequantize(), weight) < 1.08 * OPTIMUM[bits][0]
     assert len(reports) > 1
     assert sum(reports) == weight.numel()
 
@@ -78,7 +76,7 @@ def test_padding_empty_lines_and_uneven_rows_cost_no_accuracy():
     weight, reports = make_input(70, 150), []
     weight[::2] *= 1000
     weight[0] = weight[:, 7] = 0
-    decoded = dequantize(quantize_matrix(weight.bfloat16(), 5, progress=reports.append))
+    decoded = quantize_matrix(weight.bfloat16(), 5, progress=reports.append).dequantize()
     assert not decoded[0].any()
     assert not decoded[:, 7].any()
     assert relative_error(decoded[1:], weight[1:]) < 1.3 * OPTIMUM[5][0] ** 0.5
@@ -88,11 +86,11 @@ def test_padding_empty_lines_and_uneven_rows_cost_no_accuracy():
 @pytest.mark.parametrize("scale", [1e-8, 1e6])
 def test_weights_beyond_fp16s_range_are_shared_between_the_scales(scale):
     weight = scale * make_input(100, 100)
-    assert squared_error(dequantize(quantize_matrix(weight, 6)), weight) < 1.1 * OPTIMUM[6][0]
+    assert squared_error(quantize_matrix(weight, 6).dequantize(), weight) < 1.1 * OPTIMUM[6][0]
 
 
 def test_zero_weights_stay_zero():
-    assert not dequantize(quantize_matrix(torch.zeros(3, 5), 8, hessian=torch.eye(5))).any()
+    assert not quantize_matrix(torch.zeros(3, 5), 8, hessian=torch.eye(5)).dequantize().any()
 
 
 def test_the_seed_decides_the_result_and_the_thread_count_does_not():
@@ -114,7 +112,7 @@ def test_a_hessian_lowers_the_error_on_fresh_inputs_of_its_kind():
     x = make_input(1200, 20, 1) @ make_input(20, 200, 2) + 0.3 * make_input(1200, 200, 3)
     calibration, fresh = x[:1000], x[1000:]
     plain, calibrated = (
-        squared_error(fresh @ dequantize(quantize_matrix(weight, 4, hessian=hessian)).T, fresh @ weight.T)
+        squared_error(fresh @ quantize_matrix(weight, 4, hessian=hessian).dequantize().T, fresh @ weight.T)
         for hessian in (None, calibration.T @ calibration / 1000)
     )
     assert calibrated < plain / 3
@@ -125,17 +123,17 @@ def test_huge_inputs_that_the_weights_scale_back_do_not_drown_the_rest():
     weight = make_input(128, 128) / sizes
     x = (make_input(1000, 10, 1) @ make_input(10, 128, 2) + 0.3 * make_input(1000, 128, 3)) * sizes
     copy = quantize_matrix(weight, 6, hessian=x.T @ x / 1000)
-    assert squared_error(x @ dequantize(copy).T, x @ weight.T) < OPTIMUM[6][0] / 5
+    assert squared_error(x @ copy.dequantize().T, x @ weight.T) < OPTIMUM[6][0] / 5
 
 
 def test_the_refit_repairs_both_scales(monkeypatch):
     monkeypatch.setattr(_hessians, "PIECE", 128)
     exact, x = make_matrix("k6", 100, 200), make_input(300, 100)
-    source, hessian = DenseMatrix(dequantize(exact)), x.T @ x
+    source, hessian = DenseMatrix(exact.dequantize()), x.T @ x
     suh, svh = (s * (1 + 0.05 * make_input(1, len(s), len(s))[0]).half() for s in (exact.suh, exact.svh))
     spoiled = replace(exact, suh=suh, svh=svh)
     refitted = _hessians.refit_scales(source, spoiled, _hessians.damped_metric(hessian, suh))
-    expected = squared_error(x @ dequantize(spoiled).T, x @ source.weight.T) ** 0.5
+    expected = squared_error(x @ spoiled.dequantize().T, x @ source.weight.T) ** 0.5
     assert _hessians.relative_error(source, spoiled, hessian) == pytest.approx(expected, rel=1e-3)
     assert _hessians.relative_error(source, refitted, hessian) < expected / 20
 
@@ -143,12 +141,15 @@ def test_the_refit_repairs_both_scales(monkeypatch):
 def test_a_wide_matrix_is_never_floats_whole_and_loses_nothing_by_it(monkeypatch):
     weight, x, widths = make_input(300, 128).bfloat16(), make_input(200, 128, 1), []
     options = {"bits": 8, "hessian": x.T @ x}
-    whole = dequantize(quantize_matrix(weight, **options))
+    whole = quantize_matrix(weight, **options).dequantize()
     for module in (_quantize, _hessians):
         monkeypatch.setattr(module, "PIECE", 128)
-        monkeypatch.setattr(module, "dequantize", lambda m: widths.append(m.out_features) or dequantize(m))
-    pieces = dequantize(quantize_matrix(weight, **options))
+    for format in (DenseMatrix, Exl3Matrix):
+        decode = format.dequantize
+        monkeypatch.setattr(format, "dequantize", lambda m, d=decode: widths.append(m.out_features) or d(m))
+    matrix = quantize_matrix(weight, **options)
     assert max(widths) == 128
+    pieces = matrix.dequantize()
     errors = [squared_error(x @ decoded.T, x @ weight.float().T) for decoded in (pieces, whole)]
     assert errors[0] < 1.15 * errors[1]
 

@@ -3,9 +3,8 @@ from collections import Counter, UserDict
 import pytest
 import torch
 
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._random import random_matrix
-from dspark.exl3._reading import matrix_tensors, read_matrix, split_outputs
+from dspark.exl3.formats import matrix_tensors, read_matrix, split_outputs
+from dspark.exl3.formats.random import random_matrix
 from support.matrices import FORMATS, make_input, make_matrix
 
 
@@ -27,7 +26,7 @@ class CountingTensors(UserDict):
 def test_a_matrix_survives_storing_and_each_tensor_is_read_once(name):
     tensors = CountingTensors(stored(name))
     matrix = read_matrix(tensors, "layer", 200, 250)
-    assert torch.equal(dequantize(matrix), dequantize(make_matrix(name, 200, 250)))
+    assert torch.equal(matrix.dequantize(), make_matrix(name, 200, 250).dequantize())
     assert tensors.reads == Counter(tensors.data.keys())
 
 
@@ -106,7 +105,7 @@ def test_legacy_signs_count_from_the_lowest_bit_and_yield_to_scales():
 def test_split_outputs_keeps_every_weight(name):
     matrix = make_matrix(name, 100, 384)
     parts = split_outputs(matrix, 3)
-    torch.testing.assert_close(torch.cat([dequantize(part) for part in parts]), dequantize(matrix))
+    torch.testing.assert_close(torch.cat([part.dequantize() for part in parts]), matrix.dequantize())
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_split_outputs_says_where_it_cannot_cut(name, parts, reason):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_matrices_keep_unit_rms(name):
-    y = make_input(16, 300) @ dequantize(make_matrix(name, 300, 200)).T
+    y = make_input(16, 300) @ make_matrix(name, 300, 200).dequantize().T
     assert 0.8 < y.std() < 1.25
 
 

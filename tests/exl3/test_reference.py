@@ -3,11 +3,9 @@ import torch
 from torch.nn.functional import silu
 
 from dspark.exl3 import Exl3Linear, _reference
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._matrices import DenseMatrix, Fp4Matrix, Fp8Matrix
-from dspark.exl3._reading import matrix_tensors
 from dspark.exl3._reference import ReferenceBackend
 from dspark.exl3._select import select_backend
+from dspark.exl3.formats import DenseMatrix, Fp4Matrix, Fp8Matrix, matrix_tensors
 from support.matrices import FORMATS, make_expert, make_input, make_matrix, make_routing, relative_error
 
 EXACT = ReferenceBackend("cpu", torch.float32)
@@ -18,18 +16,18 @@ SERVING = ReferenceBackend("cpu", torch.bfloat16)
 def test_decoding_in_chunks_changes_nothing(name, monkeypatch):
     monkeypatch.setattr(_reference, "_CHUNK_WEIGHTS", 1)
     matrix, x = make_matrix(name, 130, 300), make_input(3, 130)
-    assert relative_error(EXACT.linear([matrix])(x), x @ dequantize(matrix).T) < 1e-5
+    assert relative_error(EXACT.linear([matrix])(x), x @ matrix.dequantize().T) < 1e-5
 
 
 def test_fp8_values_follow_the_format():
     weight = torch.tensor([[0x38, 0xC0, 0x7E, 0x01] + [0] * 28 + [0x3C]], dtype=torch.uint8)
-    decoded = dequantize(Fp8Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8), 32))
+    decoded = Fp8Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8), 32).dequantize()
     assert decoded[0, [0, 1, 2, 3, 32]].tolist() == [1, -2, 448, 2**-9, 1.5 / 8]
 
 
 def test_fp4_values_follow_the_format():
     weight = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0xF9] + [0] * 11 + [0x0D]], dtype=torch.uint8)
-    decoded = dequantize(Fp4Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8)))
+    decoded = Fp4Matrix(weight, torch.tensor([[127, 124]], dtype=torch.uint8)).dequantize()
     assert decoded[0, [*range(10), 32]].tolist() == [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -6, -3 / 8]
 
 
@@ -50,7 +48,7 @@ def test_the_bank_is_the_weighted_sum_of_clamped_experts():
     x, (ids, weights) = 3 * make_input(5, 40), make_routing(5, 3, 2)
 
     def apply(expert, row):
-        gate, up, down = map(dequantize, experts[expert])
+        gate, up, down = (matrix.dequantize() for matrix in experts[expert])
         return down @ (silu((gate @ row).clamp(max=2)) * (up @ row).clamp(-2, 2))
 
     expected = [

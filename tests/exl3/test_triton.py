@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from dspark.exl3._format import rates
 from dspark.exl3._interface import Expert
 from dspark.exl3._launch import intercept_launches
-from dspark.exl3._random import random_matrix
+from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.formats.trellis import rates
 from support.interpreter import on_each_device, run_kernel_tests
 from support.products import EXACT, random_choices, random_expert, reserved_share, worst_row_error
 

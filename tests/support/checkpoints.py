@@ -9,9 +9,7 @@ from safetensors.torch import save_file
 
 from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
 from dspark.drafter.families.recognition import config_document
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._matrices import DenseMatrix
-from dspark.exl3._reading import matrix_tensors
+from dspark.exl3.formats import DenseMatrix, matrix_tensors
 
 
 def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):
@@ -19,7 +17,7 @@ def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):
     tensors = {name: weights.tensor(name) for name in weights.layout.tensors}
     for name in weights.layout.linears:
         matrix = weights.matrix(name)
-        tensors |= matrix_tensors(DenseMatrix(dequantize(matrix).bfloat16()) if dense else matrix, name)
+        tensors |= matrix_tensors(DenseMatrix(matrix.dequantize().bfloat16()) if dense else matrix, name)
     if (ids := weights.target_ids()) is not None:
         tensors["d2t"] = ids - torch.arange(len(ids))
     return tensors

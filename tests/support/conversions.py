@@ -6,8 +6,7 @@ import torch
 
 from dspark.drafter import Drafter
 from dspark.drafter._synthetic import V4_TINY, SyntheticWeights
-from dspark.exl3._dequantize import dequantize
-from dspark.exl3._reading import matrix_tensors
+from dspark.exl3.formats import matrix_tensors
 
 from .checkpoints import write_checkpoint
 from .matrices import make_input, make_matrix
@@ -40,7 +39,7 @@ def twin_tensors(form):
         ]
         for part, matrix in zip(parts, matrices, strict=True):
             stored |= matrix_tensors(matrix, part)
-        plain[f"{name}.weight"] = torch.cat([dequantize(matrix) for matrix in matrices])
+        plain[f"{name}.weight"] = torch.cat([matrix.dequantize() for matrix in matrices])
     return stored, plain
 
 

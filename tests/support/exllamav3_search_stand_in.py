@@ -3,8 +3,8 @@ their form."""
 
 import torch
 
-from dspark.exl3._format import codebook_values
 from dspark.exl3._native._viterbi import nearest_states
+from dspark.exl3.formats.trellis import codebook_values
 
 from .exllamav3_stand_in import _codebook, _expect
 

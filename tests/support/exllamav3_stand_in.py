@@ -7,7 +7,7 @@ import os
 import torch
 from torch.nn.functional import pad, silu
 
-from dspark.exl3._format import check_rate, decode_inner, hadamard
+from dspark.exl3.formats.trellis import check_rate, decode_inner, hadamard
 
 MOST_SLOTS = 256
 

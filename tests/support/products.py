@@ -3,8 +3,8 @@
 import torch
 
 from dspark.exl3._interface import Expert
-from dspark.exl3._random import random_matrix
 from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.formats.random import random_matrix
 
 EXACT = ReferenceBackend("cpu", torch.float32)
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from dspark.exl3._dequantize import dequantize
 from dspark.exl3._quantize import quantize_matrix
 from dspark.tools.quantization import _job
 from support.commands import run_json
@@ -19,7 +18,7 @@ def each_matrix_once():
     known = {}
 
     def remembered(source, bits, *, seed, **options):
-        key = (dequantize(source).numpy().tobytes(), bits, seed)
+        key = (source.dequantize().numpy().tobytes(), bits, seed)
         if key not in known:
             known[key] = quantize_matrix(source, bits, seed=seed, **options)
         return known[key]

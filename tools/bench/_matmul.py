@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...exl3._matrices import Matrix
-from ...exl3._random import random_matrix
+from ...exl3.formats import Matrix
+from ...exl3.formats.random import random_matrix
 
 Call = Callable[[], Tensor]
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ...exl3._dequantize import dequantize
 from ...exl3._interface import Expert
 from ...exl3._native import NativeBackend
 from ...exl3._native._tiers import TIERS
@@ -64,7 +63,7 @@ def measure(plan: Plan) -> dict[str, Any]:
 def _cases(plan: Plan, bits: int, peer_tiers: list[str], two_threads: bool) -> Iterator[list[dict[str, Any]]]:
     shapes = [(plan.hidden, plan.inner), (plan.hidden, plan.inner), (plan.inner, plan.hidden)]
     expert = Expert(*(seeded_matrix(*shape, bits, seed) for seed, shape in enumerate(shapes)))
-    dense = [dequantize(matrix) for matrix in expert]
+    dense = [matrix.dequantize() for matrix in expert]
     copies = plan.copies(sum(matrix.nbytes for matrix in expert))
     dtypes = (torch.float32, torch.bfloat16)
     tiers = [tier for tier in TIERS if tier != "portable"] or ["portable"]

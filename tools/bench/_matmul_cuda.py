@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...exl3._dequantize import dequantize
 from ...exl3._exllamav3 import extension_is_built
-from ...exl3._matrices import Matrix
 from ...exl3._select import select_backend
+from ...exl3.formats import Matrix
 from ._clock import milliseconds
 from ._matmul import Call, Contender, Plan, compare, describe, seeded_input, seeded_matrix
 
@@ -36,7 +35,7 @@ def measure(plan: Plan, device: torch.device) -> dict[str, Any]:
 
 def _cases(plan: Plan, bits: int, choices: list[str], device: torch.device) -> list[dict[str, Any]]:
     matrix = seeded_matrix(plan.hidden, plan.inner, bits)
-    dense = dequantize(matrix)
+    dense = matrix.dequantize()
     contenders = [
         *(_backend(matrix, plan, choice, device) for choice in choices),
         _torch(dense, plan, device),

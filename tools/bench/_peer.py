@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from ...exl3._interface import Expert
-from ...exl3._matrices import Exl3Matrix
 from ...exl3._native._arena import Arena
+from ...exl3.formats import Exl3Matrix
 
 VERSION = "1.6.5"  # trimming depends on the source text
 RATES = (2, 5)

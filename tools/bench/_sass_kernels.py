@@ -14,8 +14,8 @@ import torch
 from ...exl3._exllamav3._extension import extension_sources
 from ...exl3._interface import Expert
 from ...exl3._launch import Launch, intercept_launches
-from ...exl3._random import random_matrix
 from ...exl3._triton import TritonBackend
+from ...exl3.formats.random import random_matrix
 from .._compile import compile_launch, cuobjdump
 from .._progress import progress_bar
 from ._sass_loops import decoding_loops

@@ -17,9 +17,9 @@ from triton import cdiv
 from triton.runtime.jit import JITFunction
 
 from ...drafter._recorder import Recording, TorchOp
-from ...exl3._format import padded
 from ...exl3._launch import Launch
 from ...exl3._triton._table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
+from ...exl3.formats.trellis import padded
 from ...fused._triton.numerics import TILE
 
 SURVIVING_SHARE = 0.02  # of tokens, past the Markov screen: the most seen, on random weights

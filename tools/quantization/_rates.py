@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ...drafter.checkpoint.reading import Checkpoint
-from ...exl3._format import rates
-from ...exl3._matrices import Codebook, Exl3Matrix
+from ...exl3.formats import Exl3Matrix
+from ...exl3.formats.trellis import Codebook, rates
 
 CODEBOOK: Codebook = "mul1"
 AS_STORED = 16

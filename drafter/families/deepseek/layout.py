@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ....exl3._format import BLOCK
+from ....exl3.formats.trellis import BLOCK
 from ..._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
 from .config import V4, DeepSeekConfig
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._format import CODEBOOK_RMS, TILE, check_rate, padded
-from ._matrices import FP4_GROUP, Codebook, DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from . import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from .fp4 import FP4_GROUP
+from .trellis import CODEBOOK_RMS, TILE, Codebook, check_rate, padded
 
 Format = Literal["exl3", "fp8", "fp4", "dense"]
 

@@ -1,11 +1,12 @@
 """The EXL3 format in plain torch: bits to states, states to values, and the Hadamard transform."""
 
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ._matrices import Codebook
+Codebook = Literal["3inst", "mcg", "mul1"]
 
 TILE = 16  # a tile is TILE x TILE weights
 BLOCK = 128  # channels per Hadamard transform; stored sizes are multiples of it
