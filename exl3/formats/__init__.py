@@ -21,11 +21,12 @@ def read_matrix(
     Each tensor is fetched once. Meta tensors get every check but those on values. Sizes left out
     are taken as stored, which for EXL3 includes the padding.
     """
-    weight = tensors[f"{name}.weight"] if f"{name}.weight" in tensors else None
+    key = f"{name}.weight"
+    weight = tensors[key] if key in tensors else None  # noqa: SIM401 (a mapping may count its lookups)
     for format in _FORMATS:
         if matrix := format.read(tensors, name, weight, (out_features, in_features)):
             return matrix
-    raise ValueError(f"{name}.weight is missing, and there is no {name}.trellis")
+    raise ValueError(f"{key} is missing, and there is no {name}.trellis")
 
 
 def matrix_tensors(matrix: Matrix, name: str) -> dict[str, Tensor]:
