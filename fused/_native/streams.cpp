@@ -1,6 +1,6 @@
 // The CPU's `enter_sublayer`. In torch it is some 150 tiny ops, most of them Sinkhorn's.
 
-#include <Python.h>
+#include "../../exl3/_native/csrc/binding.h"
 
 #include <algorithm>
 #include <cmath>
@@ -149,13 +149,8 @@ FOR_EACH_ISA void run(const Call& call) {
     }
 }
 
-int address(PyObject* number, void* target) {
-    void* pointer = PyLong_AsVoidPtr(number);
-    std::memcpy(target, &pointer, sizeof pointer);
-    return !PyErr_Occurred();
-}
-
 PyObject* enter_sublayer(PyObject*, PyObject* args) {
+    using dspark::address;
     Call c;
     if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&LLiippff", address, &c.old.values, address, &c.old.pre,
                           address, &c.old.post, address, &c.old.combine, address, &c.fresh.values, address,
@@ -166,15 +161,11 @@ PyObject* enter_sublayer(PyObject*, PyObject* args) {
         return nullptr;
     if (c.copies < 1 || c.copies > kMaxCopies)
         return PyErr_Format(PyExc_ValueError, "there may be 1 to %d streams, not %d", kMaxCopies, c.copies);
-    PyThreadState* state = PyEval_SaveThread();
-    run(c);
-    PyEval_RestoreThread(state);
-    return Py_NewRef(Py_None);  // newer headers' Py_RETURN_NONE skips the count that Python 3.11 needs
+    return dspark::run_without_gil([&] { run(c); });
 }
 
 PyMethodDef methods[] = {{"enter_sublayer", enter_sublayer, METH_VARARGS, nullptr}, {}};
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_streams", nullptr, 0, methods};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__streams() { return PyModule_Create(&module); }
+DEFINE_MODULE(_streams, methods)

@@ -1,11 +1,5 @@
-// The Python module. It takes raw addresses, which its callers have checked; _kernels.pyi names the
-// arguments.
-#include <Python.h>
-
-#include <new>
-#include <stdexcept>
-#include <string>
-
+// The Python module.
+#include "binding.h"
 #include "operations.h"
 
 namespace dspark {
@@ -26,35 +20,22 @@ std::vector<const Tier*> detect_tiers() {
 
 const std::vector<const Tier*> kTiers = detect_tiers();
 
-template <class T>
-T* at(long long address) {
-    return reinterpret_cast<T*>(static_cast<uintptr_t>(address));
-}
-
 // The arguments that every operation starts with.
 struct Where {
-    int tier, threads;
-    long long openmp;
+    int tier;
+    Team team;
 };
 
-template <class Operation>
-PyObject* run_without_gil(const Where& where, const Operation& operation) {
-    PyObject* error_type = nullptr;
-    std::string message;
-    Py_BEGIN_ALLOW_THREADS;
-    try {
-        const auto openmp = reinterpret_cast<OpenMpParallel>(static_cast<uintptr_t>(where.openmp));
-        operation(*kTiers.at(where.tier), Team{std::max(1, where.threads), openmp});
-    } catch (const std::bad_alloc&) {
-        error_type = PyExc_MemoryError;
-    } catch (const std::exception& error) {
-        error_type = PyExc_ValueError;
-        message = error.what();
-    }
-    Py_END_ALLOW_THREADS;
-    if (!error_type) Py_RETURN_NONE;
-    PyErr_SetString(error_type, message.c_str());
-    return nullptr;
+// Converters, as `address` is.
+
+int where_of(PyObject* fields, void* target) {
+    Where& where = *static_cast<Where*>(target);
+    return PyArg_ParseTuple(fields, "iiO&", &where.tier, &where.team.threads, address, &where.team.openmp);
+}
+
+int activations_of(PyObject* fields, void* target) {
+    Activations& x = *static_cast<Activations*>(target);
+    return PyArg_ParseTuple(fields, "O&LLL", address, &x.data, &x.kind, &x.rows, &x.row_stride);
 }
 
 PyObject* call_tiers(PyObject*, PyObject*) {
@@ -68,41 +49,41 @@ PyObject* call_tiers(PyObject*, PyObject*) {
 
 PyObject* call_linear(PyObject*, PyObject* arguments) {
     Where where;
+    const Matrix* matrices;
     int count, grouped;
-    long long matrices, x, kind, rows, stride, out;
-    if (!PyArg_ParseTuple(arguments, "(iiL)Lip(LLLL)L", &where.tier, &where.threads, &where.openmp, &matrices,
-                          &count, &grouped, &x, &kind, &rows, &stride, &out))
+    Activations x;
+    float* out;
+    if (!PyArg_ParseTuple(arguments, "O&O&ipO&O&", where_of, &where, address, &matrices, &count, &grouped,
+                          activations_of, &x, address, &out))
         return nullptr;
-    return run_without_gil(where, [&](const Tier& tier, Team team) {
-        linear(tier, team, at<Matrix>(matrices), count, grouped, {at<uint8_t>(x), Kind(kind), rows, stride},
-               at<float>(out));
-    });
+    return run_without_gil(
+        [&] { linear(*kTiers.at(where.tier), where.team, matrices, count, grouped, x, out); });
 }
 
 PyObject* call_expert_bank(PyObject*, PyObject* arguments) {
     Where where;
-    float limit;
-    long long experts, routed, x, kind, rows, stride, ids, weights, top_k, out;
-    if (!PyArg_ParseTuple(arguments, "(iiL)LLf(LLLL)(LLL)L", &where.tier, &where.threads, &where.openmp,
-                          &experts, &routed, &limit, &x, &kind, &rows, &stride, &ids, &weights, &top_k, &out))
+    Bank bank;
+    Activations x;
+    Routing routing;
+    float* out;
+    if (!PyArg_ParseTuple(arguments, "O&O&LfO&(O&O&L)O&", where_of, &where, address, &bank.experts,
+                          &bank.routed, &bank.limit, activations_of, &x, address, &routing.ids, address,
+                          &routing.weights, &routing.top_k, address, &out))
         return nullptr;
-    return run_without_gil(where, [&](const Tier& tier, Team team) {
-        expert_bank(tier, team, {at<Expert>(experts), routed, limit},
-                    {at<uint8_t>(x), Kind(kind), rows, stride}, {at<int64_t>(ids), at<float>(weights), top_k},
-                    at<float>(out));
-    });
+    return run_without_gil([&] { expert_bank(*kTiers.at(where.tier), where.team, bank, x, routing, out); });
 }
 
 PyObject* call_viterbi(PyObject*, PyObject* arguments) {
     Where where;
+    const float *codebook, *targets;
     int half_bits;
-    long long codebook, targets, tiles, states;
-    if (!PyArg_ParseTuple(arguments, "(iiL)LiLLL", &where.tier, &where.threads, &where.openmp, &codebook,
-                          &half_bits, &targets, &tiles, &states))
+    long long tiles;
+    int32_t* states;
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&LO&", where_of, &where, address, &codebook, &half_bits, address,
+                          &targets, &tiles, address, &states))
         return nullptr;
-    return run_without_gil(where, [&](const Tier& tier, Team team) {
-        viterbi(tier, team, at<float>(codebook), half_bits, at<float>(targets), tiles, at<int32_t>(states));
-    });
+    return run_without_gil(
+        [&] { viterbi(*kTiers.at(where.tier), where.team, codebook, half_bits, targets, tiles, states); });
 }
 
 PyMethodDef methods[] = {
@@ -113,10 +94,7 @@ PyMethodDef methods[] = {
     {},
 };
 
-PyModuleDef module = {
-    PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
-
 }  // namespace
 }  // namespace dspark
 
-PyMODINIT_FUNC PyInit__kernels() { return PyModuleDef_Init(&dspark::module); }
+DEFINE_MODULE(_kernels, dspark::methods)

@@ -9,7 +9,7 @@ namespace dspark {
 struct Activations {
     const uint8_t* data;
     Kind kind;
-    int64_t rows, row_stride;  // in elements
+    long long rows, row_stride;  // in elements
 };
 
 // out is [rows, the matrices' outputs side by side]. Grouped matrices read consecutive slices of a row.
@@ -22,14 +22,14 @@ struct Expert {
 
 struct Bank {
     const Expert* experts;  // the routed ones, then the shared one
-    int64_t routed;
+    long long routed;
     float limit;
 };
 
 struct Routing {
     const int64_t* ids;  // [rows, top_k]
     const float* weights;
-    int64_t top_k;
+    long long top_k;
 };
 
 // out is [rows, hidden]. Throws std::invalid_argument for an id out of range.

@@ -157,7 +157,7 @@ void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool
         out_blocks += count_blocks(matrices[m].outputs);
     }
     for (int64_t first_row = 0; first_row < x.rows; first_row += kRowsAtOnce) {
-        const int rows = int(std::min(kRowsAtOnce, x.rows - first_row));
+        const int rows = int(std::min<int64_t>(kRowsAtOnce, x.rows - first_row));
         Staged* staged = scratch<Staged>(count * in_blocks * rows);
         Block* work = scratch<Block>(team.threads * rows);
 
@@ -186,7 +186,8 @@ void linear(const Tier& tier, Team team, const Matrix* matrices, int count, bool
 void expert_bank(const Tier& tier, Team team, const Bank& bank, Activations x, Routing routing, float* out) {
     std::fill(out, out + x.rows * bank.experts->down.outputs, 0.f);
     for (int64_t row = 0; row < x.rows; row += kRowsAtOnce) {
-        const std::vector<Slot> slots = list_slots(bank, routing, row, std::min(x.rows, row + kRowsAtOnce));
+        const std::vector<Slot> slots =
+            list_slots(bank, routing, row, std::min<int64_t>(x.rows, row + kRowsAtOnce));
         run_visits(tier, team, list_visits(bank, slots), bank.limit, x, out);
     }
 }
