@@ -40,7 +40,7 @@ class NativeBackend:
         return _ExpertBank(self._tier, self._table(), routed, shared, swiglu_limit)
 
     def _table(self, wide_sums: bool = False) -> MatrixTable:
-        return MatrixTable(self._arena, self._tier.lanes, exact=self._exact or wide_sums)
+        return MatrixTable(self._arena, self._tier, exact=self._exact or wide_sums)
 
 
 class _Linear:

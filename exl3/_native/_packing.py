@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from ..formats import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
 from ..formats.trellis import TILE, check_rate, padded
 from ._arena import Arena
+from ._tiers import Tier
 
 _RUN = 32  # but for EXL3, inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN
 
@@ -27,18 +28,19 @@ class Kind(IntEnum):
     MCG = 6
     MUL1 = 7
     MUL1_INTEGER = 8
+    MUL1_HALFWORDS = 9
 
 
 FLOAT_KINDS = {torch.float32: Kind.FLOAT32, torch.float16: Kind.FLOAT16, torch.bfloat16: Kind.BFLOAT16}
-_CODEBOOK_KINDS = {"3inst": Kind.THREE_INST, "mcg": Kind.MCG, "mul1": Kind.MUL1}
+_INTEGER_KINDS = {"avx2": Kind.MUL1_HALFWORDS, "avx512": Kind.MUL1_INTEGER}  # by tier
 
 
 class MatrixTable:
     """Packed copies of matrices, and the array of csrc/tier.h's `Matrix` that describes them."""
 
-    def __init__(self, arena: Arena, lanes: int, *, exact: bool) -> None:
-        self._arena, self._lanes, self._exact = arena, lanes, exact
-        self._panel = 4 * lanes
+    def __init__(self, arena: Arena, tier: Tier, *, exact: bool) -> None:
+        self._arena, self._lanes, self._panel = arena, tier.lanes, 4 * tier.lanes
+        self._mul1 = Kind.MUL1 if exact else _INTEGER_KINDS.get(tier.name, Kind.MUL1)
         self._tensors: list[Tensor] = []
         self._records: list[list[int]] = []
 
@@ -50,12 +52,12 @@ class MatrixTable:
         sizes = [matrix.in_features, matrix.out_features]
         if isinstance(matrix, Exl3Matrix):
             _check_exl3(matrix)
-            integer = matrix.codebook == "mul1" and not self._exact
-            kind = Kind.MUL1_INTEGER if integer else _CODEBOOK_KINDS[matrix.codebook]
+            kind = {"3inst": Kind.THREE_INST, "mcg": Kind.MCG, "mul1": self._mul1}[matrix.codebook]
+            pack = self._pack_halfwords if kind == Kind.MUL1_HALFWORDS else self._pack_trellis
             vectors = [
                 0 if v is None else self._copy(v.half()) for v in (matrix.suh, matrix.svh, matrix.bias)
             ]
-            record = [kind, *sizes, round(2 * matrix.bits), self._pack_trellis(matrix.trellis), 0, *vectors]
+            record = [kind, *sizes, round(2 * matrix.bits), pack(matrix.trellis), 0, *vectors]
         elif isinstance(matrix, Fp8Matrix):
             scales = self._pack_scales(matrix)
             record = [Kind.FP8, *sizes, 0, self._pack_plain(matrix.weight.view(torch.uint8)), scales, 0, 0, 0]
@@ -78,6 +80,16 @@ class MatrixTable:
         words = trellis.contiguous().view(torch.int32)
         words = words.view(bands, tiles * TILE // self._panel, self._lanes, -1)
         return self._copy(words.permute(1, 0, 3, 2))
+
+    def _pack_halfwords(self, trellis: Tensor) -> int:
+        """uint16 [panel][pair of bands][halfword][tile][quarter of the ring][band within the pair]."""
+        bands, tiles, _ = trellis.shape
+        halves = trellis.reshape(bands // 2, 2, tiles * TILE // self._panel, self._lanes, -1)
+        source = halves.permute(2, 0, 4, 3, 1)
+        packed = self._zeros(source.shape, source.dtype)
+        for band in range(2):  # one copy would run its inner loop over these two
+            packed[..., band] = source[..., band]
+        return packed.data_ptr()
 
     def _pack_plain(self, weight: Tensor, run: int = _RUN) -> int:
         """[panel][input][output within the panel], padded with zeros."""

@@ -94,6 +94,14 @@ def test_all_states_decode_with_their_fp16_rounding(tier, codebook):
     assert torch.isin(codebook_values(codebook), inner.half()).sum() >= (codebook_values(codebook) != 0).sum()
 
 
+def test_the_default_products_take_an_integer_kernel_at_every_rate(tier):
+    x = make_input(2, 256)
+    for bits in (bits for codebook, bits in EXL3_KINDS if codebook == "mul1"):
+        matrix = random_matrix("exl3", 256, 128, bits=bits, generator=seeded(2))
+        integer, exact = (NativeBackend(dtype, tier=tier).linear([matrix])(x) for dtype in reversed(LIMITS))
+        assert torch.equal(integer, exact) == (tier == "portable"), bits
+
+
 def test_integer_sums_hold_at_their_worst(tier):
     # State 0 is the codebook's most negative value, and one input's transform is flat at full scale.
     matrix, x = bare(torch.zeros(8, 8, 32, dtype=torch.int16), "mul1"), torch.eye(128)[:1]

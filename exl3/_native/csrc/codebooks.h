@@ -80,6 +80,7 @@ struct Mul1Integer {
         return multiply_add(to_float(I32(sum)), splat(x.integer.scale), total);
     }
 
+#ifndef HALFWORD_LANES
     template <int Rows, int Columns>
     INLINE void add(const Pair (&states)[Columns], const Staged* x, int64_t pair,
                     Sum (&sums)[Rows][Columns]) const {
@@ -91,6 +92,7 @@ struct Mul1Integer {
                 sums[r][c] = add_pair_products(sums[r][c], weights[c], x[r].integer.pairs[pair]);
         }
     }
+#endif
 
     static void stage(const Block& x, Staged& out) {
         // Compared as integers, NaN is the largest magnitude, so it reaches the scale and every output.
@@ -111,10 +113,7 @@ struct Mul1Integer {
             levels[i] = int16_t(load<int32_t>(&rounded));
             total += levels[i];
         }
-        for (int i = 0; i < kBlock / 2; i += kLanes) {
-            const U32 pairs = load<U32>(levels + 2 * i);
-            store(out.integer.pairs + i, pairs << 16 | pairs >> 16);
-        }
+        for (int i = 0; i < kBlock / 2; i += kLanes) store(out.integer.pairs + i, pair_levels(levels, i));
         out.integer.start = int32_t(total * -(double(kMul1Offset) / kMul1Step));
         out.integer.scale = peak * (kMul1Step / 32767);
     }

@@ -9,6 +9,9 @@ constexpr int kPanel = 4 * kLanes;  // outputs whose weights are stored together
 #include "codebooks.h"
 #include "trellis.h"
 #include "plain.h"
+#ifdef HALFWORD_LANES
+#include "byte_sums.h"
+#endif
 
 void stage(const Matrix& matrix, int64_t block, const Block& x, Staged& out) {
     if (!matrix.is_trellis()) {
@@ -20,7 +23,7 @@ void stage(const Matrix& matrix, int64_t block, const Block& x, Staged& out) {
         store(rotated.values + i, load<F32>(x.values + i) * load_fp16(matrix.suh + block * kBlock + i));
     hadamard(rotated);
 #ifdef INTEGER_PRODUCTS
-    if (matrix.kind == Kind::Mul1Integer) return Mul1Integer::stage(rotated, out);
+    if (matrix.kind == kIntegerKind) return Mul1Integer::stage(rotated, out);
 #endif
     out.real = rotated;
 }
@@ -42,8 +45,12 @@ void multiply(const Matrix& matrix, int64_t block, const Staged* x, int rows, Bl
         case Kind::Mcg:
             return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows,
                                     out);
+        case Kind::Mul1Halfwords:
+#ifdef HALFWORD_LANES
+            return multiply_byte_sums(matrix, block, x, rows, out);
+#endif
         case Kind::Mul1Integer:
-#ifdef INTEGER_PRODUCTS
+#if defined(INTEGER_PRODUCTS) && !defined(HALFWORD_LANES)
             return multiply_trellis(kernels_for<Mul1Integer>(matrix.half_bits), matrix, block, x, rows, out);
 #endif
         case Kind::Mul1:

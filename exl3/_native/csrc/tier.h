@@ -11,7 +11,18 @@ constexpr int kBlock = 128;  // channels per Hadamard transform, and the unit of
 constexpr int64_t count_blocks(int64_t channels) { return (channels + kBlock - 1) / kBlock; }
 
 // The values of Kind and the fields of Matrix are mirrored in _packing.py, which describes the layouts.
-enum class Kind : int64_t { Float32, Float16, BFloat16, Fp8, Fp4, ThreeInst, Mcg, Mul1, Mul1Integer };
+enum class Kind : long long {
+    Float32,
+    Float16,
+    BFloat16,
+    Fp8,
+    Fp4,
+    ThreeInst,
+    Mcg,
+    Mul1,
+    Mul1Integer,    // AVX-512's integer products
+    Mul1Halfwords,  // AVX2's, which have a layout of their own
+};
 
 struct Matrix {
     Kind kind;
@@ -32,7 +43,7 @@ struct alignas(64) Block {
 union Staged {
     Block real;
     struct {
-        int32_t pairs[kBlock / 2];  // two int16 activations each, the earlier one in the high half
+        int32_t pairs[kBlock / 2];  // two int16 activations each, as the tier's pair_levels orders them
         int32_t start;              // the codebook's offset times the sum of the activations
         float scale;                // from an integer sum to an output
     } integer;

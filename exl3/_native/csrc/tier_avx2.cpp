@@ -64,20 +64,14 @@ INLINE F32 load_spread(const float* source, U32 index) {
 }
 
 #define INTEGER_PRODUCTS
+#define HALFWORD_LANES
+constexpr Kind kIntegerKind = Kind::Mul1Halfwords;
 
-// Hashes 16 states at once, building the two halves of each 32-bit product from 16-bit multiplies.
-INLINE U32 paired_byte_sums(const Pair& pair, uint32_t multiplier) {
-    const Int states = _mm256_blend_epi16(Int(pair.second_at_bottom), Int(pair.first_on_top), 0xAA);
-    const Int low = _mm256_set1_epi16(int16_t(multiplier));
-    const Int high = _mm256_set1_epi16(int16_t(multiplier >> 16));
-    const Int top = _mm256_add_epi16(_mm256_mulhi_epu16(states, low), _mm256_mullo_epi16(states, high));
-    return U32(_mm256_add_epi16(add_byte_pairs(_mm256_mullo_epi16(states, low)), add_byte_pairs(top)));
-}
-
-INLINE U32 add_pair_products(U32 sums, U32 pairs, int32_t pair) {
-    sums += U32(_mm256_madd_epi16(Int(pairs), _mm256_set1_epi32(pair)));
-    asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
-    return sums;
+// A vector of pairs of a block's levels, in the order of byte_sums.h.
+INLINE U32 pair_levels(const int16_t* levels, int pair) {
+    const int16_t* low = levels + pair / 16 * 32 + pair % 16;
+    return U32(_mm256_cvtepu16_epi32(load<__m128i>(low))) |
+           U32(_mm256_cvtepu16_epi32(load<__m128i>(low + 16))) << 16;
 }
 
 #include "kernels.h"

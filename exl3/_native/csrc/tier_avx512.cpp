@@ -64,6 +64,13 @@ INLINE F32 load_spread(const float* source, U32 index) {
 }
 
 #define INTEGER_PRODUCTS
+constexpr Kind kIntegerKind = Kind::Mul1Integer;
+
+// A vector of pairs of a block's levels: neighbours, the earlier one in the high half.
+INLINE U32 pair_levels(const int16_t* levels, int pair) {
+    const U32 pairs = load<U32>(levels + 2 * pair);
+    return pairs << 16 | pairs >> 16;
+}
 
 // Against zero, dbsad writes a word's byte sum to both its halves, so a mask interleaves two of them.
 INLINE U32 paired_byte_sums(const Pair& pair, uint32_t multiplier) {

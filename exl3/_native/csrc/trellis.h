@@ -77,7 +77,7 @@ struct AnyRate {
 
     static INLINE Pair on_top(const Rate& rate, U32 window) {
         const U32 second = shift_right(window, rate.to_second);
-        return {window >> 16, second & 0xFFFF, window, second};
+        return {window >> 16, second & 0xFFFF};
     }
 };
 
@@ -86,10 +86,10 @@ struct TwoBits {
     static INLINE void read(const Rate& rate, int column, int quad, const uint8_t* band,
                             Pair (&pairs)[2][2]) {
         const U32 w = rate.windows[column][quad][0].read(band);  // state i is its bits 16 - 2i and up
-        pairs[0][0] = {w >> 16, middle_bytes(w >> 6), w, w >> 14};
-        pairs[1][0] = {middle_bytes(w >> 4), middle_bytes(w >> 2), w << 4, w >> 10};
-        pairs[0][1] = {middle_bytes(w), (w >> 6) & 0xFFFF, w << 8, w >> 6};
-        pairs[1][1] = {(w >> 4) & 0xFFFF, (w >> 2) & 0xFFFF, w << 12, w >> 2};
+        pairs[0][0] = {w >> 16, middle_bytes(w >> 6)};
+        pairs[1][0] = {middle_bytes(w >> 4), middle_bytes(w >> 2)};
+        pairs[0][1] = {middle_bytes(w), (w >> 6) & 0xFFFF};
+        pairs[1][1] = {(w >> 4) & 0xFFFF, (w >> 2) & 0xFFFF};
     }
 };
 

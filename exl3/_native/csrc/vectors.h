@@ -8,10 +8,9 @@ typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// Two consecutive states per lane, each in two forms. The compiler drops the form that a kernel ignores.
+// Two consecutive states per lane, zero-extended.
 struct Pair {
-    U32 first, second;                   // zero-extended
-    U32 first_on_top, second_at_bottom;  // with anything in the other half
+    U32 first, second;
 };
 
 template <class Vector>
