@@ -1,10 +1,11 @@
 import os
 from functools import partial
-from importlib.metadata import PackageNotFoundError
+from importlib.metadata import PackageNotFoundError, version
 
 import pytest
 import torch
 
+from dspark.exl3._native import NativeBackend, _tiers
 from dspark.tools.bench import _matmul, _peer
 from support.commands import run, run_json
 
@@ -41,13 +42,23 @@ def test_without_the_peer_the_report_says_so_and_still_measures():
         assert result["ms"] > 0
         assert result["vs_peer"] is None
     assert torch.get_num_threads() == threads
+    defaults = [(r["kernel"], r["dtype"]) for r in report["results"] if r["default"]]
+    assert defaults == [(NativeBackend(torch.bfloat16).name, "bfloat16")] * 2
+
+
+@pytest.mark.usefixtures("_without_the_peer")
+def test_the_report_names_the_tiers_that_the_processor_lacks(monkeypatch):
+    for tier in ("avx2", "avx512"):
+        monkeypatch.delitem(_tiers.TIERS, tier, raising=False)
+    notes = run_json(*QUICK, "--device", "cpu")["notes"]
+    assert "This processor lacks the instructions for native-avx2, native-avx512." in notes
 
 
 @pytest.mark.usefixtures("_without_the_peer")
 def test_the_table_names_each_case_and_says_when_one_core_is_all_there_is(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
     output = run(*QUICK, "--device", "cpu").stdout
-    for text in ("K2, 5 rows", "K5, 5 rows", "native-", "torch dense", "only one core"):
+    for text in ("K2, 5 rows", "K5, 5 rows", "native-", "(default)", "torch dense", "only one core"):
         assert text in output
 
 
@@ -61,7 +72,12 @@ def test_the_peer_computes_the_same_expert_on_every_tier():
     peers = [result for result in results if result["kernel"].startswith("exllamav3")]
     assert len(peers) == 2 * len(tiers)
     assert all(result["error"] < 0.03 for result in peers)  # a wrong repacking would give about 1.4
-    assert all(result["vs_peer"] for result in results if result["kernel"].startswith("native-avx"))
+    for result in results:
+        if result["kernel"] == "native-avx2":
+            rivals = [p for p in peers if p["bits"] == result["bits"] and "avx2" in p["kernel"]]
+            assert result["vs_peer"] == min(rival["ms"] for rival in rivals) / result["ms"]
+        if result["kernel"].startswith("native-avx"):
+            assert result["peer"]["version"] == version("exllamav3").split("+")[0]
 
 
 @pytest.mark.gpu

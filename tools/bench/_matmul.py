@@ -32,6 +32,7 @@ class Contender:
     kernel: str
     dtype: str
     bind: Callable[[Tensor], Sequence[Call]]  # from an input to one call per copy of the weights
+    version: str | None = None  # a peer's
 
 
 def seeded_matrix(in_features: int, out_features: int, bits: int, seed: int = 0) -> Matrix:
@@ -49,6 +50,7 @@ def describe(
 ) -> dict[str, Any]:
     return {
         "kernel": contender.kernel,
+        "version": contender.version,
         "dtype": contender.dtype,
         "bits": bits,
         "rows": len(expected),
@@ -56,10 +58,13 @@ def describe(
         "weights_per_second": 1e3 * weights / ms,
         "error": float((output.float() - expected).norm() / expected.norm()),
         "vs_peer": None,
+        "peer": None,
     }
 
 
 def compare(result: dict[str, Any], peers: Sequence[dict[str, Any]]) -> None:
-    """Notes how many times faster `result` is than the fastest of `peers`."""
+    """Notes how many times faster `result` is than the fastest of `peers`, and which that is."""
     if peers:
-        result["vs_peer"] = min(peer["ms"] for peer in peers) / result["ms"]
+        fastest = min(peers, key=lambda peer: peer["ms"])
+        result["vs_peer"] = fastest["ms"] / result["ms"]
+        result["peer"] = {key: fastest[key] for key in ("kernel", "version")}

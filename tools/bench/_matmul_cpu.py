@@ -15,7 +15,7 @@ from torch.nn.functional import linear, silu
 
 from ...exl3._interface import Expert
 from ...exl3._native import NativeBackend
-from ...exl3._native._tiers import TIERS
+from ...exl3._native._tiers import TIERS, find_tier
 from .._progress import progress_bar
 from . import _peer
 from ._clock import milliseconds
@@ -27,22 +27,25 @@ _SETTLE_SECONDS = 0.03  # for the last contender's idle threads to stop spinning
 _LEGEND = (
     "Times are medians of one thread's CPU time; '2 threads' is the wall-clock speed-up. "
     "Error is relative to the exact fp32 result. The native float32 kernel decodes weights exactly; the "
-    "bfloat16 one multiplies integers. 'vs peer' sets avx2 against exllamav3's avx2, and avx512 against the "
-    "fastest of its tiers. The targets, for the integer kernel, are 1.0x at 1 row, 1.4x at 5 rows, an error "
-    "under 2e-3, and 1.7x from two threads."
+    "bfloat16 one multiplies integers. 'vs peer' sets avx2 against the faster of exllamav3's two avx2 tiers, "
+    "and avx512 against the fastest of all its tiers."
 )
 
 
 def measure(plan: Plan) -> dict[str, Any]:
     notes = [_LEGEND]
+    lacking = [f"native-{tier}" for tier in ("avx2", "avx512") if tier not in TIERS]
     try:
         print(
-            "Loading exllamav3's CPU kernel; the first run compiles it, in a minute or so.", file=sys.stderr
+            "Loading exllamav3's CPU kernel; the first run compiles it, in a minute or two.", file=sys.stderr
         )
         peer_tiers = _peer.available_tiers()
+        lacking += [f"exllamav3-{tier}" for tier in _peer.TIERS if tier not in peer_tiers]
     except _peer.PeerUnavailable as reason:
         peer_tiers = []
         notes.append(f"exllamav3's CPU kernel was left out: {reason}.")
+    if lacking:
+        notes.append(f"This processor lacks the instructions for {', '.join(lacking)}.")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if cores < 2:
         notes.append("Two threads were not timed: this process may use only one core.")
@@ -57,6 +60,10 @@ def measure(plan: Plan) -> dict[str, Any]:
                     advance(1)
     finally:
         torch.set_num_threads(threads_before)
+    default = f"native-{find_tier().name}"
+    for result in results:
+        result["default"] = (result["kernel"], result["dtype"]) == (default, "bfloat16")
+    notes.append(f"A drafter here uses {default}'s bfloat16 kernel, unless it is given --dtype float32.")
     return {"workload": f"A {plan.hidden}x{plan.inner} gated expert", "results": results, "notes": notes}
 
 
@@ -134,7 +141,9 @@ def _native(expert: Expert, copies: range, tier: str, dtype: torch.dtype) -> Con
 
 def _exllamav3(expert: Expert, copies: range, tier: str) -> Contender:
     peer = _peer.PeerExperts(tier, [expert] * len(copies), _LIMIT)
-    return Contender(f"exllamav3-{tier}", "int8", lambda x: [peer.bind(x, copy) for copy in copies])
+    return Contender(
+        f"exllamav3-{tier}", "int8", lambda x: [peer.bind(x, copy) for copy in copies], _peer.VERSION
+    )
 
 
 def _torch(dense: list[Tensor], plan: Plan, dtype: torch.dtype) -> Contender:

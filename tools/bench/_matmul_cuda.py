@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from ...exl3._exllamav3 import extension_is_built
 from ...exl3._select import select_backend
 from ...exl3.formats import Matrix
+from .._machine import package_versions
 from ._clock import milliseconds
 from ._matmul import Call, Contender, Plan, compare, describe, seeded_input, seeded_matrix
 
@@ -69,7 +70,8 @@ def _time_replays(calls: Sequence[Call], replays: int, device: torch.device) -> 
 def _backend(matrix: Matrix, plan: Plan, choice: str, device: torch.device) -> Contender:
     backend = select_backend(device, torch.bfloat16, choice)
     products = [backend.linear([matrix]) for _ in plan.copies(matrix.nbytes)]
-    return Contender(backend.name, "bfloat16", lambda x: [partial(product, x) for product in products])
+    version = package_versions()["exllamav3"] if choice == "exllamav3" else None
+    return Contender(backend.name, "bfloat16", lambda x: [partial(call, x) for call in products], version)
 
 
 def _torch(dense: Tensor, plan: Plan, device: torch.device) -> Contender:

@@ -9,10 +9,10 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -21,12 +21,18 @@ from ...exl3._interface import Expert
 from ...exl3._native._arena import Arena
 from ...exl3.formats import Exl3Matrix
 
-VERSION = "1.6.5"  # trimming depends on the source text
+VERSION = "1.7.4"  # trimming depends on the source text
 RATES = (2, 5)
-TIERS = ("avx2", "bw", "vnni", "vbmi")  # as EXL3_MOE_CPU_MAX_ISA names them
+# Its own names. Those ending in _sk split sums between threads; the last three are AVX-512.
+TIERS = ("avx2", "avx2_sk", "avx_vnni", "avx_vnni_sk", "bw", "vnni", "vbmi")
 
 _WRAPPERS = """
-extern "C" int peer_tier() { return int(g_isa) - int(Isa::Avx2); }
+extern "C" int peer_select(const char* tier) {
+    const auto supported = exl3_moe_cpu_supported_tiers();
+    if (!std::count(supported.begin(), supported.end(), tier)) return 0;
+    exl3_moe_cpu_select_tier(tier);
+    return 1;
+}
 extern "C" int peer_group(double bits) { return exl3_moe_cpu_swizzle_group(bits); }
 extern "C" int peer_planar(double bits) { return exl3_moe_cpu_planar_layout(bits); }
 extern "C" void peer_run(int64_t layer, at::Half* x, int32_t* ids, at::Half* weights, float* out,
@@ -42,7 +48,7 @@ extern "C" int64_t peer_make(void** data, int experts, int hidden, int inner, in
         t[3 * role + 2].push_back(at::from_blob(data[2], {n}, at::kHalf));
     }
     return exl3_moe_cpu_make_layer(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8],
-                                   none, none, none, 0, limit, 1);
+                                   none, none, none, 0, limit, 0, 1);
 }
 """
 
@@ -55,7 +61,10 @@ class PeerExperts:
     """Gated mul1 experts of one shape and rate, repacked as exllamav3's own loader would."""
 
     def __init__(self, tier: str, experts: Sequence[Expert], limit: float) -> None:
-        self._library = _load(tier)
+        library = _load(tier)
+        if library is None:
+            raise PeerUnavailable(f"this processor lacks its {tier} tier")
+        self._library = library
         self._arena = Arena()  # the same huge pages as our own weights get
         matrices = [matrix for expert in experts for matrix in expert if isinstance(matrix, Exl3Matrix)]
         self._tensors = [t for m in matrices for t in (self._repack(m), m.suh, m.svh)]
@@ -89,19 +98,17 @@ class PeerExperts:
 
 def available_tiers() -> list[str]:
     """The peer's instruction sets that this processor runs. The first call may compile it."""
-    return [tier for index, tier in enumerate(TIERS) if _load(tier).peer_tier() == index]
+    return [tier for tier in TIERS if _load(tier)]
 
 
 @cache
-def _load(tier: str) -> ctypes.CDLL:
-    # The peer fixes its tier as it loads, so each tier gets a copy of the library.
+def _load(tier: str) -> ctypes.CDLL | None:
+    # The peer can't change its tier while it holds weights, so each tier gets a copy of the library.
     with tempfile.TemporaryDirectory(dir=_build().parent) as folder:
-        copy = shutil.copy(_build(), Path(folder, f"{tier}.so"))
-        with patch.dict(os.environ, EXL3_MOE_CPU_MAX_ISA=tier):
-            library = ctypes.CDLL(str(copy))
+        library = ctypes.CDLL(str(shutil.copy(_build(), Path(folder, f"{tier}.so"))))
     os.environ["EXL3_MOE_CPU_PIN"] = "0"  # or it would confine this thread to one core for good
     library.peer_make.restype = _Handle
-    return library
+    return library if library.peer_select(tier.encode()) else None
 
 
 class _Handle(ctypes.c_int64):
@@ -111,8 +118,10 @@ class _Handle(ctypes.c_int64):
 @cache
 def _build() -> Path:
     sources = _sources()
-    text = _trim((sources / "moe_mul1.cpp").read_text()) + _WRAPPERS
-    key = hashlib.sha256(f"{torch.__version__}{torch.__file__}{text}".encode()).hexdigest()[:16]
+    texts = {path.name: _trim(path.read_text()) for path in sorted(sources.glob("moe_mul1*.cpp"))}
+    del texts["moe_mul1_bench.cpp"]  # picks its fastest tier; we time them all
+    texts["moe_mul1.cpp"] += _WRAPPERS
+    key = hashlib.sha256(f"{torch.__version__}{torch.__file__}{texts}".encode()).hexdigest()[:16]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     library = home / "dspark" / f"exllamav3-cpu-{key}.so"
     if library.exists():
@@ -123,16 +132,21 @@ def _build() -> Path:
     library.parent.mkdir(parents=True, exist_ok=True)
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        Path(folder, "peer.cpp").write_text(text)
-        # -Ofast is upstream's choice. Linking with it would flush denormals in the whole process.
-        steps = [
-            ["-std=c++20", "-Ofast", "-fPIC", f"-I{sources}", f"-I{root / 'include'}", "-c", "peer.cpp"],
-            ["-shared", "peer.o", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-o", "peer.so"],
-        ]
-        for arguments in steps:
+
+        def run_compiler(*arguments: str) -> None:
             done = subprocess.run([compiler, *arguments], cwd=folder, capture_output=True, text=True)
             if done.returncode:
                 raise PeerUnavailable(f"it did not compile: {done.stderr.strip()[-300:]}")
+
+        def compile_file(name: str) -> str:
+            Path(folder, name).write_text(texts[name])
+            # -Ofast is upstream's choice. Linking with it would flush denormals in the whole process.
+            run_compiler("-std=c++20", "-Ofast", "-fPIC", f"-I{sources}", f"-I{root / 'include'}", "-c", name)
+            return name.replace(".cpp", ".o")
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            objects = list(pool.map(compile_file, texts))
+        run_compiler("-shared", *objects, f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-o", "peer.so")
         Path(folder, "peer.so").replace(library)
     return library
 
@@ -152,11 +166,12 @@ def _sources() -> Path:
 
 
 def _trim(text: str) -> str:
-    """Drops the dispatcher's calls for rates that aren't measured, which take minutes to compile."""
+    """Drops the dispatchers' calls for rates that aren't measured, which take minutes to compile."""
 
     def keep_measured(call: re.Match[str]) -> str:
-        return call[0] if int(call["bits"]) in RATES and "true" not in call[0] else "std::abort();"
+        half_rate = "true" in call[0] or "_HB_" in call[0]
+        return call[0] if int(call["bits"]) in RATES and not half_rate else "__builtin_abort();"
 
     text = text.replace("<torch/extension.h>", "<ATen/ops/from_blob.h>")
     text = re.sub(r"\b\w+_tiles\w*<(?P<bits>\d), [^>]*>\([^)]*\);", keep_measured, text)
-    return re.sub(r"AVX2_SWZ2P?_ROWS\((?P<bits>\d)\)", keep_measured, text)
+    return re.sub(r"\bAVX\w+_ROWS\((?P<bits>\d)\)", keep_measured, text)

@@ -52,8 +52,9 @@ def _show(report: dict[str, Any]) -> None:
         for heading in ("ms", "Gw/s", "error", "vs peer", "2 threads"):
             table.add_column(heading, justify="right")
         for result in results:
+            remark = "(default)" if result.get("default") else result["version"] or ""
             table.add_row(
-                result["kernel"],
+                f"{result['kernel']} {remark}".strip(),
                 result["dtype"],
                 f"{result['ms']:.3f}",
                 f"{result['weights_per_second'] / 1e9:.1f}",
