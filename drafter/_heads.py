@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 
 from ..fused._reference.markov import picks_and_margins
-from ..fused._types import Drafts
+from ..fused._types import Drafts, Draw, Sampling
 from ._parts import Parts, Product
 
 Chooser = Callable[[int, Tensor], Tensor]  # from a block row and its bias to that row's tokens [B]
 
 
 class Picker(Protocol):
-    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
-        """Fills `out` greedily. Ties go to the lowest id, and a non-finite logit gives a NaN margin."""
+    def pick(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        """Fills `out`. Ties go to the lowest id, and a non-finite logit gives a NaN margin."""
 
-    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
-        """Fills in confidences and margins along the tokens that `choose` gives. The ids are the caller's."""
+    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        """Each row's bias [B, n_out, N], had the block's drafts been `ids`."""
 
 
 def biased(base: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
@@ -41,18 +43,15 @@ class FusedPicker:
         self._head, self._bias = parts.markov_head(), parts.markov_bias()
         self._confidence_head = confidence_head
 
-    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
-        self._head(base, hidden, anchors, out)
+    def pick(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        self._head(base, hidden, anchors, out, sampling)
         if not self._confidence_head:
             _confide_in_margins(out)
 
-    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
-        tokens = [anchors]
-        for row in range(out.ids.shape[1]):
-            tokens.append(choose(row, self._bias(tokens[-1])))
-        # With every row's predecessor known, one greedy position over all rows gives confidences and margins.
-        rows = Drafts(*(field.view(-1, 1) for field in out))
-        self.pick(base, hidden, torch.stack(tokens[:-1], 1).flatten(), rows)
+    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        return torch.stack([self._bias(tokens) for tokens in (anchors, *ids.T[:-1])], 1)
 
 
 class Affine(NamedTuple):
@@ -98,35 +97,51 @@ class StepwisePicker:
     confidence: Affine | None
     confidence_reads_markov: bool
     target_ids: Tensor | None
+    sample_draft: Callable[..., Draw]
 
-    def pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
-        blocks = base.unflatten(0, out.ids.shape)
-        if self.markov is None:  # no row waits for another
+    def pick(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        blocks, draws = base.unflatten(0, out.ids.shape), list[Draw]()
+        if self.markov is None and sampling is None:  # no row waits for another
             logits = blocks.to(hidden.dtype).float()
             out.ids.copy_(self._best(logits))
             self._score(logits, [hidden], out)
             return
 
         def choose(row: int, bias: Tensor) -> Tensor:
-            out.ids[:, row] = tokens = self._best(biased(blocks[:, row], bias, hidden.dtype))
-            return tokens
+            if sampling is None:
+                out.ids[:, row] = tokens = self._best(biased(blocks[:, row], bias, hidden.dtype))
+                return tokens
+            noise = row, sampling.controls, sampling.lasts
+            draws.append(self.sample_draft(blocks, bias, *noise, self.target_ids, hidden.dtype))
+            return draws[-1].picks
 
-        self.follow(base, hidden, anchors, out, choose)
+        before, biases = self._follow(base, hidden, anchors, choose)
+        if sampling:
+            sampling.write(draws, out.ids)
+        features = [hidden]
+        if self.markov and self.confidence_reads_markov:
+            features.append(self.markov.embedding[torch.stack(before, 1).flatten()].to(hidden.dtype))
+        self._score(biased(blocks, biases, hidden.dtype), features, out)
 
-    def follow(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, choose: Chooser) -> None:
-        blocks, states = base.unflatten(0, out.ids.shape), hidden.unflatten(0, out.ids.shape)
+    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        return self._follow(base, hidden, anchors, lambda row, _: ids[:, row])[1]
+
+    def _follow(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, choose: Chooser
+    ) -> tuple[list[Tensor], Tensor]:
+        """Each row's predecessors, and the biases, along the tokens that `choose` gives."""
+        states = hidden.unflatten(0, (len(anchors), -1))
         tokens, biases, state = [anchors], [], None
-        for row in range(blocks.shape[1]):
+        for row in range(states.shape[1]):
             if self.markov:
                 bias, state = self.markov.step(tokens[-1], states[:, row], state)
             else:
                 bias = base.new_zeros(len(anchors), base.shape[1])
             biases.append(bias)
             tokens.append(choose(row, bias))
-        features = [hidden]
-        if self.markov and self.confidence_reads_markov:
-            features.append(self.markov.embedding[torch.stack(tokens[:-1], 1).flatten()].to(hidden.dtype))
-        self._score(biased(blocks, torch.stack(biases, 1), hidden.dtype), features, out)
+        return tokens[:-1], torch.stack(biases, 1)
 
     def _best(self, logits: Tensor) -> Tensor:
         picks = logits.argmax(-1)

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..fused._types import Context, Drafts, Draw, Norm, SamplingControls
+from ..fused._types import Context, Drafts, Norm, Sampling, SamplingControls
 from ._heads import Picker, biased
 from ._parts import Parts, Product
 
@@ -33,8 +32,7 @@ class Model(ABC):
     embedding: Tensor  # [V, H]. It need not be on the device: a step is handed its anchors' rows
 
     def __init__(self, parts: Parts, head: str, tap_projection: str, tap_norm: Norm) -> None:
-        self._ops, self._dtype, self._target_ids = parts.ops, parts.dtype, parts.target_ids()
-        self._device = parts.device
+        self._ops, self._dtype, self._device = parts.ops, parts.dtype, parts.device
         self.head: Product = parts.linear(
             head
         )  # first: repacking briefly holds it twice, and it is the largest
@@ -94,29 +92,9 @@ class Model(ABC):
     ) -> None:
         """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
         hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, out.ids.shape[1])
-        base, draws = self.head(normed), list[Draw]()
-        blocks = base.unflatten(0, out.ids.shape)
-
-        def draw(row: int, bias: Tensor) -> Tensor:
-            draws.append(
-                self._ops.sample_draft(
-                    blocks, bias, row, controls, context.lasts, self._target_ids, self._dtype
-                )
-            )
-            return draws[-1].picks
-
-        self.picker.follow(base, hidden, anchors.ids, out, draw)
-        for field, per_row in zip((out.ids, *candidates), zip(*draws, strict=True), strict=True):
-            torch.stack(per_row, 1, out=field)
+        sampling = Sampling(controls, context.lasts, *candidates)
+        self.picker.pick(self.head(normed), hidden, anchors.ids, out, sampling)
 
     def biased_logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
         """The logits [B * n_out, N] that `ids` were picked from. A step never writes them out."""
-        biases = []
-
-        def note(row: int, bias: Tensor) -> Tensor:
-            biases.append(bias)
-            return ids[:, row]
-
-        unused = Drafts(ids.new_empty(ids.shape), base.new_empty(ids.shape), base.new_empty(ids.shape))
-        self.picker.follow(base, hidden, anchors, unused, note)
-        return biased(base, torch.stack(biases, 1).flatten(0, 1), self._dtype)
+        return biased(base, self.picker.biases(base, hidden, anchors, ids).flatten(0, 1), self._dtype)

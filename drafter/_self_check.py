@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..exl3._reference import ReferenceBackend
 from ..fused._ops import REFERENCE_OPS
-from ..fused._types import Context, Drafts, KvFormat, SamplingControls
+from ..fused._reference.sampling import choose
+from ..fused._types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
 from ._buffers import Request, Rows
 from ._config import Config
 from ._model import Anchors, Model
@@ -29,6 +30,7 @@ from .families.recognition import build_model
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
 _RECORD_LIMIT = 3e-2  # a value may land on the other side of an FP8 rounding step
 _RECORD_OPS = ("store_context", "split_query_and_kv")
+_NEGLIGIBLE_CHANCE = 1e-20
 _FEW_ROWS = 8  # products take other kernels above this
 _PROBE_WINDOW = 1000  # at most: enough for attention to split its work, and cheap
 _PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
@@ -191,17 +193,36 @@ def _compare_routes(fast: Product, reference: Product, args: tuple[Any, ...]) ->
 
 def _compare_picks(fast: Any, reference: Any, args: tuple[Any, ...]) -> tuple[None, float]:
     """Each position is checked after the fast path's own earlier pick. Ids may differ at a near tie."""
-    base, hidden, anchors, out = args
+    base, hidden, anchors, out, sampling = args
     fast(*args)
     before = torch.cat([anchors[:, None], out.ids[:, :-1]], 1).flatten()
     got = Drafts(*(field.reshape(-1, 1) for field in out))
     expected = tree_map_only(Tensor, torch.empty_like, got)
     reference(base, hidden, before, expected)
-    logit_scale = (base + reference.bias(before)).abs().amax(1, keepdim=True)
-    missed_by = torch.where(got.ids == expected.ids, 0, expected.margins)
-    logit_error = torch.maximum(missed_by, (got.margins - expected.margins).abs()) / logit_scale
-    errors = torch.cat([logit_error, (got.confidences - expected.confidences).abs()])
-    return None, errors.nan_to_num(nan=torch.inf).max().item()
+    logits = base + reference.bias(before)
+    if sampling:
+        missed_by = _draw_errors(logits, reference.target_ids, out.ids, sampling)
+    else:
+        missed_by = torch.where(got.ids == expected.ids, 0, expected.margins)
+    logit_error = torch.maximum(missed_by, (got.margins - expected.margins).abs())
+    errors = logit_error / logits.abs().amax(1, keepdim=True), (got.confidences - expected.confidences).abs()
+    return None, torch.cat(errors).nan_to_num(nan=torch.inf).max().item()
+
+
+def _draw_errors(logits: Tensor, target_ids: Tensor | None, ids: Tensor, sampling: Sampling) -> Tensor:
+    """[rows, 1], in logits, so that candidates may swap at a near tie. A wrong draw from them is infinite."""
+    n_out, ranks = ids.shape[1], torch.arange(CANDIDATES, device=ids.device)
+    seeds, top_ks, temperatures = (field.repeat_interleave(n_out) for field in sampling.controls)
+    candidates, chances = sampling.candidate_ids.flatten(0, 1), sampling.probabilities.flatten(0, 1)
+    tokens = torch.arange(logits.shape[1], device=ids.device) if target_ids is None else target_ids
+    columns = torch.searchsorted(tokens, candidates).clamp(max=len(tokens) - 1)
+    best, warmth = logits.topk(CANDIDATES).values, temperatures.float()[:, None]
+    expected = torch.where(ranks < top_ks[:, None], best / warmth, -torch.inf).softmax(1)
+    odds = (chances + _NEGLIGIBLE_CHANCE) / (expected + _NEGLIGIBLE_CHANCE)
+    errors = torch.maximum((logits.gather(1, columns) - best).abs(), warmth * odds.log().abs()).amax(1)
+    positions = sampling.lasts[:, None] + 2 + torch.arange(n_out, device=ids.device)
+    sound = choose(candidates, chances, seeds, positions.flatten()) == ids.flatten()
+    return torch.where(sound & (tokens[columns] == candidates).all(1), errors, torch.inf)[:, None]
 
 
 _COMPARISONS: dict[str, Callable[..., tuple[Any, float]]] = {

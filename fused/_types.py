@@ -89,6 +89,21 @@ class Draw(NamedTuple):
     probabilities: Tensor  # fp32 [B, CANDIDATES], zero past top_k
 
 
+class Sampling(NamedTuple):
+    """How a block's drafts are drawn, and the tensors that get what they were drawn from."""
+
+    controls: SamplingControls
+    lasts: Tensor  # [B], as in Context: the noise depends on a draft's position
+    candidate_ids: Tensor  # [B, n_out, CANDIDATES]
+    probabilities: Tensor  # fp32 [B, n_out, CANDIDATES]
+
+    def write(self, draws: Sequence[Draw], ids: Tensor) -> None:
+        """Stores each block row's draw, with its picks in ids [B, n_out]."""
+        fields = ids, self.candidate_ids, self.probabilities
+        for field, per_row in zip(fields, zip(*draws, strict=True), strict=True):
+            torch.stack(per_row, 1, out=field)
+
+
 @dataclass(frozen=True)
 class MarkovWeights:
     """On the CPU, in the checkpoint's float dtypes."""
@@ -117,11 +132,13 @@ class MarkovHead(Protocol):
     def cache_nbytes(self) -> int: ...
 
     def bias(self, tokens: Tensor) -> Tensor:
-        """[n] target ids to their fp32 [n, N] bias rows. Greedy steps never need them whole."""
+        """[n] target ids to their fp32 [n, N] bias rows. A step on a card never needs them whole."""
 
-    def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+    def __call__(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
         """Fills `out` from fp32 logits [B * n_out, N] and activation states [B * n_out, H].
 
         Ties go to the lowest id. If a row has a NaN or infinite logit, its margin is NaN and its id is
-        still a valid one.
+        still a valid one. With `sampling`, each id is drawn instead, as `sample_draft` draws it.
         """

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...exl3._interface import Backend
 from ...exl3.formats import DenseMatrix
-from .._types import Drafts, MarkovWeights
+from .._types import Drafts, Draw, MarkovWeights, Sampling
+from .sampling import sample_draft
 
 _log = logging.getLogger(__name__)
 
@@ -26,17 +27,33 @@ class MarkovHead:
         self._embedding = weights.embedding.to(device)
         self._project = backend.linear([DenseMatrix(weights.projection)])
         self._confidence = weights.confidence_with_bias().to(device)
-        self._target_ids = None if weights.target_ids is None else weights.target_ids.to(device)
+        self.target_ids = None if weights.target_ids is None else weights.target_ids.to(device)
 
     @property
     def nbytes(self) -> int:
-        tensors = (self._embedding, self._confidence, self._target_ids)
+        tensors = (self._embedding, self._confidence, self.target_ids)
         return self._project.nbytes + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     def bias(self, tokens: Tensor) -> Tensor:
         return self._project(self._embedding[tokens].to(self._dtype))
 
-    def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+    def __call__(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        if sampling is None:
+            self._pick(base, hidden, anchors, out)
+            return
+        blocks, tokens, draws = base.unflatten(0, out.ids.shape), [anchors], list[Draw]()
+        for row in range(blocks.shape[1]):
+            noise = row, sampling.controls, sampling.lasts
+            draws.append(sample_draft(blocks, self.bias(tokens[-1]), *noise, self.target_ids, self._dtype))
+            tokens.append(draws[-1].picks)
+        # With every row's predecessor known, one greedy position over all rows gives confidences and margins.
+        rows = Drafts(*(field.view(-1, 1) for field in out))
+        self._pick(base, hidden, torch.stack(tokens[:-1], 1).flatten(), rows)
+        sampling.write(draws, out.ids)
+
+    def _pick(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
         base = base.unflatten(0, out.ids.shape).to(self._dtype)
         hidden = hidden.unflatten(0, out.ids.shape)
         previous = anchors
@@ -46,7 +63,7 @@ class MarkovHead:
             out.confidences[:, row] = score.sigmoid()
             logits = (base[:, row] + self.bias(previous).to(self._dtype)).float()
             picks, out.margins[:, row] = picks_and_margins(logits)
-            previous = picks if self._target_ids is None else self._target_ids[picks]
+            previous = picks if self.target_ids is None else self.target_ids[picks]
             out.ids[:, row] = previous
 
 

@@ -33,11 +33,16 @@ def sample_draft(
     best = logits.gather(1, ids)
     weights = ((best - best[:, :1]) / controls.temperatures.float()[:, None]).exp()
     weights = torch.where(torch.arange(CANDIDATES, device=base.device) < controls.top_ks[:, None], weights, 0)
-    running = weights.cumsum(1)
-    total = running.amax(1, keepdim=True)
-    passed = (running > _uniform(controls.seeds, lasts + 2 + row)[:, None] * total) & (weights > 0)
     ids = ids if target_ids is None else target_ids[ids]
-    return Draw(ids.gather(1, passed.int().argmax(1, keepdim=True))[:, 0], ids, weights / total)
+    picks = choose(ids, weights, controls.seeds, lasts + 2 + row)
+    return Draw(picks, ids, weights / weights.cumsum(1).amax(1, keepdim=True))
+
+
+def choose(ids: Tensor, weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """One of each row of ids [n, CANDIDATES], with chances in proportion to their weights."""
+    running = weights.cumsum(1)
+    passed = (running > _uniform(seeds, positions)[:, None] * running.amax(1, keepdim=True)) & (weights > 0)
+    return ids.gather(1, passed.int().argmax(1, keepdim=True))[:, 0]
 
 
 def _uniform(seeds: Tensor, positions: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 Each position's scan leaves a best and a second-best logit for each of its programs. Whoever needs the
 position's token reduces those, so a position takes one launch. A large projection is screened first (see
-`screen`), which takes a second launch and spares the scan nearly all of its reading.
+`screen`), which takes a second launch and spares the scan nearly all of its reading. A sampled
+draft takes one more, which draws from the scan's shortlists.
 """
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from ...exl3._interface import Backend
 from .._shapes import check_shape
-from .._types import Drafts, MarkovWeights
+from .._types import Drafts, Draw, MarkovWeights, Sampling
 from .launching import empty, launch, row_warps
 from .numerics import TILE
+from .sampling import draw_from, empty_shortlists
 from .scan import bias_kernel, finish_drafts_kernel, scan_kernel
 from .screen import screen_kernel, sketch_projection
 
@@ -67,7 +69,9 @@ class MarkovHead:
         self._write_bias(tokens.contiguous(), rows)
         return rows
 
-    def __call__(self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts) -> None:
+    def __call__(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
         (batch, n_out), width = out.ids.shape, len(self._confidence) - 1 - self._sizes["RANK"]
         check_shape("base", base, batch * n_out, self._tokens)
         check_shape("hidden", hidden, batch * n_out, width)
@@ -76,7 +80,8 @@ class MarkovHead:
         check_shape("margins", out.margins, batch, n_out)
         tops = empty(base, batch * n_out, 2, self._scanners)
         picks = empty(base, batch * n_out, self._scanners, dtype=torch.int32)
-        chain = (anchors, tops, picks, self._target_ids, self._embedding)
+        shortlists = empty_shortlists(base, batch, self._scanners) if sampling else None
+        chain = (anchors, out.ids if sampling else None, tops, picks, self._target_ids, self._embedding)
         ceilings = floors = None
         if self._sketch is not None:
             ceilings = empty(base, batch, self._tokens, dtype=self._dtype)
@@ -100,7 +105,7 @@ class MarkovHead:
             launch(
                 scan_kernel,
                 (tiles, self._scanners),
-                *shared,
+                *(*shared, *(shortlists or (None, None))),
                 **self._sizes,
                 SCANNERS=self._scanners,
                 SCREENERS=self._screeners,
@@ -109,7 +114,12 @@ class MarkovHead:
                 BF16=self._dtype == torch.bfloat16,
                 num_warps=4,  # two programs then fit an SM at any register count
                 num_stages=1,
+                maxnreg=255,  # as above
             )
+            if sampling and shortlists:
+                draws = Draw(out.ids, sampling.candidate_ids, sampling.probabilities)
+                noise = position, sampling.controls, sampling.lasts
+                draw_from(shortlists, self._lanes, *noise, self._target_ids, draws)
         launch(
             finish_drafts_kernel,
             (batch, n_out),

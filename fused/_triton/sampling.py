@@ -1,6 +1,6 @@
-"""Sampled drafts: each run of the vocabulary gives its best tokens, then one program merges and draws.
+"""Sampled drafts: one program a request merges the vocabulary's shortlists, and draws.
 
-A key holds a logit's bits above its negated token, so the largest key is the best token, lowest id first.
+The Markov head's scan makes its own shortlists. `sample_draft` serves the other heads.
 """
 
 import torch
@@ -14,10 +14,9 @@ from .._types import CANDIDATES, Draw, SamplingControls
 from .launching import empty, launch
 from .numerics import INF
 from .scan import biased
+from .shortlists import KEPT, NO_KEY, keys_of, largest, logits_and_tokens
 
 _RUN = 2048  # tokens for each program
-_NO_KEY = tl.constexpr(-(1 << 63) + 1)
-_KEPT = tl.constexpr(CANDIDATES)
 _INCREMENT = tl.constexpr(INCREMENT)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MULTIPLIERS)
 
@@ -33,14 +32,12 @@ def sample_draft(
 ) -> Draw:
     batch, n_out, tokens = base.shape
     check_shape("bias", bias, batch, tokens)
-    for name, tensor in (*controls._asdict().items(), ("lasts", lasts)):
-        check_shape(name, tensor, batch)
     runs = triton.cdiv(tokens, _RUN)
-    keys = empty(base, batch, runs * CANDIDATES, dtype=torch.int64)
+    shortlists = empty_shortlists(base, batch, runs)
     launch(
         shortlist_kernel,
         (batch, runs),
-        *(base, bias, keys, n_out, row),
+        *(base, bias, *shortlists, n_out, row),
         N=tokens,
         RUN=_RUN,
         BF16=dtype == torch.bfloat16,
@@ -51,27 +48,44 @@ def sample_draft(
         empty(base, batch, CANDIDATES, dtype=torch.int64),
         empty(base, batch, CANDIDATES),
     )
-    launch(
-        draw_kernel, (batch,), keys, *controls, lasts, target_ids, *draw, row, KEYS=keys.shape[1], num_warps=4
-    )
+    draw_from(shortlists, _RUN, row, controls, lasts, target_ids, draw)
     return draw
 
 
-@triton.jit
-def _largest(keys: tl.tensor) -> tl.tensor:
-    """The largest keys, in falling order."""
-    ranks, kept = tl.arange(0, _KEPT), tl.zeros((_KEPT,), tl.int64)
-    for rank in range(_KEPT):
-        best = tl.max(keys, 0)
-        kept = tl.where(ranks == rank, best, kept)
-        keys = tl.where(keys == best, _NO_KEY, keys)
-    return kept
+def empty_shortlists(beside: Tensor, batch: int, programs: int) -> tuple[Tensor, Tensor]:
+    """The lists, and their leaders."""
+    return (
+        empty(beside, batch, programs, CANDIDATES, dtype=torch.int64),
+        empty(beside, batch, programs, dtype=torch.int64),
+    )
 
 
-@triton.jit
-def _flip_negatives(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer that sorts as it does. It is its own inverse."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+def draw_from(
+    shortlists: tuple[Tensor, Tensor],
+    run: int,
+    row: int,
+    controls: SamplingControls,
+    lasts: Tensor,
+    target_ids: Tensor | None,
+    out: Draw,
+) -> None:
+    """Draws block row `row` from the shortlists of programs that took runs of `run` tokens in turn.
+
+    `out` holds that row alone, or every row along a second axis.
+    """
+    batch, programs = shortlists[1].shape
+    for name, tensor in (*controls._asdict().items(), ("lasts", lasts)):
+        check_shape(name, tensor, batch)
+    check_shape("candidate_ids", out.candidate_ids, *out.picks.shape, CANDIDATES)
+    check_shape("probabilities", out.probabilities, *out.picks.shape, CANDIDATES)
+    launch(
+        draw_kernel,
+        (batch,),
+        *(*shortlists, *controls, lasts, target_ids, *out, row, out.picks.shape[1:].numel()),
+        PROGRAMS=programs,
+        RUN=run,
+        num_warps=4,
+    )
 
 
 @triton.jit
@@ -85,7 +99,8 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def shortlist_kernel(
     base: tl.tensor,
     bias: tl.tensor,
-    keys: tl.tensor,
+    lists: tl.tensor,
+    leaders: tl.tensor,
     n_out: tl.tensor,
     row: tl.tensor,
     N: tl.constexpr,
@@ -99,15 +114,18 @@ def shortlist_kernel(
         tl.load(bias + request * N + tokens, tokens < N, other=0.0),
         tl.bfloat16 if BF16 else tl.float32,
     )
-    usable = (tl.abs(logits) < INF) & (logits != 0)
-    order = _flip_negatives(tl.where(usable, logits.to(tl.int32, bitcast=True), 0)).to(tl.int64)
-    kept = _largest(tl.where(tokens < N, (order << 32) + (0x7FFFFFFF - tokens), _NO_KEY))
-    tl.store(keys + (request * tl.num_programs(1) + run) * _KEPT + tl.arange(0, _KEPT), kept)
+    kept, own = largest(keys_of(logits, tokens, tokens < N, -INF)), request * tl.num_programs(1) + run
+    tl.store(lists + own * KEPT + tl.arange(0, KEPT), kept)
+    tl.store(leaders + own, tl.max(kept, 0))
 
 
-@triton.jit(do_not_specialize=["row"])
+@triton.jit(
+    do_not_specialize=["row", "out_rows"],
+    do_not_specialize_on_alignment=[*SamplingControls._fields, "lasts", *Draw._fields],
+)
 def draw_kernel(
-    keys: tl.tensor,
+    lists: tl.tensor,
+    leaders: tl.tensor,
     seeds: tl.tensor,
     top_ks: tl.tensor,
     temperatures: tl.tensor,
@@ -117,13 +135,20 @@ def draw_kernel(
     candidate_ids: tl.tensor,
     probabilities: tl.tensor,
     row: tl.tensor,
-    KEYS: tl.constexpr,
+    out_rows: tl.tensor,
+    PROGRAMS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    request, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, _KEPT)
-    cells = tl.arange(0, triton.next_power_of_2(KEYS))
-    kept = _largest(tl.load(keys + request * KEYS + cells, cells < KEYS, other=_NO_KEY))
-    logits = _flip_negatives((kept >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
-    ids = 0x7FFFFFFF - (kept & 0x7FFFFFFF)
+    """The best KEPT tokens lie in the lists of the best KEPT leaders, so no other list is read."""
+    request, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, KEPT)
+    if PROGRAMS > KEPT:
+        programs = tl.arange(0, triton.next_power_of_2(PROGRAMS))
+        leading = largest(tl.load(leaders + request * PROGRAMS + programs, programs < PROGRAMS, other=NO_KEY))
+        owners, real = logits_and_tokens(leading)[1] // RUN % PROGRAMS, leading > NO_KEY + KEPT
+    else:
+        owners, real = ranks, ranks < PROGRAMS
+    cells = lists + (request * PROGRAMS + owners[:, None]) * KEPT + ranks[None, :]
+    logits, ids = logits_and_tokens(largest(tl.load(cells, real[:, None], other=NO_KEY).reshape(KEPT * KEPT)))
     if target_ids is not None:
         ids = tl.load(target_ids + ids)
 
@@ -133,7 +158,8 @@ def draw_kernel(
     total = tl.max(running, 0)
     noise = _mix(_mix(tl.load(seeds + request)) + (tl.load(lasts + request) + 2 + row) * _INCREMENT)
     uniform = ((noise >> 40) & 0xFFFFFF).to(tl.float32) * (1.0 / (1 << 24))
-    chosen = tl.min(tl.where((running > uniform * total) & (weights > 0), ranks, _KEPT), 0) % _KEPT
-    tl.store(picks + request, tl.sum(tl.where(ranks == chosen, ids, 0), 0))
-    tl.store(candidate_ids + request * _KEPT + ranks, ids)
-    tl.store(probabilities + request * _KEPT + ranks, weights / total)
+    chosen = tl.min(tl.where((running > uniform * total) & (weights > 0), ranks, KEPT), 0) % KEPT
+    out = request * out_rows + row % out_rows
+    tl.store(picks + out, tl.sum(tl.where(ranks == chosen, ids, 0), 0))
+    tl.store(candidate_ids + out * KEPT + ranks, ids)
+    tl.store(probabilities + out * KEPT + ranks, weights / total)

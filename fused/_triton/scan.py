@@ -3,12 +3,15 @@
 A scan program leaves its best two logits in tops [B * n_out, 2, SCANNERS], and the token of the best in
 picks [B * n_out, SCANNERS]. A logit that is NaN or infinite counts as +inf. So no maximum ever meets a NaN,
 the pick stays in range, and a best logit of +inf marks the row as failed.
+
+For sampled drafts it also leaves a shortlist, and a row follows the token in drawn [B * n_out], not the best.
 """
 
 import triton
 import triton.language as tl
 
 from .numerics import INF, TILE, exact_dot, rounded, sigmoid
+from .shortlists import KEPT, admit, candidates_bar, empty_lists, keys_of
 
 
 @triton.jit
@@ -54,6 +57,7 @@ def _draft(
 @triton.jit
 def previous_tokens(
     anchors: tl.tensor,
+    drawn: tl.tensor,
     tops: tl.tensor,
     picks: tl.tensor,
     target_ids: tl.tensor,
@@ -66,6 +70,8 @@ def previous_tokens(
     """The anchors at position 0, and after it the last position's drafts."""
     if position == 0:
         tokens = tl.load(anchors + requests, live, other=0)
+    elif drawn is not None:
+        tokens = tl.load(drawn + requests * n_out + position - 1, live, other=0)
     else:
         tokens = _draft(tops, picks, target_ids, requests * n_out + position - 1, live, SCANNERS)[0]
     return tokens
@@ -95,28 +101,37 @@ def _bias(
 
 
 @triton.jit
+def _bar(
+    floors: tl.tensor, requests: tl.tensor, live: tl.tensor, SCREENERS: tl.constexpr, SAMPLED: tl.constexpr
+) -> tl.tensor:
+    """A logit that two different tokens of each request reach, or for a draw, all its candidates."""
+    screeners = tl.arange(0, triton.next_power_of_2(SCREENERS))[None, :]
+    known = live[:, None] & (screeners < SCREENERS)
+    floor = tl.load(floors + requests[:, None] * SCREENERS + screeners, known, other=-INF)
+    return candidates_bar(floor) if SAMPLED else _top_two(floor, -INF, screeners)[1]
+
+
+@triton.jit
 def _contenders(
     ceilings: tl.tensor,
-    floors: tl.tensor,
+    bar: tl.tensor,
     requests: tl.tensor,
     live: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
-    SCREENERS: tl.constexpr,
 ) -> tl.tensor:
-    """Which of [steps, lanes] tokens may be among the top two of some request."""
+    """Which of [steps, lanes] tokens may reach the bar of some request."""
     wanted = live[:, None, None] & (tokens[None, :, :] < N)
     ceiling = tl.load(ceilings + requests[:, None, None] * N + tokens[None, :, :], wanted, other=0.0)
-    screeners = tl.arange(0, triton.next_power_of_2(SCREENERS))[None, :]
-    known = live[:, None] & (screeners < SCREENERS)
-    floor = tl.load(floors + requests[:, None] * SCREENERS + screeners, known, other=-INF)
-    _, bar, _ = _top_two(floor, -INF, screeners)  # two different tokens reach it
     return tl.max((wanted & (ceiling.to(tl.float32) >= bar[:, None, None])).to(tl.int32), 0)
 
 
-@triton.jit(do_not_specialize=["batch", "n_out", "position"], do_not_specialize_on_alignment=["anchors"])
+@triton.jit(
+    do_not_specialize=["batch", "n_out", "position"], do_not_specialize_on_alignment=["anchors", "drawn"]
+)
 def scan_kernel(
     anchors: tl.tensor,
+    drawn: tl.tensor,
     tops: tl.tensor,
     picks: tl.tensor,
     target_ids: tl.tensor,
@@ -128,6 +143,8 @@ def scan_kernel(
     batch: tl.tensor,
     n_out: tl.tensor,
     position: tl.tensor,
+    lists: tl.tensor,
+    leaders: tl.tensor,
     N: tl.constexpr,
     RANK: tl.constexpr,
     PADDED_RANK: tl.constexpr,
@@ -145,18 +162,22 @@ def scan_kernel(
     dtype: tl.constexpr = tl.bfloat16 if BF16 else tl.float32
     requests = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live, rows = requests < batch, requests * n_out + position
-    previous = previous_tokens(anchors, tops, picks, target_ids, requests, live, n_out, position, SCANNERS)
+    previous = previous_tokens(
+        anchors, drawn, tops, picks, target_ids, requests, live, n_out, position, SCANNERS
+    )
     embedded = load_factors(embedding, previous, live, tl.arange(0, PADDED_RANK), RANK).to(dtype)
 
     steps, firsts = tl.arange(0, STEPS)[:, None], tl.program_id(1) * LANES + tl.arange(0, LANES)
     owned = steps * (SCANNERS * LANES) + firsts[None, :]
     contenders = (owned < N).to(tl.int32)
+    bar = tl.full((TILE,), -INF, tl.float32)
     if ceilings is not None:
-        contenders = _contenders(ceilings, floors, requests, live, owned, N, SCREENERS)
+        bar = _bar(floors, requests, live, SCREENERS, drawn is not None)
+        contenders = _contenders(ceilings, bar, requests, live, owned, N)
     pending = tl.sum(contenders << steps, 0)
 
     bests, seconds = tl.full((TILE, LANES), -INF, tl.float32), tl.full((TILE, LANES), -INF, tl.float32)
-    best_tokens = tl.zeros((TILE, LANES), tl.int32)
+    best_tokens, kept = tl.zeros((TILE, LANES), tl.int32), empty_lists(TILE)
     for _ in range(tl.max(tl.sum(contenders, 0))):
         wanted, lowest_bit = pending != 0, pending & -pending
         pending ^= lowest_bit
@@ -165,6 +186,8 @@ def scan_kernel(
         scored = live[:, None] & wanted[None, :]
         logits = tl.load(base + rows[:, None] * N + tokens[None, :], scored, other=0.0)
         logits = biased(logits, _bias(embedded, projection, tokens, wanted, RANK), dtype)
+        if drawn is not None:
+            kept = admit(kept, keys_of(logits, tokens[None, :], scored, bar[:, None]))
         logits = tl.where(scored, tl.where(tl.abs(logits) < INF, logits, INF), -INF)
         best_tokens = tl.where(logits > bests, tokens[None, :], best_tokens)
         seconds = tl.maximum(seconds, tl.minimum(bests, logits))
@@ -174,11 +197,16 @@ def scan_kernel(
     tl.store(tops + rows * (2 * SCANNERS) + tl.program_id(1), best, live)
     tl.store(tops + rows * (2 * SCANNERS) + SCANNERS + tl.program_id(1), second, live)
     tl.store(picks + rows * SCANNERS + tl.program_id(1), token, live)
+    if drawn is not None:
+        own = requests * SCANNERS + tl.program_id(1)
+        tl.store(lists + own[:, None] * KEPT + tl.arange(0, KEPT)[None, :], kept, live[:, None])
+        tl.store(leaders + own, tl.max(kept, 1), live)
 
 
-@triton.jit(do_not_specialize_on_alignment=["anchors", "ids", "confidences", "margins"])
+@triton.jit(do_not_specialize_on_alignment=["anchors", "drawn", "ids", "confidences", "margins"])
 def finish_drafts_kernel(
     anchors: tl.tensor,
+    drawn: tl.tensor,
     tops: tl.tensor,
     picks: tl.tensor,
     target_ids: tl.tensor,
@@ -200,10 +228,13 @@ def finish_drafts_kernel(
     state *= tl.load(confidence_weights + channels, channels < H, other=0.0)[None, :]
     embedding_weights = tl.load(confidence_weights + H + ranks, ranks < RANK, other=0.0)[None, :]
 
-    previous = previous_tokens(anchors, tops, picks, target_ids, request, live, n_out, position, SCANNERS)
+    previous = previous_tokens(
+        anchors, drawn, tops, picks, target_ids, request, live, n_out, position, SCANNERS
+    )
     embedded = rounded(load_factors(embedding, previous, live, ranks, RANK), hidden.dtype.element_ty)
     draft, margin = _draft(tops, picks, target_ids, row, live, SCANNERS)
-    tl.store(ids + row, draft)
+    if drawn is None:
+        tl.store(ids + row, draft)
     tl.store(margins + row, margin)
     score = tl.sum(state, 1) + tl.sum(embedded * embedding_weights, 1)
     tl.store(confidences + row, sigmoid(score + tl.load(confidence_weights + H + RANK)))

@@ -3,6 +3,7 @@
 With a 4-bit sketch s of a token's weights w, its bias e.w lies within |e| |w - s| of e.s. That gives every
 token a ceiling on its logit. Each program also scores its likeliest token from the real weights, for a floor.
 A token whose ceiling is under the second-highest floor cannot be in the top two, and the scan passes it by.
+For a sampled draft, the 32nd-highest floor does the same for its 32 candidates.
 Every logit that counts still comes from the scan, so neither the sketch nor the row cache, which only gives
 tighter ceilings for less reading, can change a result.
 """
@@ -21,6 +22,7 @@ from .scan import best_of, biased, load_factors, previous_tokens
 # truncates, as tensor cores do. This is 32 times that, which covers the bounds' own roundings too.
 _ERROR_PER_TERM = tl.constexpr(2.0**-18)
 _TINY = tl.constexpr(1e-30)  # covers flushed subnormals
+_TAME = tl.constexpr(1e38)  # a sum of terms whose magnitudes total less cannot overflow
 _SKETCH_ROWS = 4096  # at a time, to keep loading's peak memory low
 
 
@@ -77,14 +79,18 @@ def _multiply_add(column: tl.tensor, row: tl.tensor, total: tl.tensor) -> tl.ten
 def _floor(embedded: tl.tensor, weights: tl.tensor, base: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """At most the logit that the scan will find, from one row of weights for each request."""
     products = embedded * weights.to(tl.float32)
-    doubt = tl.sum(tl.abs(products), 1) * (_ERROR_PER_TERM * products.shape[1]) + _TINY
+    magnitude = tl.sum(tl.abs(products), 1)
+    doubt = magnitude * (_ERROR_PER_TERM * products.shape[1]) + _TINY
     logit = biased(base, tl.sum(products, 1) - doubt, dtype)
-    return tl.where(tl.abs(logit) < INF, logit, -INF)
+    return tl.where(tl.abs(base) + magnitude < _TAME, logit, -INF)  # a draw counts an overflow as zero
 
 
-@triton.jit(do_not_specialize=["batch", "n_out", "position"], do_not_specialize_on_alignment=["anchors"])
+@triton.jit(
+    do_not_specialize=["batch", "n_out", "position"], do_not_specialize_on_alignment=["anchors", "drawn"]
+)
 def screen_kernel(
     anchors: tl.tensor,
+    drawn: tl.tensor,
     tops: tl.tensor,
     picks: tl.tensor,
     target_ids: tl.tensor,
@@ -112,7 +118,9 @@ def screen_kernel(
     dtype: tl.constexpr = ceilings.dtype.element_ty
     requests = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     live, logit_rows = requests < batch, base + (requests * n_out + position) * N
-    previous = previous_tokens(anchors, tops, picks, target_ids, requests, live, n_out, position, SCANNERS)
+    previous = previous_tokens(
+        anchors, drawn, tops, picks, target_ids, requests, live, n_out, position, SCANNERS
+    )
     half = tl.arange(0, HALF_RANK)
     first, second, unit, length, drift = _quantise(
         rounded(load_factors(embedding, previous, live, half, RANK), dtype),
@@ -145,7 +153,7 @@ def screen_kernel(
             upper = tl.where(hit, cached + tl.abs(cached) * (1 / 128) + (upper - estimate) * (1 / 8), upper)
             estimate = tl.where(hit, cached, estimate)
         # The scan must see any logit that could be NaN or infinite, of either sign.
-        tame = tl.abs(logits) + tl.abs(estimate) + tl.abs(upper) < 1e38
+        tame = tl.abs(logits) + tl.abs(estimate) + tl.abs(upper) < _TAME
         ceiling = tl.where(tame, biased(logits, upper + _TINY, dtype), INF)
         tl.store(ceilings + requests[:, None] * N + tokens, ceiling.to(dtype), wanted)
         likelier = logits + estimate > likeliest

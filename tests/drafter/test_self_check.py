@@ -59,14 +59,19 @@ def test_the_kernels_for_few_and_for_many_rows_are_both_checked(tiny, many_rows)
         drafter.self_check()
 
 
-@pytest.mark.parametrize("field", ["ids", "confidences", "margins"])
-def test_a_wrong_markov_head_is_named(tiny, field):
+@pytest.mark.parametrize(
+    ("field", "sampled"),
+    [(field, False) for field in ("ids", "confidences", "margins")]
+    + [(field, True) for field in ("ids", "margins", "candidate_ids", "probabilities")],
+)
+def test_a_wrong_markov_head_is_named(tiny, field, sampled):
     drafter = Drafter.load(tiny)
     sound = drafter._parts.built["markov_head"]
 
-    def spoiled(base, hidden, anchors, out):
-        sound(base, hidden, anchors, out)
-        getattr(out, field)[:, -1] += 1
+    def spoiled(base, hidden, anchors, out, sampling):
+        sound(base, hidden, anchors, out, sampling)
+        if sampled == bool(sampling):
+            getattr(out if field in out._fields else sampling, field)[:, -1] += 1
 
     spoiled.bias = sound.bias
     drafter._parts.built["markov_head"] = spoiled

@@ -3,11 +3,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dspark.exl3._launch import intercept_launches
+from dspark.exl3._launch import Launch, intercept_launches
 from dspark.exl3._reference import ReferenceBackend
 from dspark.fused._ops import REFERENCE_OPS
 from dspark.fused._triton import markov
-from support.fused_cases import AWKWARD, GOLDEN, V41, Inputs, assert_matches, assert_same_bits, run_markov
+from dspark.fused._triton.sampling import sample_draft
+from dspark.fused._types import CANDIDATES
+from support.fused_cases import (
+    AWKWARD,
+    GOLDEN,
+    V41,
+    Inputs,
+    assert_matches,
+    assert_same_bits,
+    run_markov,
+    run_sampled,
+    sampling_for,
+)
+from support.interpreter import EMULATED
+from support.ptx_emulator import emulate
 
 pytest_plugins = "support.mended_interpreter", "support.checked_memory"
 pytestmark = pytest.mark.usefixtures("poisoned_memory", "checked_memory")
@@ -27,18 +41,18 @@ def build(device, dtype, monkeypatch):
     return build_head
 
 
-def screens(head, *call):
+def screens(head, *call, run=run_markov):
     """The drafts, and each position's (ceilings, floors)."""
     bounds = []
 
     def run_and_look(launch):
-        launch.run()
+        (emulate if EMULATED else Launch.run)(launch)
         if launch.name == "screen_kernel":
             named = dict(zip(launch.kernel.arg_names, launch.args, strict=False))
             bounds.append((named["ceilings"].float().clone(), named["floors"].clone()))
 
     with intercept_launches(run_and_look):
-        return run_markov(head, *call), bounds
+        return run(head, *call), bounds
 
 
 @pytest.mark.parametrize(
@@ -159,3 +173,53 @@ def test_the_scan_reads_only_contenders(device, dtype, build):
     assert ruled_out.float().mean() > 0.95
     head._projection[ruled_out] = torch.nan
     assert_same_bits(run_markov(head, *call), expected)
+
+
+def draw_from_whole_rows(head, base, hidden, anchors):
+    """What `run_sampled` must give: draws from every logit, and the greedy head's scores after them."""
+    controls, lasts, *_ = sampling_for(base, anchors)
+    blocks, tokens, draws = base.unflatten(0, (len(anchors), -1)), [anchors], []
+    for row in range(blocks.shape[1]):
+        bias = head.bias(tokens[-1])
+        draws.append(sample_draft(blocks, bias, row, controls, lasts, head._target_ids, hidden.dtype))
+        tokens.append(draws[-1].picks)
+    ids, *candidates = (torch.stack(field, 1) for field in zip(*draws, strict=True))
+    greedy = run_markov(head, base, hidden, torch.stack(tokens[:-1], 1).flatten())
+    return ids, greedy.confidences.view_as(ids), greedy.margins.view_as(ids), *candidates
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("plain", torch.float32), ("screened", torch.bfloat16)], ids=str)
+def test_sampled_drafts_are_those_of_whole_rows(device, dtype, build, mode):
+    """Two tiles of requests, two of them greedy, with a pruned vocabulary."""
+    inputs = Inputs(AWKWARD, device, dtype)
+    weights, (base, hidden, _) = inputs.markov_weights(), inputs.markov_call(17, 2)
+    anchors = inputs.indices([31, *range(0, 64, 4)])
+    base[2, 332], base[4, 0], base[7, 100], base[8] = torch.nan, torch.inf, -torch.inf, torch.nan
+    base[2] -= 50  # so that the NaN, which counts as zero, is the best
+    weights.embedding[anchors[5].item(), 40] = torch.nan
+    got = run_sampled(build(weights, mode), base, hidden, anchors)
+    assert_same_bits(got, draw_from_whole_rows(build(weights, "plain"), base, hidden, anchors))
+    assert got[2].isnan().flatten().nonzero().flatten().tolist() == [2, 4, 7, 8, 10]
+    assert (got[0] != got[3][:, :, 0]).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+def test_a_sampled_scan_reads_only_contenders(device, dtype, build, monkeypatch):
+    """A bar needs a floor from each of 32 programs."""
+    monkeypatch.setattr(markov, "_PROGRAMS", 36)
+    inputs = Inputs(replace(GOLDEN, vocabulary=2300, draft_vocabulary=2300), device, dtype)
+    weights, (base, hidden, _) = inputs.markov_weights(), inputs.markov_call(4, 1)
+    call = base, hidden, inputs.indices([31, 32, 19, 5])
+    weights.embedding[19] = 0
+    base[0] -= 50
+    base[0, 7], base[1, 100:140] = torch.nan, 20  # the best is not finite; one program has the best
+    base[2] = torch.where(torch.arange(2300, device=device) % 60 == 0, 1.0, -1.0)  # ties at the bar
+    head = build(weights, "screened")
+    got, [(ceilings, floors)] = screens(head, *call, run=run_sampled)
+    assert_same_bits(got, draw_from_whole_rows(build(weights, "plain"), *call))
+
+    bars = floors.topk(CANDIDATES).values[:, -1:]
+    ruled_out = (ceilings < bars - bars.abs() / 128).all(0)  # a bar is rounded down to bf16
+    assert ruled_out.float().mean() > 0.6
+    head._projection[ruled_out] = torch.nan
+    assert_same_bits(run_sampled(head, *call), got)

@@ -14,7 +14,7 @@ from dspark.exl3._launch import intercept_launches
 from dspark.fused._ops import REFERENCE_OPS, Ops
 from dspark.fused._triton import TRITON_OPS
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
-from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, run_every_op, run_markov
+from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, run_every_op, run_markov, run_sampled
 
 META = torch.device("meta")
 
@@ -45,6 +45,15 @@ def test_each_kernel_runs_once_an_op_and_the_markov_ones_once_a_position(full_si
     counts = Counter(launch.name for launch in launches_of(run_every_op, TRITON_OPS, *full_size, n_out=4))
     assert (counts.pop("screen_kernel"), counts.pop("scan_kernel")) == (4, 4)
     assert list(counts.values()) == [1] * 11
+
+
+def test_a_sampled_position_adds_only_the_draw(full_size):
+    inputs, head = full_size
+    launches = launches_of(run_sampled, head, *inputs.markov_call(3, 4))
+    position = ["screen_kernel", "scan_kernel", "draw_kernel"]
+    assert [launch.name for launch in launches] == [*position * 4, "finish_drafts_kernel"]
+    launches += launches_of(run_sampled, head, *inputs.markov_call(16, 1))
+    assert len(distinct_launches(launches)) == 4
 
 
 def test_a_small_markov_projection_is_not_screened():
@@ -101,6 +110,7 @@ def compile_all(sizes, dtype, architecture):
     for kv_format, cached_tokens in [("v4", ()), ("v41", [0]), ("none", ())]:
         head = markov_head(inputs, cached_tokens=cached_tokens)
         launches += launches_of(run_every_op, TRITON_OPS, inputs, head, kv_format=kv_format)
+    launches += launches_of(run_sampled, head, *inputs.markov_call(1, 1))
     launches += launches_of(head.bias, inputs.indices([0]))
     kernels = [compile_launch(launch, architecture) for launch in distinct_launches(launches)]
     for kernel in kernels:

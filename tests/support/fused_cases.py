@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dspark.fused._types import Context, Drafts, KvRecord, MarkovWeights, MixSite, Norm, Streams
+from dspark.fused._types import (
+    CANDIDATES,
+    Context,
+    Drafts,
+    KvRecord,
+    MarkovWeights,
+    MixSite,
+    Norm,
+    Sampling,
+    SamplingControls,
+    Streams,
+)
 
 
 @dataclass(frozen=True)
@@ -110,12 +121,25 @@ class Inputs:
         )
 
 
-def run_markov(head, base, hidden, anchors):
+def run_markov(head, base, hidden, anchors, sampling=None):
     shape = len(anchors), len(base) // len(anchors)
     dtypes = torch.int64, torch.float32, torch.float32
     out = Drafts(*(torch.empty(shape, dtype=dtype, device=base.device) for dtype in dtypes))
-    head(base, hidden, anchors, out)
+    head(base, hidden, anchors, out, sampling)
     return out
+
+
+def sampling_for(base, anchors):
+    """A request's settings follow from its anchor. One that is a multiple of 32 is greedy."""
+    shape = len(anchors), len(base) // len(anchors), CANDIDATES
+    controls = SamplingControls(anchors + 7, anchors % CANDIDATES + 1, 0.5 + (anchors % 4).double())
+    return Sampling(controls, anchors - 1, anchors.new_empty(shape), base.new_empty(shape))
+
+
+def run_sampled(head, base, hidden, anchors):
+    """The drafts' three fields, then the candidates and their probabilities."""
+    sampling = sampling_for(base, anchors)
+    return *run_markov(head, base, hidden, anchors, sampling), *sampling[2:]
 
 
 def run_every_op(ops, inputs, head, *, batch=1, depth=5, n_out=5, kv_format="v4"):

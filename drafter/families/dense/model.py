@@ -108,4 +108,6 @@ def _picker(config: DenseConfig, parts: Parts) -> Picker:
         embedding, projection = parts.table(MARKOV_EMBEDDING), parts.linear(MARKOV_PROJECTION)
         markov = StatefulMarkov(kind, embedding, affine(MARKOV_MIXERS[kind]), projection)
     confidence = affine(CONFIDENCE) if config.confidence_head else None
-    return StepwisePicker(markov, confidence, config.confidence_reads_markov, parts.target_ids())
+    return StepwisePicker(
+        markov, confidence, config.confidence_reads_markov, parts.target_ids(), parts.ops.sample_draft
+    )
