@@ -18,7 +18,7 @@ def test_a_round_is_few_launches_and_all_are_ours(name):
     for key, each in recordings.items():
         trims_rows = drafter.info.family == "dense" and key.batch > 1 and key.n_out < key.depth
         torch_ops = [item.name for item in each.work if not isinstance(item, Launch)]
-        assert key.sampled or torch_ops == ["clone"] * trims_rows
+        assert torch_ops == ["clone"] * trims_rows
     if name == "v41":
         assert 4200 < sum(drafter.memory_table().values()) / 2**20 <= 4400
 

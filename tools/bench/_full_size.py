@@ -15,7 +15,7 @@ from ...exl3._launch import Launch, intercept_launches
 from ...exl3._triton import TritonBackend
 from .._compile import SHARED_MEMORY_LIMITS, compile_launches, distinct_launches
 from .._progress import progress_bar
-from ._traffic import SURVIVING_SHARE, Traffic, count_traffic, distinct_experts
+from ._traffic import GREEDY_SURVIVORS, SAMPLED_SURVIVORS, Traffic, count_traffic, distinct_experts
 
 
 def outline_drafter(weights: Weights, **options: Any) -> Drafter:
@@ -144,7 +144,8 @@ def _graphs_of_full_step(drafter: Drafter, sampled: bool) -> dict[str, int]:
 def _assumptions(drafter: Drafter) -> list[str]:
     assumptions = [
         f"Every request has a full window, {drafter.info.window:,} rows, and had all its drafts accepted.",
-        f"{SURVIVING_SHARE:.0%} of tokens survive the Markov screen, and different ones for each request.",
+        f"{GREEDY_SURVIVORS:.2%} of tokens survive the Markov screen, or {SAMPLED_SURVIVORS:.1%} for sampled "
+        "drafts, as on real text with the bundled drafter. They differ for each request.",
         "Products run with their default tiles, untuned. Writes are not counted.",
     ]
     if drafter._weights.layout.banks:

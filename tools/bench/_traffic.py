@@ -21,8 +21,10 @@ from ...exl3._launch import Launch
 from ...exl3._triton._table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
 from ...exl3.formats.trellis import padded
 from ...fused._triton.numerics import TILE
+from ...fused._types import CANDIDATES
 
-SURVIVING_SHARE = 0.02  # of tokens, past the Markov screen: the most seen, on random weights
+# The shares of tokens that pass the Markov screen: the bundled drafter's means, on real text.
+GREEDY_SURVIVORS, SAMPLED_SURVIVORS = 0.0012, 0.025
 _LARGE_BYTES = 1 << 20
 _PLAIN_BITS = {FP4.value: 4, FP8.value: 8, BF16.value: 16, FP16.value: 16, FP32.value: 32}
 
@@ -157,7 +159,14 @@ class _Kernel:
         """These kernels' grids are (tiles of requests, shares of the vocabulary)."""
         tiles, shares = self._grid[:2]
         screens = self.args.get("codes") is not None
-        survivors = SURVIVING_SHARE if self.args.get("ceilings") is not None and not screens else 1
+        survivors = 1.0
+        if self.args.get("ceilings") is not None and not screens:
+            survivors = GREEDY_SURVIVORS if self.args["drawn"] is None else SAMPLED_SURVIVORS
+        if name in ("lists", "leaders") and "seeds" not in self.args:  # only a draw reads them
+            return Bytes(0, 0)
+        if name == "lists":  # as many as there are candidates
+            size = tensor[:, :CANDIDATES].nbytes
+            return Bytes(size, size)
         if name in ("embedding", "target_ids"):  # looked up, once a request
             size = self._batch * tensor[0].nbytes
             return Bytes(size, size * shares)
@@ -174,6 +183,7 @@ class _Kernel:
             return Bytes(size, size)
         if name in ("tops", "picks") and "position" in self.args:  # the last position's, by every program
             size = tensor.nbytes / self.args["n_out"] * (self.args["position"] > 0)
+            size *= self.args["drawn"] is None
             return Bytes(size, size * shares)
         return None
 
