@@ -40,8 +40,7 @@ def command(
     for name, row in cases.items():
         table.add_row(name, *(f"{value:.2f}" for value in row.values()))
     table.caption = (
-        f"CPU time for {rounds // _GROWTH:,} and {rounds:,} rounds; the target ratio is {_GROWTH}. "
-        "Peaks are this process's, so far."
+        f"CPU time for {rounds // _GROWTH:,} and {rounds:,} rounds. Peaks are the process's so far."
     )
     Console().print(table)
 

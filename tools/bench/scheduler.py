@@ -18,7 +18,6 @@ from ._lockstep import PromptsOption, answer_in_lockstep, chosen_prompts
 if TYPE_CHECKING:
     from ...engines.transformers import Completion
 
-_TARGET_RATIO = 0.97
 _SLOTS = 20  # one for each policy at the greatest depth, 16
 _COST_REPEATS = 15
 
@@ -116,8 +115,8 @@ def _print_report(report: dict[str, Any]) -> None:
         f"Cost table, ms: {passes} by verify length; call {1000 * costs.get('draft_seconds', 0):.1f}."
     )
     console.print(
-        f"Scheduler: {report['scheduler_over_best_fixed']:.3f}x the best length, {report['best_fixed']} "
-        f"(target: at least {_TARGET_RATIO}x). All but plain pay for the draft call."
+        f"Scheduler: {report['scheduler_over_best_fixed']:.3f}x the best length, {report['best_fixed']}. "
+        "All but plain pay for the draft call."
     )
     for name, row in report["policies"].items():
         if not row["same_as_plain"]:

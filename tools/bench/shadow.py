@@ -11,8 +11,6 @@ from .._generation import JsonFlag, MaxNewTokens, configure_output
 from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 from ._lockstep import PromptsOption, chosen_prompts
 
-_TARGET_SHARE = 0.03
-
 
 def command(
     prompts: PromptsOption = None,
@@ -52,7 +50,7 @@ def _print_report(report: dict[str, Any]) -> None:
         )
     console, memory = Console(markup=False, highlight=False), report["memory"]
     console.print(f"{report['target']} on {report['hardware']}", table)
-    console.print(f"Target for the hook's share with the sidecar frozen: under {_TARGET_SHARE:.0%}.")
+    console.print("Share: of the step, spent in the hook.")
     console.print("Against plain: the whole step, over that of an engine without a shadow, taking turns.")
     for state in ("running", "frozen"):
         counts = ", ".join(f"{count} {status}" for status, count in report[state]["rounds"].items())
