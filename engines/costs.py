@@ -4,12 +4,18 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from msgspec import Meta
+
+from .fields import convert_fields
+from .log.schema import Cost, Seconds
 
 _VERSION = 1
-_MOST_SECONDS = 1e6  # as a log's reader takes them
+_Passes = Annotated[Sequence[Cost], Meta(min_length=2)]
+_Tokens = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0)]
+_Time = Annotated[Seconds | None, "a number of seconds"]
 
 
 @dataclass(frozen=True)
@@ -21,24 +27,15 @@ class CostTable:
     step without speculation, and `context` the length at which all were measured.
     """
 
-    verify_seconds: Sequence[float]
-    draft_seconds: float | None = None
-    plain_seconds: float | None = None
-    context: int | None = None
-    batched: bool = False
+    verify_seconds: Annotated[_Passes, "a list of positive times for 0 drafts, 1 draft and so on"]
+    draft_seconds: _Time = None
+    plain_seconds: _Time = None
+    context: Annotated[_Tokens | None, "a number of tokens"] = None
+    batched: Annotated[bool, "true or false"] = False
 
     def __post_init__(self) -> None:
-        times = self.verify_seconds
-        if not isinstance(times, Sequence) or len(times) < 2 or not all(_is_time(t) and t for t in times):
-            raise ValueError("verify_seconds must list positive times for 0 drafts, 1 draft and so on")
-        object.__setattr__(self, "verify_seconds", tuple(map(float, times)))
-        for name in ("draft_seconds", "plain_seconds"):
-            if (value := getattr(self, name)) is not None and not _is_time(value):
-                raise ValueError(f"{name} must be a number of seconds, not {value!r}")
-        if self.context is not None and (type(self.context) not in (int, float) or not self.context >= 0):
-            raise ValueError(f"context must be a number of tokens, not {self.context!r}")
-        if not isinstance(self.batched, bool):
-            raise ValueError(f"batched must be true or false, not {self.batched!r}")
+        convert_fields(self)
+        object.__setattr__(self, "verify_seconds", tuple(self.verify_seconds))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -71,8 +68,3 @@ class CostTable:
 
     def as_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
-
-
-def _is_time(value: Any) -> bool:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    return is_number and 0 <= value <= _MOST_SECONDS

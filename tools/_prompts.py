@@ -1,6 +1,7 @@
 """Reads prompt files: JSON Lines or one JSON array, as editors and shells save them."""
 
 import gzip
+import io
 import json
 import re
 import zlib
@@ -42,17 +43,15 @@ def read_prompts(path: str | Path) -> list[Prompt]:
 def _decode(data: bytes) -> str:
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
-    encoding = json.detect_encoding(data).removesuffix("-sig")
     try:
-        return _unify_newlines(data.decode(encoding))
+        # The docs promise UTF-16, which Windows shells write. This is how `json.loads` reads bytes.
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        before = _unify_newlines(data[: error.start].decode(encoding, errors="replace"))
-        cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}; save it as UTF-8"
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        cause = (
+            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save it as UTF-8"
+        )
         raise _LineError(before, len(before), cause) from None
-
-
-def _unify_newlines(text: str) -> str:
-    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if "\n" in ends[0] else len(ends[0])), text)
 
 
 def _entries(text: str) -> Iterator[tuple[Any, int]]:

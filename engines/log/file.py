@@ -18,7 +18,7 @@ logger = logging.getLogger("dspark.engines")
 _MAX_WAITING_BYTES = 4 << 20
 _WRITE_EVERY_SECONDS = 0.25
 _CLOSE_SECONDS = 5.0  # a disk that has hung must not hold up the engine's exit
-_FIRST_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:$|\{[^\n]*?"v"\s*:\s*(\d+))')
+_FIRST_LINE = re.compile(r'\s*(?:$|\{[^\n]*?"v"\s*:\s*(\d+))')
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -143,11 +143,11 @@ def _open(path: Path) -> tuple[int, bool]:
 def _check_contents(path: Path) -> bool:
     """A slip of the keyboard must not add lines to some other file. Returns whether the last line is torn."""
     with path.open("rb") as file:
-        head = file.read(4096)
-        if not head:
+        head = file.read(4096).decode("utf-8-sig", "replace")
+        if not file.tell():
             return False
         first = _FIRST_LINE.match(head)
-        if first is None and not b'{"v":'.startswith(head.lstrip().partition(b"\n")[0]):
+        if first is None and not '{"v":'.startswith(head.lstrip().partition("\n")[0]):
             raise ValueError(f"{path} exists and is not a plain acceptance log, so nothing is added to it")
         if first and int(first[1] or 0) > VERSION:
             raise ValueError(f"{path} is a log of version {int(first[1])}, and this release writes {VERSION}")

@@ -54,7 +54,7 @@ class CostsLine(_Line, tag="costs"):
     verify_seconds: Annotated[list[Cost], Meta(min_length=1)]
     draft_seconds: Seconds | None = None
     plain_seconds: Cost | None = None
-    context: float | None = None
+    context: int | float | None = None
     batched: bool | None = None
 
 

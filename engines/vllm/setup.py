@@ -4,11 +4,13 @@ import logging
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from math import inf
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from msgspec import Meta
 
 from ...client import Client, ServerInfo
 from ...protocol.endpoints import DEFAULT_ENDPOINT
+from ..fields import convert_fields
 from ..fit import TargetShape, served_drafts
 from ..log.file import AcceptanceLog
 
@@ -16,20 +18,24 @@ logger = logging.getLogger("dspark.engines")
 
 _LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
 
+_Wait = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+_KeyFile = Annotated[str | None, "a key file's path, as a string"]
+_LogFile = Annotated[Annotated[str, Meta(min_length=1)] | None, "the path of the log to write, as a string"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """`speculator_options` in vLLM's speculative config. Times are in seconds."""
 
-    endpoint: str | Sequence[str] = DEFAULT_ENDPOINT
-    timeout: float | None = None
-    startup_timeout: float = 120.0
-    server_key: str | None = None
-    client_key: str | None = None
-    resend_bytes: int | None = None
-    shadow: str | None = None  # a log's path, like the next
-    log: str | None = None
-    log_token_ids: bool = False
+    endpoint: Annotated[str | list[str], "a string or a list of strings"] = DEFAULT_ENDPOINT
+    timeout: Annotated[_Wait | None, "a positive number of seconds"] = None
+    startup_timeout: Annotated[_Wait, "a positive number of seconds"] = 120.0
+    server_key: _KeyFile = None
+    client_key: _KeyFile = None
+    resend_bytes: Annotated[Annotated[int, Meta(ge=0)] | None, "a whole number of bytes"] = None
+    shadow: _LogFile = None
+    log: _LogFile = None
+    log_token_ids: Annotated[bool, "true or false"] = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:
@@ -39,23 +45,7 @@ class Options:
         return cls(**{name: value for name, value in (given or {}).items() if value is not None})
 
     def __post_init__(self) -> None:
-        endpoints = self.endpoint if isinstance(self.endpoint, list | tuple) else [self.endpoint]
-        if not all(isinstance(endpoint, str) for endpoint in endpoints):
-            self._refuse("endpoint", "a string or a list of strings")
-        for name in ("timeout", "startup_timeout"):
-            value = getattr(self, name)
-            if value is not None and (type(value) not in (int, float) or not 0 < value < inf):
-                self._refuse(name, "a positive number of seconds")
-        for name in ("server_key", "client_key"):
-            if not isinstance(getattr(self, name), str | None):
-                self._refuse(name, "a key file's path, as a string")
-        for name in ("shadow", "log"):
-            if not isinstance(value := getattr(self, name), str | None) or value == "":
-                self._refuse(name, "the path of the log to write, as a string")
-        if self.resend_bytes is not None and (type(self.resend_bytes) is not int or self.resend_bytes < 0):
-            self._refuse("resend_bytes", "a whole number of bytes")
-        if type(self.log_token_ids) is not bool:
-            self._refuse("log_token_ids", "true or false")
+        convert_fields(self, " in speculator_options")
         if self.shadow and self.log:
             raise ValueError("speculator_options takes shadow or log, not both: a run is shadowed or live")
         if self.log_token_ids and not (self.shadow or self.log):
@@ -71,9 +61,6 @@ class Options:
     def open_log(self) -> AcceptanceLog | None:
         path = self.shadow or self.log
         return AcceptanceLog(path, token_ids=self.log_token_ids) if path else None
-
-    def _refuse(self, name: str, wanted: str) -> None:
-        raise ValueError(f"{name} in speculator_options must be {wanted}, not {getattr(self, name)!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

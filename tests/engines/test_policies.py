@@ -5,6 +5,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,6 +143,10 @@ def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path)
         assert CostTable.load(path) == table
 
 
+def test_a_cost_table_takes_numpys_numbers():
+    assert CostTable(list(np.array([1, 2], np.float32)), np.float64(0.5)) == CostTable((1.0, 2.0), 0.5)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -153,7 +158,9 @@ def test_a_cost_table_is_saved_and_read_back_however_an_editor_left_it(tmp_path)
         ('{"format_version": 1, "verify_seconds": "12"}', "verify_seconds must"),
         ('{"format_version": 1, "verify_seconds": [1, 2], "draft_seconds": -1}', "draft_seconds must"),
         ('{"format_version": 1, "verify_seconds": [1, 2], "context": NaN}', "context must"),
-        pytest.param(f'{{"format_version": 1, "verify_seconds": [1, {10**400}]}}', "must list", id="huge"),
+        pytest.param(
+            f'{{"format_version": 1, "verify_seconds": [1, {10**400}]}}', "verify_seconds must", id="huge"
+        ),
         pytest.param("[" * 100_000, "not JSON", id="deep"),
     ],
 )

@@ -56,8 +56,7 @@ def _read_file(file: Any, name: str, skipped: Skipped, stack: ExitStack) -> Iter
     try:
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)
-        encoding = json.detect_encoding(file.peek(4)[:4])
-        readline = stack.enter_context(io.TextIOWrapper(file, encoding, "replace")).readline
+        readline = stack.enter_context(io.TextIOWrapper(file, "utf-8-sig", "replace")).readline
         while text := readline(_LONGEST_LINE):
             number += 1
             try:
@@ -76,7 +75,7 @@ def _read_file(file: Any, name: str, skipped: Skipped, stack: ExitStack) -> Iter
             raise ValueError(f"cannot read {name}, a damaged gzip file: {cause}") from None
         skipped.add("damaged_gzip_files", f"{name}, after line {number}: {cause}")
     if complaint and not usable:
-        raise ValueError(f"{name} is not an acceptance log, which has one JSON object a line ({complaint})")
+        raise ValueError(f"{name} is not an acceptance log: one JSON object a line, in UTF-8 ({complaint})")
 
 
 def _salvage(text: str, place: str, skipped: Skipped) -> tuple[Line | None, str]:

@@ -10,10 +10,11 @@ def check_destination(path: Path, logs: list[Path]) -> None:
         raise OSError(f"cannot write {path}: it is a folder")
     if path.is_file():
         with path.open("rb") as file:
-            head = file.read(16).removeprefix(b"\xef\xbb\xbf").lstrip()
-        if head.startswith((b'{"v"', b"\x1f\x8b")) or any(
-            log.exists() and log.samefile(path) for log in logs
-        ):
+            head = file.read(16)
+        is_log = head.startswith(b"\x1f\x8b") or head.decode("utf-8-sig", "replace").lstrip().startswith(
+            '{"v"'
+        )
+        if is_log or any(log.exists() and log.samefile(path) for log in logs):
             raise ValueError(f"{path} is a log, so it is not overwritten; name another file")
 
 

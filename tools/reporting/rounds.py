@@ -120,8 +120,9 @@ class Log:
         self.runs = {name: run for name, run in self.runs.items() if run.rounds}
         if not self.runs:
             whose = f" of a drafter whose identity starts with {self.drafter!r}" if self.drafter else ""
-            damaged = self.skipped.kinds.get("damaged_lines")
-            cause = f", only damaged lines ({damaged['first']})" if damaged and not whose else ""
+            kinds = self.skipped.kinds
+            kind = next((each for each in ("damaged_lines", "lines_of_unknown_type") if each in kinds), None)
+            cause = f", only {kind.replace('_', ' ')} ({kinds[kind]['first']})" if kind and not whose else ""
             raise ValueError(f"there are no rounds{whose} in {', '.join(map(str, self.paths))}{cause}")
 
     def distinct(self, name: str) -> list[str]:

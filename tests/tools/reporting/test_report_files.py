@@ -46,7 +46,6 @@ VARIANTS = {
     "blank lines": (b"\n" + HEAD + b" \t\n\n" + TAIL, {"blank_lines": 3}),
     "CRLF": (DATA.replace(b"\n", b"\r\n"), {}),
     "BOMs, joined": (BOM + HEAD + BOM + TAIL, {}),
-    "UTF-16": (DATA.decode().encode("utf-16"), {}),
     "gzip, joined": (gzip.compress(BOM + HEAD) + gzip.compress(TAIL), {}),
     "gzip, cut": (cut_gzip(DATA + TORN), {"damaged_gzip_files": 1}),
     "zeros after a crash": (HEAD + bytes(200_000) + b"\n" + TAIL, {"blank_lines": 1}),
@@ -100,7 +99,9 @@ def test_a_piped_log_needs_no_torch():
     [
         (b"", "no rounds in"),
         (as_text(LINES[:1]).encode(), "no rounds in"),
+        (as_text([line("Round")]).encode(), "no rounds in .*only lines of unknown type .*line 1"),
         (b'{"prompt": "hello"}\n', "not an acceptance log.*line 1"),
+        pytest.param(DATA.decode().encode("utf-16"), "not an acceptance log.*in UTF-8", id="UTF-16"),
         (b"\x1f\x8bnot gzip at all", "cannot read .* gzip"),
         (inserted(line("round") | {"v": 2}), "line 6 has log version 2, and this release reads 1"),
     ],
