@@ -11,9 +11,10 @@ from dspark.client import Client
 from dspark.drafter._synthetic import V41_FLASH
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, FakeDrafter, Output
 from support.logs import read_log
-from support.sidecar import PATIENCE, ThreadSidecar
+from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+RELEASED = (Path(__file__).parents[1] / "release" / "files" / "adapters.md").read_text()
 PROMPT = list(range(100, 120))
 
 
@@ -54,19 +55,31 @@ class TwoRightDrafter(FakeDrafter):
         return Output(ids, np.ones(ids.shape), np.ones(ids.shape))
 
 
-@pytest.fixture
-def examples():
+def examples_of(page):
     namespace = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), namespace)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), namespace)
     return SimpleNamespace(**namespace)
+
+
+@pytest.fixture(params=[PAGE, RELEASED], ids=["today", "0.1.0"])
+def examples(request):
+    return examples_of(request.param)
 
 
 @pytest.mark.parametrize(("max_model_len", "passes"), [(1000, 1 + 10), (len(PROMPT), 1 + 29)])
 def test_the_example_gives_the_targets_text_with_drafts_and_without(examples, max_model_len, passes):
     target, drafter = ToyTarget(), TwoRightDrafter(max_model_len=max_model_len)
     with ThreadSidecar(drafter) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        client.wait_ready(PATIENCE)
         assert examples.generate(target, client, "one", PROMPT, 30) == continued(PROMPT, len(PROMPT), 30)
     assert target.passes == passes
+
+
+def test_the_example_decodes_without_a_sidecar(monkeypatch):
+    monkeypatch.setattr("dspark.engines.connection.HANDSHAKE_SECONDS", 0.01)
+    with ipc_endpoint() as absent, Client(absent, 0.01) as client:
+        answer = examples_of(PAGE).generate(ToyTarget(), client, "one", PROMPT, 5)
+    assert answer == continued(PROMPT, len(PROMPT), 5)
 
 
 def test_the_shadow_example_scores_each_position(examples, tmp_path):
