@@ -1,10 +1,8 @@
-import os
-from pathlib import Path
-
 import pytest
 from hypothesis import settings
 
 from support.release import import_release
+from support.shared import shared_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -12,14 +10,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of golden files and evaluation prompts, which is not part of the project."""
-    folder = Path(os.environ.get("DSPARK_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "golden").is_dir():
-        reason = f"no golden files in {folder}; set DSPARK_SHARED to the folder that holds them"
-        if os.environ.get("CI") == "true":
-            pytest.fail(reason)
-        pytest.skip(reason)
-    return folder.resolve()
+    return shared_folder()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from dspark.drafter import CheckpointError, Drafter
 from dspark.fused._reference.kv import round_record
 from support.checkpoints import write_checkpoint
 from support.conversions import FORMS, V4, check_against_twin, twin_tensors
-from support.golden import CASES, assert_within, check_in_process, load_case, load_golden
+from support.golden import CASES, assert_within, check_in_process, golden_set, load_case, load_golden
 
 WO_A = "mtp.0.attn.wo_a"
 
@@ -21,19 +21,19 @@ WO_A = "mtp.0.attn.wo_a"
         ("v4", "short.", "float32"),
     ],
 )
-def test_the_reference_matches_the_golden_drafts(shared, tmp_path, name, variant, dtype):
-    drafter = load_golden(shared, name, variant, tmp_path, "cpu", dtype, slots=2, exl3_backend="reference")
+def test_the_reference_matches_the_golden_drafts(tmp_path, name, variant, dtype):
+    drafter = load_golden(name, variant, tmp_path, "cpu", dtype, slots=2, exl3_backend="reference")
     for index in CASES:
-        check_in_process(drafter, load_case(shared / "golden" / name, index), variant)
+        check_in_process(drafter, load_case(golden_set(name), index), variant)
 
 
 @pytest.mark.parametrize("backend", ["reference", "native"])
 @pytest.mark.parametrize("name", ["v41", "v4"])
-def test_intermediate_tensors_match(shared, tmp_path, name, backend):
-    drafter = load_golden(shared, name, "", tmp_path, slots=2, exl3_backend=backend)
+def test_intermediate_tensors_match(tmp_path, name, backend):
+    drafter = load_golden(name, "", tmp_path, slots=2, exl3_backend=backend)
     assert drafter.info.tap_layers == {"v41": (3, 4, 5), "v4": (4, 5, 6)}[name]  # both configs say 3, 4, 5
     for index in range(5):
-        check_intermediates(drafter, load_case(shared / "golden" / name, index))
+        check_intermediates(drafter, load_case(golden_set(name), index))
 
 
 def check_intermediates(drafter, case):
@@ -49,8 +49,8 @@ def check_intermediates(drafter, case):
         assert_within(trace[f"{stage}.route_w"].gather(1, order), case[f"{stage}.route_w"], 1e-4)
 
 
-def test_v4s_kv_rounding_is_exact(shared):
-    cases = load_file(shared / "golden" / "v4" / "cases.safetensors")
+def test_v4s_kv_rounding_is_exact():
+    cases = load_file(golden_set("v4") / "cases.safetensors")
     assert torch.equal(round_record(cases["quant.input"], "v4", 64), cases["quant.kvq"])
 
 

@@ -4,30 +4,39 @@ from safetensors.torch import load_file
 
 from dspark.drafter import Drafter
 from dspark.fused._reference.kv import round_record
-from support.golden import CASES, SETS, assert_within, check_in_process, depth_of, load_case, load_golden
+from support.golden import (
+    CASES,
+    SETS,
+    assert_within,
+    check_in_process,
+    depth_of,
+    golden_set,
+    load_case,
+    load_golden,
+)
 
 
 @pytest.mark.parametrize(("name", "variant"), SETS)
-def test_fp32_drafts_match(shared, tmp_path, name, variant, device):
-    drafter = load_golden(shared, name, variant, tmp_path, device, slots=len(CASES))
+def test_fp32_drafts_match(tmp_path, name, variant, device):
+    drafter = load_golden(name, variant, tmp_path, device, slots=len(CASES))
     drafter.capture(batch_sizes=(2,), insert_rows=(8,))
     for index in CASES:
-        case = load_case(shared / "golden" / name, index)
+        case = load_case(golden_set(name), index)
         check_in_process(drafter, case, variant, slot=index)
         out = drafter.draft([index], case["anchor"][None], case["positions"][-1:], depth_of(variant))
         case.check(out.ids[0], out.confidences[0], out.margins[0], variant)
 
 
 @pytest.mark.parametrize("name", [name for name, variant in SETS if not variant])
-def test_bf16_drafts_match(shared, tmp_path, name, device):
-    drafter = load_golden(shared, name, "", tmp_path, device, "bfloat16", slots=2)
+def test_bf16_drafts_match(tmp_path, name, device):
+    drafter = load_golden(name, "", tmp_path, device, "bfloat16", slots=2)
     for index in CASES:
-        check_in_process(drafter, load_case(shared / "golden" / name, index))
+        check_in_process(drafter, load_case(golden_set(name), index))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "speculators"])
-def test_a_dense_drafters_intermediate_tensors_match(shared, name):
-    folder = shared / "golden" / name
+def test_a_dense_drafters_intermediate_tensors_match(name):
+    folder = golden_set(name)
     drafter = Drafter.load(folder, slots=2)
     assert (drafter.info.tap_layers, drafter.info.target_layers) == ((1, 3, 5), 6)
     for case in (load_case(folder, index) for index in (0, 4, 6)):
@@ -38,6 +47,6 @@ def test_a_dense_drafters_intermediate_tensors_match(shared, name):
 
 
 @pytest.mark.parametrize(("kv_format", "key"), [("v41", "quant.kvq"), ("v4", "quant.kvq_v4")])
-def test_kv_rounding_is_exact(shared, kv_format, key):
-    cases = load_file(shared / "golden" / "v41" / "cases.safetensors")
+def test_kv_rounding_is_exact(kv_format, key):
+    cases = load_file(golden_set("v41") / "cases.safetensors")
     assert torch.equal(round_record(cases["quant.input"], kv_format, 64), cases[key])

@@ -11,6 +11,7 @@ from dspark.exl3._triton import TritonBackend, _check, _slabs, check_decoders
 from dspark.exl3.formats import DenseMatrix, read_matrix
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import rates
+from support.golden import golden_set
 from support.interpreter import INTERPRETED, ON_CARD
 from support.mended_interpreter import dtype, mended_interpreter  # noqa: F401
 from support.products import EXACT, random_choices, random_expert, worst_row_error
@@ -63,8 +64,8 @@ def test_repacked_trellis_decodes_bit_for_bit(device, bits):
     assert _check.trellis_agrees(bits, device)
 
 
-def test_golden_layers(shared, backend, device, dtype):  # noqa: F811
-    folder = shared / "golden" / "exl3"
+def test_golden_layers(backend, device, dtype):  # noqa: F811
+    folder = golden_set("exl3")
     tensors, expected = (
         load_file(folder / "checkpoint.safetensors"),
         load_file(folder / "expected.safetensors"),

@@ -21,12 +21,13 @@ from dspark.exl3.formats.trellis import (
     rates,
     unpack_states,
 )
+from support.golden import golden_set
 from support.matrices import relative_error
 
 
 @pytest.fixture(scope="module")
-def folder(shared):
-    return shared / "golden" / "exl3"
+def folder():
+    return golden_set("exl3")
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from dspark.drafter import Drafter
 from support.checkpoints import FAMILIES, write_family
 from support.conversions import FORMS, check_against_twin
 from support.fused_cases import assert_same_bits
-from support.golden import CASES, SETS, check_in_process, load_case, load_golden
+from support.golden import CASES, SETS, check_in_process, golden_set, load_case, load_golden
 from support.replay import capture_with_recorder
 
 pytest_plugins = "support.mended_interpreter"
@@ -22,9 +22,9 @@ def golden_runs():
 
 
 @pytest.mark.parametrize(("name", "index", "variant", "dtype_name"), golden_runs())
-def test_matches_the_golden_drafter(shared, tmp_path, device, name, index, variant, dtype_name):
-    drafter = load_golden(shared, name, variant, tmp_path, device, dtype_name, slots=2, exl3_backend="triton")
-    check_in_process(drafter, load_case(shared / "golden" / name, index), variant)
+def test_matches_the_golden_drafter(tmp_path, device, name, index, variant, dtype_name):
+    drafter = load_golden(name, variant, tmp_path, device, dtype_name, slots=2, exl3_backend="triton")
+    check_in_process(drafter, load_case(golden_set(name), index), variant)
 
 
 @pytest.mark.slow

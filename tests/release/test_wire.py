@@ -10,15 +10,15 @@ import dspark.client
 import dspark.server
 from support.fake_drafter import FakeDrafter
 from support.fuzz import mutated_message
-from support.golden import CASES, load_case, load_golden
+from support.golden import CASES, golden_set, load_case, load_golden
 from support.sidecar import PATIENCE, ThreadSidecar
 from support.wire import RawClient
 
 
 @pytest.mark.parametrize("name", ["v41-exl3", "qwen3"])
-def test_either_client_gets_golden_drafts_from_the_other_server(release, shared, tmp_path, name):
-    cases = [load_case(shared / "golden" / name, index) for index in CASES]
-    drafter, sampled = load_golden(shared, name, "", tmp_path), []
+def test_either_client_gets_golden_drafts_from_the_other_server(release, tmp_path, name):
+    cases = [load_case(golden_set(name), index) for index in CASES]
+    drafter, sampled = load_golden(name, "", tmp_path), []
     for near, far in ((release.client, dspark.server), (dspark.client, release.server)):
         steps = [near.Step(f"{c.index}", c["taps"], int(c["positions"][0]), int(c["anchor"])) for c in cases]
         with (

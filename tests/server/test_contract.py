@@ -11,7 +11,7 @@ import torch
 
 from dspark.client import Client, Limits, Status, Step
 from support.fake_drafter import WIDTH, FakeDrafter, WindowModel, random_taps
-from support.golden import CASES, SETS, depth_of, load_case, load_golden
+from support.golden import CASES, SETS, depth_of, golden_set, load_case, load_golden
 from support.sidecar import PATIENCE, ThreadSidecar
 from support.wire import RawClient, entry
 
@@ -91,9 +91,9 @@ def test_the_listed_client_drafts():
 
 
 @pytest.mark.parametrize(("name", "variant"), SETS)
-def test_golden_drafts_cross_the_wire(shared, tmp_path, name, variant):
-    cases, depth = [load_case(shared / "golden" / name, index) for index in CASES], depth_of(variant)
-    drafter = load_golden(shared, name, variant, tmp_path)
+def test_golden_drafts_cross_the_wire(tmp_path, name, variant):
+    cases, depth = [load_case(golden_set(name), index) for index in CASES], depth_of(variant)
+    drafter = load_golden(name, variant, tmp_path)
     drafter.capture(batch_sizes=(1, 4), insert_rows=(16,))
     steps = [Step(f"case{c.index}", c["taps"], int(c["positions"][0]), int(c["anchor"])) for c in cases]
     with (

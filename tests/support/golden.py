@@ -1,11 +1,14 @@
 """The golden drafters' cases, and their tolerances."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 from dspark.drafter import Drafter
+
+from .shared import shared_folder
 
 CASES = range(7)
 # The prefix of each set of expected values: (KV format, depth)
@@ -21,13 +24,19 @@ SETS = [
 ]
 
 
+def golden_set(name):
+    """Two sets are part of the project. A test of any other skips where the shared folder is absent."""
+    own = Path(__file__).parents[1] / "golden" / name
+    return own if own.is_dir() else shared_folder() / "golden" / name
+
+
 def depth_of(variant):
     return 4 if variant == "short." else None
 
 
-def golden_folder(shared, name, variant, scratch):
+def golden_folder(name, variant, scratch):
     """A set with a config of its own gets a folder of links, under `scratch`."""
-    source = shared / "golden" / name
+    source = golden_set(name)
     if variant not in _SPECULATORS_CONFIGS:
         return source
     folder = scratch / f"{name}-{variant}linked"
@@ -38,9 +47,9 @@ def golden_folder(shared, name, variant, scratch):
     return folder
 
 
-def load_golden(shared, name, variant, scratch, device="cpu", dtype="float32", **options):
+def load_golden(name, variant, scratch, device="cpu", dtype="float32", **options):
     kv_format = "v4" if (name, variant) == ("v4", "kvq.") else VARIANTS.get(variant, ["none"])[0]
-    return Drafter.load(golden_folder(shared, name, variant, scratch), device, dtype, kv_format, **options)
+    return Drafter.load(golden_folder(name, variant, scratch), device, dtype, kv_format, **options)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.tensor_files import Shard, open_shard
 from support.checkpoints import FAMILIES, write_family
 from support.commands import run, run_json
+from support.golden import golden_set
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -25,9 +26,9 @@ def test_headers_alone_foretell_what_a_load_finds(tmp_path, monkeypatch, family)
     assert sum(foretold.values()) == pytest.approx(sum(table.values()), rel=0.1)
 
 
-def test_the_table_names_formats_and_what_is_borrowed(shared):
-    assert run_json("inspect", shared / "golden" / "v41-native")["formats"]["experts"] == ["FP4", "FP8"]
-    output = run("inspect", shared / "golden" / "speculators", "--window", 100).stdout
+def test_the_table_names_formats_and_what_is_borrowed():
+    assert run_json("inspect", golden_set("v41-native"))["formats"]["experts"] == ["FP4", "FP8"]
+    output = run("inspect", golden_set("speculators"), "--window", 100).stdout
     for text in ("layers 1, 3, 5 of 6", "7 rows, 7 drafts", "256 of", "from the target", "100 rows, a limit"):
         assert text in output
 

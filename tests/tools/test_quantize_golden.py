@@ -7,7 +7,7 @@ from dspark.drafter import Drafter
 from dspark.exl3._quantize import quantize_matrix
 from dspark.tools.quantization import _job
 from support.commands import run_json
-from support.golden import CASES, DENSE_SETS, golden_folder, load_case
+from support.golden import CASES, DENSE_SETS, golden_folder, golden_set, load_case
 
 NEAR_MARGIN = 0.5  # no golden case has a near tie in its routing
 
@@ -30,14 +30,12 @@ def each_matrix_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "variant"), [("v41-native", ""), ("v4", ""), *DENSE_SETS])
-def test_ids_hold_up_to_the_first_near_tie(shared, name, variant, tmp_path):
-    report = run_json(
-        "quantize", golden_folder(shared, name, variant, tmp_path), tmp_path / "k8", "--bits", 8
-    )
+def test_ids_hold_up_to_the_first_near_tie(name, variant, tmp_path):
+    report = run_json("quantize", golden_folder(name, variant, tmp_path), tmp_path / "k8", "--bits", 8)
     assert max(matrix["relative_error"] for matrix in report["matrices"]) < 0.006
     drafter, compared = Drafter.load(tmp_path / "k8", kv_format="none"), 0
     for index in CASES:
-        case = load_case(shared / "golden" / name, index)
+        case = load_case(golden_set(name), index)
         positions = case["positions"]
         drafter.insert(torch.full_like(positions, index), positions, case["taps"])
         ids = drafter.draft([index], case["anchor"][None], positions[-1:]).ids[0]
