@@ -3,7 +3,9 @@
 import os
 import sys
 from importlib import import_module
+from importlib.metadata import version
 from pkgutil import iter_modules
+from typing import Annotated
 
 import typer
 
@@ -25,6 +27,19 @@ def _collect_commands(package_name: str, summary: str) -> typer.Typer:
 
 app = _collect_commands("dspark.tools", "A DSpark speculative-decoding drafter that runs as a sidecar.")
 app.add_typer(_collect_commands("dspark.tools.bench", "Benchmarks."), name="bench")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dspark-drafter {version('dspark-drafter')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
