@@ -1,10 +1,13 @@
 PYTHON ?= python3
+# pyenv runs python3.12 only where a variable or a file selects it.
+FLOOR_PYTHON ?= PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 READY := .venv/.installed
 # Two workers with a thread each: idle OpenMP threads would spin on the other's core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard */*/csrc/* fused/*/*.cpp)
 
-.PHONY: demo test test-slow test-vllm soak lint install
+.PHONY: demo test test-slow test-floor test-newest test-vllm soak lint install
 
 demo: $(READY)
 	$(BIN)/dspark demo
@@ -15,6 +18,15 @@ test: $(READY)
 # Kernel compilation for sm_86 and sm_90, every golden case under the interpreter, and installs.
 test-slow: $(READY)
 	$(PYTEST) -m slow --ignore tests/server $(SLOW_TESTS)
+
+# The default tests and the kernels' compilation, on the oldest versions that we support.
+test-floor: BIN := .venv-floor/bin
+test-floor: .venv-floor/.installed
+	$(PYTEST) -m "not slow or compiles"
+
+test-newest: BIN := .venv-newest/bin
+test-newest: .venv-newest/.installed
+	$(PYTEST)
 
 # The plugin in vLLM's official wheel, on the CPU. vLLM gets its own environment, and the sidecar uses ours.
 test-vllm: $(READY) .venv-vllm/.installed
@@ -41,8 +53,19 @@ lint: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard exl3/_native/csrc/* fused/_native/*.cpp fused/_native/csrc/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --no-deps exllamav3==1.6.5  # its sources, for tests and benchmarks
+# $(call environment,PYTHON,CONSTRAINTS). exllamav3 is there for its sources, which tests and benchmarks read.
+define environment
+	test -x $(@D)/bin/python || $(1) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint $(2) --editable '.[dev]'
+	$(@D)/bin/python -m pip install --quiet --no-deps exllamav3==1.7.4
 	touch $@
+endef
+
+$(READY): constraints.txt $(BUILD_INPUTS)
+	$(call environment,$(PYTHON),$<)
+
+.venv-floor/.installed: tests/environments/floor.txt $(BUILD_INPUTS)
+	$(call environment,$(FLOOR_PYTHON),$<)
+
+.venv-newest/.installed: tests/environments/newest.txt $(BUILD_INPUTS)
+	$(call environment,$(PYTHON),$<)
