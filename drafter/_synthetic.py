@@ -124,6 +124,7 @@ _NAMED: dict[str, tuple[Config, bool]] = {
     "tiny": (V41_TINY, False),
     "tiny-v4": (V4_TINY, True),
     "tiny-dense": (DENSE_TINY, False),
+    "tiny-dense-native": (DENSE_TINY, True),
 }
 
 _FAST_ROTARY_CHANNELS, _FAST_ROTARY_GAIN = 8, 64

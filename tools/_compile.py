@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -36,14 +36,19 @@ class CompiledLaunch:
     ptx: str
     ttgir: str  # shows the layouts that Triton chose
 
+    @property
+    def usage(self) -> dict[str, Any]:
+        fields = ("name", "warps", "registers", "shared_bytes", "local_bytes")
+        return {field: getattr(self, field) for field in fields}
+
 
 def compile_launch(launch: Launch, architecture: int) -> CompiledLaunch:
     """Builds the specialisation that Triton's JIT would. The tensors may be on the CPU or the meta device."""
     return _build(launch.kernel, architecture, *_specialise(launch, architecture))
 
 
-def compile_launches(launches: Sequence[Launch], architecture: int) -> Iterator[CompiledLaunch]:
-    """In order, from several processes. They stay in Triton's cache, where a real launch finds them."""
+def compile_launches(launches: Iterable[Launch], architecture: int) -> Iterator[CompiledLaunch]:
+    """Each specialisation once, in several processes. A real launch then finds it in Triton's cache."""
     workers = ProcessPoolExecutor(
         min(len(os.sched_getaffinity(0)), _MOST_WORKERS), multiprocessing.get_context("spawn")
     )
@@ -56,7 +61,7 @@ def compile_launches(launches: Sequence[Launch], architecture: int) -> Iterator[
                 architecture,
                 *_specialise(launch, architecture),
             )
-            for launch in launches
+            for launch in _distinct(launches)
         ]
         yield from (job.result() for job in jobs)
     finally:
@@ -99,12 +104,17 @@ def _build(kernel: Any, architecture: int, options: dict[str, Any], source: list
 
 def distinct_launches(launches: Iterable[Launch]) -> list[Launch]:
     """The first Triton launch of each specialisation. Native launches are left out."""
-    first: dict[tuple[int, str], Launch] = {}
+    return list(_distinct(launches))
+
+
+def _distinct(launches: Iterable[Launch]) -> Iterator[Launch]:
+    seen = set()
     for launch in launches:
         if launch.grid is not None:
             _, specialisation, options = _bind(launch, 86)
-            first.setdefault((id(launch.kernel), repr((specialisation, sorted(options.items())))), launch)
-    return list(first.values())
+            if (key := (id(launch.kernel), repr((specialisation, sorted(options.items()))))) not in seen:
+                seen.add(key)
+                yield launch
 
 
 def cuobjdump(option: str, cubin: Path) -> str:

@@ -26,6 +26,8 @@ from ..drafter._weights import Weights
 from ..exl3._interface import Backend
 from ..exl3._select import select_backend
 
+CARD_BATCH_SIZES = (1, 4)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -36,21 +38,23 @@ class Finding:
     detail: str
 
 
-def probe_weights(device: torch.device) -> list[Weights]:
+def probe_weights(device: torch.device, *, meta: bool = False) -> list[Weights]:
     """One of each family, which between them use every format."""
     v41, v4, dense = V41_TINY, V4_TINY, DENSE_TINY
     if device.type == "cuda":  # real widths, since kernels are compiled for their sizes, but under 1 GB each
         small: dict[str, Any] = {"stages": 1, "vocab_size": 16384, "noise_token": 0}
         v41, v4 = (replace(config, experts=8, **small) for config in (V41_FLASH, V4_FLASH))
         dense = replace(QWEN3_8B, sliding_windows=(None,), **small)
-    return [SyntheticWeights(v41), SyntheticWeights(v4, native=True), SyntheticWeights(dense)]
+    return [SyntheticWeights(config, native=config is v4, meta=meta) for config in (v41, v4, dense)]
 
 
-def diagnose(drafters: Sequence[Weights], device: torch.device, dtype_name: str | None) -> list[Finding]:
-    """Checks the back end that `auto` picks and, on CUDA, our Triton one in any case."""
-    automatic, dtype = backend_and_dtype(device, dtype_name)
+def diagnose(
+    drafters: Sequence[Weights], device: torch.device, dtype_name: str | None, choice: str = "auto"
+) -> list[Finding]:
+    """Checks the chosen back end and, on CUDA, our Triton one in any case."""
+    chosen, dtype = backend_and_dtype(device, dtype_name, choice)
     on_cuda = device.type == "cuda"
-    backends = [automatic, select_backend(device, dtype, "triton")] if on_cuda else [automatic]
+    backends = [chosen, select_backend(device, dtype, "triton")] if on_cuda else [chosen]
     findings = []
     for backend, weights in product({backend.name: backend for backend in backends}.values(), drafters):
         finding = partial(Finding, backend.name, weights.config.family)
@@ -79,7 +83,7 @@ def _checks(
 
     config = drafter._config
     if device.type == "cuda":
-        drafter.capture(batch_sizes=(1, 4), depths=(config.block_size,), insert_rows=(8, 128), sampled=True)
+        drafter.capture(CARD_BATCH_SIZES, depths=(config.block_size,), insert_rows=(8, 128), sampled=True)
         runner, name = drafter._runner, "CUDA graphs against eager"
     else:
         block = (config.block_size,)

@@ -23,6 +23,18 @@ def hardware_name(device: torch.device) -> str:
     return f"{model or platform.machine()}, {torch.get_num_threads()} threads"
 
 
+def card_details(device: torch.device) -> dict[str, int | str | None]:
+    from torch.utils.collect_env import get_nvidia_driver_version, run
+
+    free, total = torch.cuda.mem_get_info(device)
+    return {
+        "driver": get_nvidia_driver_version(run),
+        "multiprocessors": torch.cuda.get_device_properties(device).multi_processor_count,
+        "memory_bytes": total,
+        "free_bytes": free,
+    }
+
+
 def package_versions() -> dict[str, str | None]:
     def installed(package: str) -> str | None:
         try:

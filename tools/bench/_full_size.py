@@ -53,8 +53,7 @@ def audit(synthetic: str, architecture: int, batch_sizes: Sequence[int]) -> dict
     kernels = []
     with progress_bar(f"Compiling for sm_{architecture}", len(launches)) as advance:
         for compiled in compile_launches(launches, architecture):
-            fields = ("name", "warps", "registers", "shared_bytes", "local_bytes")
-            kernels.append({field: getattr(compiled, field) for field in fields})
+            kernels.append(compiled.usage)
             advance(1)
     return {
         "weights": f"synthetic {synthetic}",

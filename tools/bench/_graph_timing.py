@@ -26,6 +26,7 @@ from ...drafter.families.deepseek.model import DeepSeekModel
 from ...drafter.families.recognition import build_model
 from ...exl3._capture import capturer_for, uncaptured
 from ...exl3._launch import Launch, intercept_launches
+from ...fused._types import CANDIDATES
 from .._machine import hardware_name, package_versions
 from .._progress import progress_bar
 from ._clock import milliseconds, read_bandwidth, take_turns
@@ -89,7 +90,7 @@ def benchmark(
         drafts = [depth - weights.config.first_draft_row for depth in depths]
         n_outs = workload.n_outs or [max(count - fewer, 1) for count in drafts for fewer in (0, 1)]
         drafter.capture(workload.batch_sizes, depths, n_outs, workload.insert_rows)
-        bench = _Bench(drafter, workload.seconds, workload.context)
+        bench = Bench(drafter, workload.seconds, workload.context)
         keys = []
         with progress_bar("Timing", len(drafter._runner.keys)) as advance:
             for key in drafter._runner.keys:
@@ -114,7 +115,7 @@ def benchmark(
     }
 
 
-class _Bench:
+class Bench:
     """Every timed step gets a random context and fresh anchors, so routing varies as it does in service."""
 
     def __init__(self, drafter: Drafter, seconds: float, context: int) -> None:
@@ -137,24 +138,33 @@ class _Bench:
         self._noting_runner.inputs, self._noting_runner._outputs = self._runner.inputs, self._runner._outputs
 
     def measure(self, key: GraphKey, bandwidth: float) -> dict[str, Any]:
+        result = self.time_step(key) | self.break_down(key)
+        return result | {
+            "launches": len(record(partial(self._runner.run_eagerly, key)).work),
+            "bandwidth_share": result["bytes_read"] / (result["replay_ms"]["p50"] / 1e3) / bandwidth,
+        }
+
+    def time_step(self, key: GraphKey) -> dict[str, Any]:
         eager, replay = partial(self._runner.run_eagerly, key), self._runner.graphs[key]
         times = take_turns([eager, replay], self._device, self._seconds, lambda _: self._fill(key))
         p50, p99 = np.percentile(times, [50, 99], axis=1).tolist()
-        self._calls.clear()
-        self._noting_runner.run_eagerly(key)
-        used = [len(call.args[1].unique()) for call in self._calls if call.name.endswith(".experts")]
-        bytes_read = sum(self._bytes_read(call, key) for call in self._calls)
-        recording = record(eager)
         return {
             **key._asdict(),
             "samples": times.shape[1],
             "eager_ms": {"p50": p50[0], "p99": p99[0]},
             "replay_ms": {"p50": p50[1], "p99": p99[1]},
-            "component_ms": self._component_times(),
-            "launches": len(recording.work),
+        }
+
+    def break_down(self, key: GraphKey) -> dict[str, Any]:
+        """Of a greedy step."""
+        self._fill(key)
+        self._calls.clear()
+        self._noting_runner.run_eagerly(key)
+        used = [len(call.args[1].unique()) for call in self._calls if call.name.endswith(".experts")]
+        return {
             "experts_per_stage": float(np.mean(used)) if used else 0.0,
-            "bytes_read": bytes_read,
-            "bandwidth_share": bytes_read / (p50[1] / 1e3) / bandwidth,
+            "bytes_read": sum(self._bytes_read(call, key) for call in self._calls),
+            "component_ms": self._component_times(),
         }
 
     def ratios(self) -> dict[str, float]:
@@ -185,8 +195,9 @@ class _Bench:
         slots, count, context = self._drafter.info.slots, key.insert_rows, context or self.context
         last = max(last, context - 1)
         start = last + 1 - context
+        top_k = CANDIDATES if key.sampled else 1
         requests = [
-            Request(slot, start, last, self._rng.randrange(self._config.vocab_size))
+            Request(slot, start, last, self._rng.randrange(self._config.vocab_size), slot, top_k)
             for slot in self._rng.sample(range(slots), key.batch)
         ]
         rows = Rows(

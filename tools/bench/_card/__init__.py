@@ -1,0 +1,1 @@
+"""The work of `dspark bench card`. `supervisor` runs each part of `plan` in a process of its own."""
