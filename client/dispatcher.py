@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from math import ceil, inf
 from time import monotonic
-from typing import Any
 
 import zmq
 
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import ServerInfo
 from ..protocol.keys import ClientKeys
-from ..protocol.messages import Result, StepReply, read_as
+from ..protocol.messages import RawStepReply, Result, decode_as
 from ..protocol.statuses import OK, PARTIAL, Status
 from .jobs import Job, Request, SentEntry
 from .link import Link, Message
@@ -240,9 +239,9 @@ class Dispatcher:
                 raise ValueError(f"it runs another drafter, whose {name} is {found!r} and not {expected!r}")
         self.info = info
 
-    def on_results(self, link: Link, message: Message, header: dict[str, Any], now: float) -> None:
+    def on_results(self, link: Link, message: Message, frame: zmq.Frame, now: float) -> None:
         try:
-            reply = read_as(StepReply, header)
+            reply = decode_as(RawStepReply, frame)
             if len(reply.results) != len(message.entries):
                 raise ValueError("the reply does not have one result for each entry")
         except ValueError as error:
@@ -257,7 +256,7 @@ class Dispatcher:
             if sent.epoch != request.history.epoch:
                 continue
             try:
-                draft = self._read_result(link, sent, read_as(Result, result))
+                draft = self._read_result(link, sent, decode_as(Result, result))
             except ValueError as error:
                 request.history.start_anew()
                 draft = Draft(Status.BAD_REPLY, detail=str(error))

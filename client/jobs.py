@@ -1,8 +1,9 @@
 """The client's bookkeeping: calls, their steps, and the requests those belong to."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from ..protocol.arguments import DraftSampling
 from .history import History
@@ -11,8 +12,7 @@ from .steps import Draft
 from .taps import Rows
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     timeout: float
     depth: int | None
     n_out: int | None
@@ -28,8 +28,7 @@ class Call:
         self.remaining -= 1
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     """One step of a call."""
 
     call: Call
@@ -42,8 +41,7 @@ class Job:
     full_links: tuple[Link, ...] = ()
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     """Its jobs run in order, and at most one message in flight speaks of it."""
 
     name: str  # on the wire; never used twice, so that a late message cannot reach an id's next owner
@@ -57,8 +55,7 @@ class Request:
     is_released: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class SentEntry:
+class SentEntry(Struct, eq=False):
     request: Request
     epoch: int
     stop: int  # the position after its last row

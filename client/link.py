@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import inf
 from typing import Any, Protocol
 
 import zmq
+from msgspec import Struct
 
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import SAMPLING, Limits, ServerInfo
@@ -19,8 +19,8 @@ from ..protocol.messages import (
     Reply,
     SessionHeader,
     StepHeader,
+    decode_as,
     pack_header,
-    read_as,
     unpack_header,
 )
 from ..protocol.statuses import OK, PARTIAL, Status
@@ -65,8 +65,7 @@ def no_answer(endpoints: Sequence[Endpoint], timeout: float) -> TimeoutError:
     )
 
 
-@dataclass(slots=True)
-class Message:
+class Message(Struct):
     """A message that awaits its reply, perhaps for longer than the call that sent it."""
 
     since: float  # when the wait began
@@ -83,7 +82,7 @@ class Owner(Protocol):
     info: ServerInfo | None
 
     def check_drafter(self, info: ServerInfo) -> None: ...
-    def on_results(self, link: "Link", message: Message, header: dict[str, Any], now: float) -> None: ...
+    def on_results(self, link: "Link", message: Message, frame: zmq.Frame, now: float) -> None: ...
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
     def on_loss(self, message: Message) -> None: ...
     def on_session_end(self, link: "Link") -> None: ...
@@ -120,10 +119,12 @@ class Link:
         heavy = (message for message in self.in_flight.values() if message.is_heavy)
         return any(now >= max(message.since, self.heard_at) + seconds for message in heavy)
 
-    def send_step(self, message: Message, frames: Sequence[Any] = (), **fields: Any) -> None:
-        """`fields` are a StepHeader's. Without any it is a probe, or just a release."""
+    def new_step(self) -> StepHeader:
+        """With no entries it is a probe, or just a release."""
         assert self.session is not None
-        header = StepHeader(VERSION, "step", 0, self.session, **fields)
+        return StepHeader(VERSION, "step", 0, self.session)
+
+    def send_step(self, header: StepHeader, message: Message, frames: Sequence[Any] = ()) -> None:
         if self.releases:
             count = self.limits.max_entries
             message.releases = header.release = self.releases[:count]
@@ -133,14 +134,14 @@ class Link:
     def send_releases(self, now: float) -> None:
         # Half of the queue stays free for steps, which carry the remaining releases anyway.
         while self.releases and not self.breaker.is_open and 2 * len(self.in_flight) < self.limits.max_queue:
-            self.send_step(Message(now, inf))
+            self.send_step(self.new_step(), Message(now, inf))
 
     def probe(self, now: float, timeout: float = inf) -> None:
         self.breaker.probed(now)
         if self.session is None:
             self._send(Header(VERSION, "hello", 0), Message(now, timeout, is_hello=True))
         else:
-            self.send_step(Message(now, timeout))
+            self.send_step(self.new_step(), Message(now, timeout))
 
     def next_due(self) -> tuple[float, Message | None]:
         """When silence will open the breaker, and over which message."""
@@ -180,13 +181,12 @@ class Link:
         while last.more:
             last = self.socket.recv(NO_WAIT, copy=False)
         try:
-            header = unpack_header(frame)
-            reply = read_as(Reply, header)
+            reply = decode_as(Reply, frame)
         except ValueError as error:
             log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
             return True
         if reply.id is not None and reply.id in self.in_flight:
-            self._handle(reply.id, reply, header, now)
+            self._handle(reply.id, reply, frame, now)
         return True
 
     def close(self) -> None:
@@ -242,7 +242,7 @@ class Link:
         self._redial_at = now + max(_REDIAL_AFTER, timeout)
         self.breaker.next_probe_at = now
 
-    def _handle(self, number: int, reply: Reply, header: dict[str, Any], now: float) -> None:
+    def _handle(self, number: int, reply: Reply, frame: zmq.Frame, now: float) -> None:
         message, status = self.in_flight.pop(number), read_status(reply.status)
         self.heard_at = now
         if self.breaker.is_open:
@@ -252,12 +252,12 @@ class Link:
         if reply.v != VERSION:
             status, detail = Status.UNSUPPORTED_VERSION, f"the server does not speak version {VERSION}"
         if message.is_hello:
-            self._handle_hello(status, detail, header)
+            self._handle_hello(status, detail, frame)
         elif status is OK:
             if self.in_flight:
                 self._give_up_before(number)  # a session's steps are answered in order
             self._learn_pace(message)
-            self._owner.on_results(self, message, header, now)
+            self._owner.on_results(self, message, frame, now)
         elif status is Status.UNKNOWN_SESSION:
             log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
             self._owner.on_loss(message)
@@ -270,12 +270,12 @@ class Link:
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
 
-    def _handle_hello(self, status: Status, detail: str, header: dict[str, Any]) -> None:
+    def _handle_hello(self, status: Status, detail: str, frame: zmq.Frame) -> None:
         self._give_up_before(inf)  # only further hellos can be in flight
         if status is OK:
             try:
                 status = Status.BAD_REPLY
-                hello = read_hello(header)
+                hello = read_hello(unpack_header(frame))
                 status = Status.WRONG_DRAFTER
                 self._owner.check_drafter(info := hello.info)
             except ValueError as error:

@@ -93,11 +93,7 @@ class _Parcel:
         message = Message(max(call.started, link.heard_at), call.timeout, self._sent)
         if is_piece:
             message.piece_bytes, message.is_heavy = self.bytes, is_heavy
-        link.send_step(
-            message,
-            self._frames,
-            entries=self.entries,
-            depth=call.depth,
-            n_out=call.n_out,
-            margins=call.margins,
-        )
+        header = link.new_step()
+        header.entries, header.depth, header.n_out = self.entries, call.depth, call.n_out
+        header.margins = None if call.margins else False
+        link.send_step(header, message, self._frames)

@@ -18,8 +18,8 @@ def read_status(name: str) -> Status:
     return _STATUSES.get(name, _FAILED)
 
 
-def read_detail(detail: Any) -> str:
-    return "".join(filter(str.isprintable, detail[:300])) if type(detail) is str else ""
+def read_detail(detail: str | None) -> str:
+    return "".join(filter(str.isprintable, detail[:300])) if detail else ""
 
 
 def read_hello(header: dict[str, Any]) -> HelloReply:

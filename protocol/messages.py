@@ -1,11 +1,12 @@
 """The headers on the wire. A field that is None is left out, which means the same as nil."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
 import msgspec
 import zmq
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
+from msgspec.msgpack import Decoder
 
 from .info import ServerInfo
 
@@ -16,6 +17,7 @@ NO_WAIT = int(zmq.DONTWAIT)
 MORE_NO_WAIT = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 _Typed = TypeVar("_Typed")
+_Array = Annotated[list[_Typed], Meta(max_length=1024)]  # or a few bytes could claim a huge one
 _Natural = Annotated[int, Meta(ge=0)]
 _Length = Annotated[int, Meta(ge=1)]
 _LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
@@ -35,7 +37,7 @@ class SessionHeader(Header):
     session: bytes
 
 
-class Entry(Struct, omit_defaults=True):
+class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """Values out of range are well formed: they spoil their own entry, and not the message."""
 
     request: str
@@ -49,9 +51,11 @@ class Entry(Struct, omit_defaults=True):
     top_k: int | None = None
 
 
-class StepHeader(SessionHeader):
-    release: list[str] | None = None
-    entries: list[Entry] | None = None
+class StepHeader(SessionHeader, forbid_unknown_fields=True):
+    """A reader must take unknown fields out of this and its entries first, and check their nesting."""
+
+    release: _Array[str] | None = None
+    entries: _Array[Entry] | None = None
     depth: _Length | None = None
     n_out: _Length | None = None
     margins: bool | None = None
@@ -63,7 +67,7 @@ class Reply(Struct, omit_defaults=True, kw_only=True):
     v: int
     id: int | None
     status: str  # not a Status, since a later release may add to those
-    detail: Any = None  # text for people, so nothing depends on it
+    detail: str | None = None
 
 
 class HelloReply(Reply):
@@ -78,28 +82,37 @@ class StatsReply(Reply):
 
 class Result(Struct, omit_defaults=True):
     status: str
-    detail: Any = None
+    detail: str | None = None
     held: tuple[int, int] | None = None  # None: the entry was not applied
-    ids: list[_Natural] | None = None
-    confidences: list[Annotated[float, Meta(ge=0, le=1)]] | None = None
-    margins: list[Annotated[float, Meta(ge=0, le=1e300)]] | None = None
-    candidate_ids: list[list[_Natural]] | None = None
-    candidate_probabilities: list[list[Annotated[float, Meta(ge=_LEAST_CHANCE, le=1)]]] | None = None
+    ids: _Array[_Natural] | None = None
+    confidences: _Array[Annotated[float, Meta(ge=0, le=1)]] | None = None
+    margins: _Array[Annotated[float, Meta(ge=0, le=1e300)]] | None = None
+    candidate_ids: _Array[_Array[_Natural]] | None = None
+    candidate_probabilities: _Array[_Array[Annotated[float, Meta(ge=_LEAST_CHANCE, le=1)]]] | None = None
 
 
-class StepReply(Reply):
-    results: list[Any]  # each a Result, to be read by itself so that a bad one spoils no other
+class StepReply(Reply, Generic[_Typed]):
+    """Of Results. A client leaves them Raw and reads each by itself, so that a bad one spoils no other."""
+
+    results: _Array[_Typed]
     drafter_seconds: float | None = None
 
 
+RawStepReply = StepReply[Raw]
 pack_header = msgspec.msgpack.encode
+_DECODERS: dict[Any, Any] = {kind: Decoder(kind) for kind in (StepHeader, Reply, RawStepReply, Result)}
+
+
+def decode_as(kind: type[_Typed], packed: Any) -> _Typed:
+    """Unpacks and checks in one pass, for what travels in every round. Raises ValueError."""
+    try:
+        return _DECODERS[kind].decode(packed)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
 
 
 def unpack_header(frame: Any) -> dict[str, Any]:
-    """Decodes a header, or raises ValueError.
-
-    This is msgpack's work because of its caps, which stop a few bytes from claiming huge containers.
-    """
+    """Unpacks any map, or raises ValueError. msgspec has no such caps for fields that it doesn't know."""
     try:
         header = msgpack.unpackb(frame, max_array_len=1024, max_map_len=256)
     except (ValueError, TypeError, OverflowError) as error:

@@ -1,12 +1,12 @@
 """Applies step messages to the windows, with as few replays as their order allows."""
 
 import logging
-from dataclasses import dataclass
 from math import isfinite
 from time import perf_counter
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from ..drafter import Drafter, DraftOutput
 from ..protocol.arguments import DraftSampling
@@ -25,8 +25,7 @@ log = logging.getLogger("dspark.server")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-@dataclass(slots=True)
-class _Member:
+class _Member(Struct):
     session: Session
     name: str
     step: QueuedStep
@@ -35,32 +34,26 @@ class _Member:
     sampling: DraftSampling | None
 
 
-class _Batch:
+class _Batch(Struct):
     """The entries of a wave that ask for drafts at one depth."""
 
-    __slots__ = ("anchors", "is_sampled", "last_positions", "members", "n_out", "slots")
-
-    def __init__(self) -> None:
-        self.slots: list[int] = []
-        self.anchors: list[int] = []
-        self.last_positions: list[int] = []
-        self.members: list[_Member] = []
-        self.n_out: int | None = 1  # the most that any member wants; None for all
-        self.is_sampled = False  # if any member is; the greedy ones get the same drafts either way
+    slots: list[int] = []
+    anchors: list[int] = []
+    last_positions: list[int] = []
+    members: list[_Member] = []
+    n_out: int | None = 1  # the most that any member wants; None for all
+    is_sampled: bool = False  # if any member is; the greedy ones get the same drafts either way
 
 
-class _Wave:
+class _Wave(Struct):
     """Entries with distinct slots, which can therefore go to the device together."""
 
-    __slots__ = ("batches", "members", "resets", "tap_positions", "tap_slots", "taps")
-
-    def __init__(self) -> None:
-        self.members: dict[int, _Member] = {}  # by slot
-        self.resets: list[int] = []
-        self.tap_slots: list[int] = []
-        self.tap_positions: list[int] = []
-        self.taps: list[torch.Tensor] = []
-        self.batches: dict[int, _Batch] = {}  # by depth
+    members: dict[int, _Member] = {}  # by slot
+    resets: list[int] = []
+    tap_slots: list[int] = []
+    tap_positions: list[int] = []
+    taps: list[torch.Tensor] = []
+    batches: dict[int, _Batch] = {}  # by depth
 
 
 class Rounds:
@@ -104,7 +97,7 @@ class Rounds:
                 previous.drafter_seconds += seconds
 
     def _admit(self, session: Session, step: QueuedStep, entry: Entry, frame: Any, now: float) -> Result:
-        sampling = read_sampling(entry)
+        sampling = None if entry.seed is None else read_sampling(entry)
         bits = read_taps(entry, frame, self._info)
         request = self._find(session, entry, now)
         wave, slot = self._wave, request.slot

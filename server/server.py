@@ -33,7 +33,7 @@ from .metrics import Metrics
 from .scheduler import Scheduler
 from .sessions import QueuedStep, Sessions, check_idle_timeout
 from .slots import SlotPool
-from .validation import read_header, read_step
+from .validation import read_header, read_sound_step, read_step
 
 if TYPE_CHECKING:
     from ..drafter import Drafter
@@ -137,13 +137,17 @@ class Server:
             if len(frames) < most_frames:
                 frames.append(frame)
         self.metrics.events["received_bytes"] += size
-        number = None
+        header, taps, number = frames[0], frames[1:], None
         try:
-            if len(frames[0]) > self._limits.max_header_bytes:
+            if len(header) > self._limits.max_header_bytes:
                 raise Refusal(Status.TOO_LARGE, f"a header has at most {self._limits.max_header_bytes} bytes")
-            fields = unpack_header(frames[0])
-            number = fields["id"] if type(fields.get("id")) is int else None
-            self._dispatch(peer, fields, frames[1:], size)
+            if step := read_sound_step(header, len(taps), size, self._limits):
+                number, queued = step.id, QueuedStep(step, taps, peer, size, monotonic())
+                self._scheduler.submit(self._sessions.find(step), queued)
+            else:
+                fields = unpack_header(header)
+                number = fields["id"] if type(fields.get("id")) is int else None
+                self._dispatch(peer, fields, taps, size)
         except Refusal as refusal:
             self._refuse(peer, number, refusal.status, refusal.detail)
         except ValueError as error:

@@ -3,9 +3,10 @@
 import logging
 import secrets
 from collections import deque
-from dataclasses import dataclass, field
 from math import inf
 from typing import Any
+
+from msgspec import Struct, field
 
 from ..protocol.messages import Result, SessionHeader, StepHeader
 from ..protocol.statuses import Status
@@ -20,15 +21,13 @@ def check_idle_timeout(seconds: float) -> None:
         raise ValueError(f"the idle timeout must be a positive number of seconds, not {seconds}")
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     slot: int
     used_at: float
     held: range = range(0)
 
 
-@dataclass(slots=True)
-class QueuedStep:
+class QueuedStep(Struct):
     """A step message, from its arrival until its reply."""
 
     header: StepHeader
@@ -36,17 +35,16 @@ class QueuedStep:
     peer: bytes  # where the reply goes
     size: int  # in bytes
     received_at: float
-    results: list[Result] = field(default_factory=list)
+    results: list[Result] = []
     drafter_seconds: float = 0.0
 
 
-@dataclass(slots=True, eq=False)
-class Session:
+class Session(Struct, eq=False):
     token: bytes  # whoever knows it speaks for the session, so logs show the number instead
     number: int
     used_at: float
     last_id: int = -1
-    requests: dict[str, Request] = field(default_factory=dict)
+    requests: dict[str, Request] = {}
     queue: deque[QueuedStep] = field(default_factory=deque)
 
 

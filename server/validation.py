@@ -9,13 +9,29 @@ import numpy as np
 
 from ..protocol.arguments import MAX_TOP_K, DraftSampling
 from ..protocol.info import Limits, ServerInfo
-from ..protocol.messages import VERSION, Entry, Header, StepHeader, read_as
+from ..protocol.messages import VERSION, Entry, Header, StepHeader, decode_as, read_as
 from ..protocol.statuses import Status
 from ..protocol.taps import TAP_FORMATS
 from .faults import Refusal
 
 _HEADER_FIELDS = frozenset(StepHeader.__struct_fields__)
 _ENTRY_FIELDS = frozenset(Entry.__struct_fields__)
+
+
+def read_sound_step(frame: Any, frames: int, size: int, limits: Limits) -> StepHeader | None:
+    """The usual message, in one pass. None leaves it to the checks below, which say what is wrong."""
+    try:
+        step = decode_as(StepHeader, frame)
+        entries, names = step.entries or (), step.release or ()
+        for name in names:
+            _read_name(name, limits)
+        for entry in entries:
+            _read_name(entry.request, limits)
+            _check_sampling(entry)
+    except (ValueError, Refusal):
+        return None
+    fits = size <= limits.max_message_bytes and max(frames, len(names)) <= limits.max_entries
+    return step if fits and (step.v, step.op, len(entries)) == (VERSION, "step", frames) else None
 
 
 def read_header(fields: dict[str, Any], frames: int, size: int, limits: Limits) -> Header:
@@ -27,8 +43,7 @@ def read_header(fields: dict[str, Any], frames: int, size: int, limits: Limits) 
     if size > limits.max_message_bytes or frames > limits.max_entries:
         detail = f"a message has at most {limits.max_message_bytes} bytes and {limits.max_entries} tap frames"
         raise Refusal(Status.TOO_LARGE, detail)
-    if unknown:
-        _check_nesting(unknown, limits.max_nesting - 1)
+    _check_nesting(unknown, limits.max_nesting - 1)
     return header
 
 
@@ -42,14 +57,13 @@ def read_step(fields: dict[str, Any], frames: int, limits: Limits) -> StepHeader
     if frames != len(entries):
         raise ValueError(f"{len(entries)} entries came with {frames} tap frames")
     step = read_as(StepHeader, fields)
-    step.release = [_read_name(name, limits) for name in names] if names else None
+    step.release = [_read_name(name, limits) for name in names]
     step.entries = [_read_entry(entry, limits) for entry in entries]
     return step
 
 
-def read_sampling(entry: Entry) -> DraftSampling | None:
-    if entry.temperature is None or entry.seed is None:
-        return None
+def read_sampling(entry: Any) -> DraftSampling:
+    """Of an Entry that has a seed, and so a temperature."""
     try:
         top_k = MAX_TOP_K if entry.top_k is None else entry.top_k
         return DraftSampling(temperature=entry.temperature, seed=entry.seed, top_k=top_k)
@@ -86,12 +100,15 @@ def _read_entry(fields: Any, limits: Limits) -> Entry:
     _read_name(fields.get("request"), limits)
     unknown = _pop_unknown(fields, _ENTRY_FIELDS)
     entry = read_as(Entry, fields)
+    _check_sampling(entry)
+    _check_nesting(unknown, limits.max_nesting - 3)
+    return entry
+
+
+def _check_sampling(entry: Entry) -> None:
     is_greedy = entry.temperature is None and entry.seed is None and entry.top_k is None
     if not is_greedy and (entry.temperature is None or entry.seed is None):
         raise ValueError("sampling needs both a temperature and a seed")
-    if unknown:
-        _check_nesting(unknown, limits.max_nesting - 3)
-    return entry
 
 
 def _read_name(name: Any, limits: Limits) -> str:
@@ -103,7 +120,7 @@ def _read_name(name: Any, limits: Limits) -> str:
 
 
 def _pop_unknown(fields: dict[str, Any], known: frozenset[str]) -> list[Any]:
-    return [] if known.issuperset(fields) else [fields.pop(name) for name in fields.keys() - known]
+    return [fields.pop(name) for name in fields.keys() - known]
 
 
 def _check_nesting(level: list[Any], allowed: int) -> None:

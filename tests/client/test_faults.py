@@ -167,7 +167,14 @@ def test_no_reply_is_used_unchecked(client, relay):
         assert sequence.step(client) == "ok"
         relay.on_reply = lambda reply, forge=forge: [forge(reply)]
         assert sequence.step(client) == "bad_reply"
-        relay.on_reply = lambda reply: [b"", b"\xc1", [], {"id": [], "status": "ok"}, {**reply, "later": {}}]
+        relay.on_reply = lambda reply: [
+            b"",
+            b"\xc1",
+            b"\x81\xa1x" + b"\x91" * 99_999,
+            [],
+            {"id": [], "status": "ok"},
+            {**reply, "later": {}},
+        ]
 
 
 @pytest.mark.parametrize("status", ["invented_later", "timeout"])
@@ -185,12 +192,27 @@ def test_a_status_that_servers_do_not_send_is_a_failure(client, relay, status):
         (lambda reply: {**reply, "session": None}, "bad_reply"),
         (lambda reply: {**reply, "info": reply["info"] | {"window": 0}}, "bad_reply"),
         (lambda reply: {**reply, "info": reply["info"] | {"limits": {}}}, "bad_reply"),
+        (lambda reply: {**reply, "info": reply["info"] | {"tap_layers": []}}, "bad_reply"),
+        (lambda reply: {**reply, "session": "text"}, "bad_reply"),
     ],
 )
 def test_a_bad_handshake_is_a_status(client, relay, change, status):
     relay.on_reply = lambda reply: [change(reply)]
     assert Sequence("a").step(client) == status
     assert client.info is None
+
+
+def test_nil_in_the_handshake_means_the_default(client, relay):
+    nils = {"first_draft_row": None, "window_is_limit": None}
+    relay.on_reply = lambda reply: [{**reply, "info": reply["info"] | nils}]
+    assert (client.info.first_draft_row, client.info.window_is_limit) == (0, False)
+
+
+def test_a_bad_result_spoils_no_other(client, relay):
+    client.wait_ready(PATIENCE)
+    relay.on_reply = lambda reply: [{**reply, "results": [{"status": "ok", "ids": "x"}, reply["results"][1]]}]
+    drafts = client.step([Sequence(name).next() for name in "ab"])
+    assert [draft.status for draft in drafts] == ["bad_reply", "ok"]
 
 
 def test_a_window_that_outlasts_the_deadline_gets_across_a_slow_link():
