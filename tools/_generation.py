@@ -22,7 +22,6 @@ class TargetDtype(StrEnum):
 
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 
 
 def configure_output() -> None:

@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ._generation import (
-    JsonFlag,
     MaxNewTokens,
     as_record,
     configure_output,
@@ -17,6 +16,7 @@ from ._generation import (
     summarise,
     warm_up,
 )
+from ._options import AsJson
 from ._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def command(
     max_new_tokens: MaxNewTokens = 128,
     drafter: DrafterOption = BUNDLED_DRAFTER,
     target: TargetOption = None,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Start a sidecar with the bundled drafter, and answer a prompt with and without it."""
     if not prompt.strip():

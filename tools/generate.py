@@ -8,13 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ._generation import (
-    JsonFlag,
-    MaxNewTokens,
-    TargetDtype,
-    as_record,
-    configure_output,
-)
+from ._generation import MaxNewTokens, TargetDtype, as_record, configure_output
+from ._options import AsJson
 from ._prompts import read_prompts
 from ._speculation import Speculation
 
@@ -68,7 +63,7 @@ def command(
         Path | None,
         typer.Option(help="A cost table to use. If the file is missing, it is measured and saved."),
     ] = None,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
     texts = [prompt.text for prompt in read_prompts(prompts)]

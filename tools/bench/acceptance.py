@@ -12,7 +12,8 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from .._generation import JsonFlag, MaxNewTokens, configure_output, describe_missed_rounds, summarise, warm_up
+from .._generation import MaxNewTokens, configure_output, describe_missed_rounds, summarise, warm_up
+from .._options import AsJson
 from .._prompts import read_prompts
 from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 from ._prompt_lookup import RULE, replay_prompt_lookup
@@ -41,7 +42,7 @@ def command(
     drafter: DrafterOption = BUNDLED_DRAFTER,
     target: TargetOption = None,
     max_new_tokens: MaxNewTokens = 128,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Accepted length beside prompt lookup's, exactness and speed, by source. Greedy, in float32."""
     entries = read_prompts(prompts)

@@ -11,7 +11,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from .._generation import JsonFlag, MaxNewTokens, configure_output, describe_missed_rounds, summarise, warm_up
+from .._generation import MaxNewTokens, configure_output, describe_missed_rounds, summarise, warm_up
+from .._options import AsJson
 from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 from ._lockstep import PromptsOption, answer_in_lockstep, chosen_prompts
 
@@ -30,7 +31,7 @@ def command(
     costs: Annotated[Path | None, typer.Option(help="A cost table.", show_default="measured first")] = None,
     max_new_tokens: MaxNewTokens = 96,
     seconds: Annotated[float, typer.Option(min=0, help="No further prompt starts after this long.")] = 170,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Tokens per second of the scheduler, of each fixed verify length and of plain decoding, in one run."""
     from ...engines import CostTable

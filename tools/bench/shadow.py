@@ -7,7 +7,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from .._generation import JsonFlag, MaxNewTokens, configure_output
+from .._generation import MaxNewTokens, configure_output
+from .._options import AsJson
 from .._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 from ._lockstep import PromptsOption, chosen_prompts
 
@@ -19,7 +20,7 @@ def command(
     max_new_tokens: MaxNewTokens = 96,
     seconds: Annotated[float, typer.Option(min=0, help="Decoding time in each of the two states.")] = 30,
     flood: Annotated[int, typer.Option(min=16, help="Made-up positions for the memory check.")] = 100_000,
-    as_json: JsonFlag = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time inside the shadow hook against the engine's step, and its memory, with a frozen sidecar."""
     texts = chosen_prompts(prompts)
