@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..fused._types import Context, Drafts, Norm, Sampling, SamplingControls
+from ..fused._types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
 from ._heads import Picker, biased
 from ._parts import Parts, Product
 
@@ -42,9 +42,9 @@ class Model(ABC):
         """Not for a step, since it may cross from the host."""
         return self.embedding[tokens.to(self.embedding.device)].to(self._device, self._dtype, copy=True)
 
-    def main_x(self, taps: Tensor) -> Tensor:
-        projected = self._tap_projection(self._ops.prescale_taps(taps))
-        return self._ops.rms_norm(projected, self._tap_norm, self._dtype)
+    def main_x(self, taps: Tensor, readers: Readers = ()) -> Tensor:
+        projected = self._tap_projection(self._ops.prescale_taps(taps, [self._tap_projection]))
+        return self._ops.rms_norm(projected, self._tap_norm, self._dtype, readers)
 
     @abstractmethod
     def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None: ...

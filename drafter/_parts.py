@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial, update_wrapper
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -190,4 +191,6 @@ class WrappedParts:
         return self._part(name, lambda parts: getattr(parts.ops, name))
 
     def _part(self, name: str, pick: Callable[[Parts], Callable[..., Any]]) -> Callable[..., Any]:
-        return self._wrap(name, pick(self._inner), pick)
+        inner = pick(self._inner)
+        wrapper = partial(self._wrap(name, inner, pick))
+        return update_wrapper(wrapper, inner, assigned=(), updated=())  # so that ops still stage its input

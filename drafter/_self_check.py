@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..exl3._reference import ReferenceBackend
 from ..fused._ops import REFERENCE_OPS
@@ -76,6 +77,7 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
     """Runs probe rounds with each op and product beside its reference. Gives each one's worst error."""
     config, device, dtype = weights.config, parts.device, parts.dtype
     errors: dict[str, float] = {}
+    writers = WeakTensorKeyDictionary()  # the name of what made each tensor
 
     def paired(name: str, fast: Product, pick: Callable[[Parts], Product]) -> Product:
         def run(*args: Any) -> Any:
@@ -85,17 +87,35 @@ def compare_kernels(weights: Weights, parts: Parts, kv_format: KvFormat) -> list
             )
             compare = _COMPARISONS.get(name.rpartition(".")[2], _compare_results)
             result, error = compare(fast, reference, args)
-            errors[name] = max(errors.get(name, 0.0), error)
+            blamed = name
+            if error > limit(name) and not hasattr(REFERENCE_OPS, name) and compare is _compare_results:
+                blamed = _blame(name, fast, reference, args, writers, limit(name))
+            errors[blamed] = max(errors.get(blamed, 0.0), error)
+            writers.update((leaf, name) for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
             return result
 
         return fast if fast is getattr(REFERENCE_OPS, name, None) else run
 
-    _probe(build_model(config, WrappedParts(parts, paired), kv_format), config, device, dtype)
-
     def limit(name: str) -> float:
         return _RECORD_LIMIT if name in _RECORD_OPS and kv_format != "none" else _LIMITS[dtype]
 
+    _probe(build_model(config, WrappedParts(parts, paired), kv_format), config, device, dtype)
     return [KernelCheck(name, error, limit(name)) for name, error in errors.items()]
+
+
+def _blame(
+    name: str,
+    fast: Product,
+    reference: Product,
+    args: tuple[Tensor, ...],
+    writers: WeakTensorKeyDictionary,
+    limit: float,
+) -> str:
+    """A copy of an input is never staged. So a product that passes on copies was failed by an op."""
+    known = [writers[arg] for arg in args if arg in writers]
+    if known and _compare_results(fast, reference, tuple(arg.clone() for arg in args))[1] <= limit:
+        return f"{known[-1]} (staging for {name})"
+    return name
 
 
 def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtype) -> None:

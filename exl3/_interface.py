@@ -1,11 +1,15 @@
 """What the model needs from a matrix back end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from .formats import Matrix
+
+# A linear or an expert bank, or a wrapper with it as `__wrapped__`. An op is told which will read its result,
+# so that its kernel can do their first step as well. It is a hint, which changes no result.
+Reader = Callable[..., Tensor]
 
 
 class Linear(Protocol):

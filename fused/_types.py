@@ -12,6 +12,10 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..exl3._interface import Reader
+
+# The products that will read an op's normed or scaled rows. Only the Triton kernels use the hint.
+Readers = Sequence[Reader]
 KvFormat = Literal["v4", "v41", "none"]
 CANDIDATES = 32  # the most tokens that a sampled draft is drawn from
 

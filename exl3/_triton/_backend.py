@@ -1,5 +1,6 @@
 """Sorts a product's matrices among the kernels."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from subprocess import CalledProcessError
@@ -8,12 +9,13 @@ import torch
 import triton
 from torch import Tensor
 
-from .._interface import Expert, ExpertBank, Linear
+from .._interface import Expert, ExpertBank, Linear, Reader
 from ..formats import Exl3Matrix, Fp4Matrix, Matrix
 from ._exl3_linear import Exl3Products
 from ._experts import Bank
 from ._inputs import check_input, common_width
 from ._plain_linear import PlainProducts
+from ._staging import Staging
 from ._table import Placed, format_of, supported
 
 
@@ -41,6 +43,18 @@ class TritonBackend:
         return Bank(routed, shared, swiglu_limit, self._device, self._dtype)
 
 
+def stage_input(x: Tensor, readers: Iterable[Reader]) -> tuple[Staging, ...]:
+    """Buffers for those of x's readers that transform it first. The launch that writes x must fill them."""
+    products = map(inspect.unwrap, readers)
+    return tuple(staging for each in products if isinstance(each, _Linear) for staging in each.stage(x))
+
+
+def own_bank(reader: Reader | None) -> Bank | None:
+    """The bank behind any wrappers, if it is this back end's."""
+    bank = inspect.unwrap(reader) if reader else None
+    return bank if isinstance(bank, Bank) else None
+
+
 def _start_driver() -> None:
     """Triton compiles a C module at its first launch. Find out now, not after loading, if it can't."""
     try:
@@ -57,7 +71,7 @@ class _Linear:
     ) -> None:
         width = common_width(matrices)
         self._in_features = width * len(matrices) if grouped else width
-        self._out_features, self._device = 0, device
+        self._out_features, self._device, self._grouped = 0, device, grouped
         by_kernel: dict[int | None, list[Placed]] = defaultdict(list)
         for index, matrix in enumerate(map(supported, matrices)):
             placed = Placed(matrix, index * width if grouped else 0, self._out_features)
@@ -70,6 +84,12 @@ class _Linear:
             for plain_format, group in by_kernel.items()
         ]
         self.nbytes = sum(products.nbytes for products in self._products)
+
+    def stage(self, x: Tensor) -> list[Staging]:
+        check_input(x, self._in_features, self._device)
+        return [
+            each.stage(x) for each in self._products if isinstance(each, Exl3Products) and not self._grouped
+        ]
 
     def __call__(self, x: Tensor) -> Tensor:
         check_input(x, self._in_features, self._device)

@@ -1,4 +1,4 @@
-"""Any number of EXL3 or FP4 matrices in two launches: transform the input; multiply and transform back."""
+"""Any number of EXL3 or FP4 matrices in one launch, after another to transform an input that isn't staged."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._launch import launch_triton
+from ._arrivals import clear_counters, is_last
 from ._product import LAUNCH_OPTIONS, multiply_block, new_activations, product_options, product_plans
+from ._staging import Staging
 from ._table import BLOCK_START, ENTRY_SIZE, IN_START, OUT_FEATURES, OUT_START, Placed, Table, blocks
 from ._transforms import load_output, store_input
 
@@ -25,26 +28,41 @@ class Exl3Products:
         self._widest = max(blocks(row.out_features) for row in self._table.rows)
         self._splits = max(1, min(_PROGRAMS // self._table.out_blocks, self._in_blocks // _FEWEST_STEPS))
         self._plans = product_plans("linear", self._table, self._parts)
+        self._staged = WeakTensorKeyDictionary()
         self.nbytes = self._table.nbytes
+
+    def stage(self, x: Tensor) -> Staging:
+        """The caller's next launch must fill these buffers, and x must not change after it."""
+        self._staged[x] = staging = self._new_staging(x)
+        return staging
+
+    def _new_staging(self, x: Tensor) -> Staging:
+        table, matrices = self._table, len(self._table.rows)
+        inputs = new_activations(matrices * len(x), self._in_blocks, self._parts, x.device)
+        counters = table.out_blocks if self._splits > 1 else 0
+        arrivals = torch.empty(triton.cdiv(len(x), 8), counters, dtype=torch.int32, device=x.device)
+        return Staging(
+            table.entries, *inputs, arrivals, *map(tl.constexpr, (counters, matrices, self._parts))
+        )
 
     def write(self, x: Tensor, out: Tensor) -> None:
         table, rows, matrices = self._table, len(x), len(self._table.rows)
-        activations, scales = new_activations(matrices * rows, self._in_blocks, self._parts, x.device)
+        staging = self._staged.get(x) or self._new_staging(x)
+        shared = (*staging[:4], rows, self._in_blocks)
+        if x not in self._staged:
+            grid = (triton.cdiv(rows, 8), self._in_blocks, matrices)
+            inputs = (staging.arrivals.shape[1], x, x.stride(0), self._in_features)
+            launch_triton(exl3_input, grid, *shared, *inputs, PARTS=self._parts, **LAUNCH_OPTIONS)
         partials = torch.empty(
             self._splits, rows, table.out_blocks, 128, dtype=torch.float32, device=x.device
         )
-        arrivals = torch.empty(triton.cdiv(rows, 8), table.out_blocks, dtype=torch.int32, device=x.device)
-        shared = (table.entries, activations, scales, arrivals, rows, self._in_blocks, table.out_blocks)
-        grid = (len(arrivals), self._in_blocks, matrices)
-        inputs = (x, x.stride(0), self._in_features)
-        launch_triton(exl3_input, grid, *shared, *inputs, PARTS=self._parts, **LAUNCH_OPTIONS)
         plan = self._plans.choose(rows)
         grid = (triton.cdiv(rows, 8 * plan.tiles) * self._widest, self._splits, matrices)
         options = product_options(table.formats, plan, self._parts)
-        launch_triton(exl3_product, grid, *shared, partials, out, out.stride(0), **options)
+        launch_triton(exl3_product, grid, *shared, table.out_blocks, partials, out, out.stride(0), **options)
 
 
-@triton.jit(do_not_specialize=["rows", "in_blocks", "out_blocks"])
+@triton.jit(do_not_specialize=["rows", "in_blocks", "counters"])
 def exl3_input(
     table: tl.tensor,
     activations: tl.tensor,
@@ -52,7 +70,7 @@ def exl3_input(
     arrivals: tl.tensor,
     rows: tl.tensor,
     in_blocks: tl.tensor,
-    out_blocks: tl.tensor,
+    counters: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     in_features: tl.tensor,
@@ -70,9 +88,7 @@ def exl3_input(
         values, entries, block, activations, scales, matrix * rows + row, row < rows, in_blocks, PARTS
     )
     if matrix == 0:
-        for first in range(block * 128, out_blocks, in_blocks * 128):
-            counter = first + tl.arange(0, 128)
-            tl.store(arrivals + tile.to(tl.int64) * out_blocks + counter, 0, counter < out_blocks)
+        clear_counters(arrivals + tile.to(tl.int64) * counters, block * 128, counters, in_blocks * 128)
 
 
 @triton.jit(do_not_specialize=["rows", "in_blocks", "out_blocks"])
@@ -114,11 +130,10 @@ def exl3_product(
     target = (partials + split * split_stride, stride)
     multiply_block(entry, block, (split, splits), source, target, count, FORMATS, TILES, PARTS)
 
-    tl.debug_barrier()  # so that one thread's release covers the stores of all
-    if splits > 1:
-        counter = arrivals + group.to(tl.int64) * out_blocks + place
-        if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") < splits - 1:
-            return
+    if splits == 1:
+        tl.debug_barrier()  # this program's stores, by whichever thread, are now visible to it
+    elif not is_last(arrivals + group.to(tl.int64) * out_blocks + place, splits):
+        return
     channel = block * 128 + tl.arange(0, 128)[None, :]
     out += first_row * out_stride + tl.load(entry + OUT_START)
     entries = entry + tl.zeros((8, 1), tl.int32)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ...exl3._launch import launch_native
 from .._ops import REFERENCE_OPS
-from .._types import MixSite, Norm, Streams
+from .._types import MixSite, Norm, Readers, Streams
 from . import _streams
 from .dense import DENSE_OPS
 
 
 def enter_sublayer(
-    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True, readers: Readers = ()
 ) -> tuple[Streams, Tensor]:
     (rows, copies, hidden), dtype = streams.values.shape, streams.values.dtype
     floats = (*streams[1:], output, site.fn, site.base, site.scale, norm.gain)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._types import KvFormat, KvRecord, Norm
+from .._types import KvFormat, KvRecord, Norm, Readers
 from .norms import rms_norm
 
 
@@ -26,8 +26,9 @@ def split_query_and_kv(
     record: KvRecord,
     positions: Tensor,
     dtype: torch.dtype,
+    readers: Readers = (),
 ) -> tuple[Tensor, Tensor]:
-    """fp32 [R, Q + D] to the normed query latent [R, Q] and the block's own KV rows [R, D]."""
+    """fp32 [R, Q + D] to the normed query latent [R, Q], for `readers`, and the block's KV rows [R, D]."""
     latent, kv = projected.split([len(query_norm.gain), len(kv_norm.gain)], 1)
     return rms_norm(latent, query_norm, dtype), kv_rows(kv[:, None], kv_norm, record, positions, dtype)[:, 0]
 

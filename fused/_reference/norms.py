@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from .._types import Norm
+from .._types import Norm, Readers
 
 _TAP_LIMIT_LOG2 = 14  # 16384 leaves fp16 room for a Hadamard transform
 
 
-def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, readers: Readers = ()) -> Tensor:
     """[rows, width] to `dtype`. The input is rounded to `dtype` first; the arithmetic is fp32."""
     x = x.to(dtype).float()
     return (norm.gain * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)).to(dtype)
 
 
-def prescale_taps(taps: Tensor) -> Tensor:
+def prescale_taps(taps: Tensor, readers: Readers = ()) -> Tensor:
     """Divides each row by the least power of two that brings it within 16384, so it fits fp16.
 
     Nothing multiplies it back: a bias-free projection and a norm follow, which cancel the scale.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._types import Norm
+from .._types import Norm, Readers
 from .block import block_rows
 from .norms import fp16_shift, rms_norm
 
@@ -16,6 +16,7 @@ def embed_block(
     depth: int,
     norm: Norm,
     dtype: torch.dtype,
+    readers: Readers = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Lays out [anchor, noise, ...] for each request, from their embeddings [B, H] and [H].
 
@@ -28,7 +29,7 @@ def embed_block(
 
 
 def add_and_norm(
-    residual: Tensor, output: Tensor, scales: Tensor | None, norm: Norm
+    residual: Tensor, output: Tensor, scales: Tensor | None, norm: Norm, readers: Readers = ()
 ) -> tuple[Tensor, Tensor]:
     """Adds a sublayer's fp32 output [R, H], times its rows' `scales` [R]. Gives the sum, raw and normed."""
     dtype = residual.dtype
@@ -37,8 +38,8 @@ def add_and_norm(
     return total, rms_norm(total, norm, dtype)
 
 
-def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """fp32 [R, 2 I] to activation [R, I], and the fp32 power of two [R] that each row was divided by.
+def swiglu(gate_and_up: Tensor, dtype: torch.dtype, readers: Readers = ()) -> tuple[Tensor, Tensor]:
+    """fp32 [R, 2 I] to activation [R, I], for `readers`, and the power of two [R] that divided each row.
 
     Nothing bounds this product, and EXL3 takes fp16 input. The scale is 1 unless a row passes 16384.
     """

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._types import MixSite, Norm, Streams
+from .._types import MixSite, Norm, Readers, Streams
 from .block import block_rows
 from .norms import rms_norm
 
@@ -32,7 +32,7 @@ def open_block(
 
 
 def enter_sublayer(
-    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True, readers: Readers = ()
 ) -> tuple[Streams, Tensor]:
     """Joins the last sublayer's fp32 output [R, H] to the streams, and gives the next one's input.
 
@@ -44,7 +44,13 @@ def enter_sublayer(
 
 
 def close_block(
-    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int, site: MixSite | None = None
+    streams: Streams,
+    output: Tensor,
+    norm: Norm,
+    depth: int,
+    n_out: int,
+    site: MixSite | None = None,
+    readers: Readers = (),
 ) -> tuple[Tensor, Tensor]:
     """Joins the last output, and gives each request's first n_out states before and after the norm.
 

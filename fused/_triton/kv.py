@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shapes import check_shape
-from .._types import KvRecord, Norm
+from .._types import KvRecord, Norm, Readers
 from .launching import empty, launch, row_warps
 from .norms import load_normed, store_row
 from .numerics import rounded
 from .rotary import cos_sin, pair_angles, rotate
+from .shares import launch_rows, own_channels, store_and_stage
 
 
 def store_context(
@@ -38,19 +39,21 @@ def split_query_and_kv(
     record: KvRecord,
     positions: Tensor,
     dtype: torch.dtype,
+    readers: Readers = (),
 ) -> tuple[Tensor, Tensor]:
     rows, latent_width, width = len(projected), len(query_norm.gain), len(kv_norm.gain)
     check_shape("projected", projected, rows, latent_width + width)
     check_shape("positions", positions, rows)
     latent, kv = empty(projected, rows, latent_width, dtype=dtype), empty(projected, rows, width, dtype=dtype)
-    launch(
+    launch_rows(
         split_query_and_kv_kernel,
-        (rows, 2),
-        *(projected, query_norm.gain, kv_norm.gain, record.frequencies, positions, latent, kv),
+        latent,
+        readers,
+        *(projected, query_norm.gain, kv_norm.gain, record.frequencies, positions, kv),
         *(query_norm.eps, kv_norm.eps),
-        Q=latent_width,
         **_record_constants(record, width),
         num_warps=row_warps(2 * width),
+        others=1,
     )
     return latent, kv
 
@@ -127,26 +130,29 @@ def store_context_kernel(
 
 @triton.jit
 def split_query_and_kv_kernel(
+    latent: tl.tensor,
+    stagings: tl.tuple,
     projected: tl.tensor,
     query_gain: tl.tensor,
     kv_gain: tl.tensor,
     frequencies: tl.tensor,
     positions: tl.tensor,
-    latent: tl.tensor,
     kv: tl.tensor,
     query_eps: tl.tensor,
     kv_eps: tl.tensor,
-    Q: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
     D: tl.constexpr,
     ROTARY: tl.constexpr,
     FP8_CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    source = projected + row * (Q + D)
+    source = projected + row * (WIDTH + D)
     if tl.program_id(1) == 0:
-        store_row(latent + row * Q, load_normed(source, query_gain, query_eps, Q, latent.dtype.element_ty), Q)
-    else:
         position = tl.load(positions + row)
-        normed = load_normed(source + Q, kv_gain, kv_eps, D, kv.dtype.element_ty)
+        normed = load_normed(source + WIDTH, kv_gain, kv_eps, D, kv.dtype.element_ty)
         _store_record(kv + row * D, normed, position, frequencies, D, ROTARY, FP8_CHANNELS, GROUP)
+    else:
+        query = load_normed(source, query_gain, query_eps, WIDTH, latent.dtype.element_ty)
+        store_and_stage(latent, query, own_channels(WIDTH, RUN, 1), stagings, WIDTH, RUN)

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from ...exl3._triton._staging import stage_channels
 from .numerics import INF, inverse_rms, rounded, sigmoid
+from .shares import own_channels, store_own
 
 
 @triton.jit
@@ -46,6 +48,8 @@ def collapse(streams: tl.tuple, pre: tl.tensor, dtype: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def finish_entry_kernel(
+    x: tl.tensor,
+    stagings: tl.tuple,
     scores: tl.tensor,
     squares: tl.tensor,
     source: tl.tensor,
@@ -55,19 +59,18 @@ def finish_entry_kernel(
     pre: tl.tensor,
     post: tl.tensor,
     combine: tl.tensor,
-    x: tl.tensor,
     eps: tl.tensor,
     floor: tl.tensor,
     C: tl.constexpr,
-    H: tl.constexpr,
+    WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
     ITERATIONS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    RUN: tl.constexpr,
     CARRY: tl.constexpr,
 ) -> None:
-    """A row's first program makes its mixes, while the others norm CHANNELS of its input each.
+    """A row's first program makes its mixes, while the others each norm and stage a share of its input.
 
-    With CARRY, `source` is the collapsed row. Without, it is the streams, and one program collapses them all.
+    With CARRY, `source` is the collapsed row. Without, it is the streams, and every share collapses them all.
     """
     MIXES: tl.constexpr = C * (C + 2)
     dtype: tl.constexpr = x.dtype.element_ty
@@ -83,28 +86,30 @@ def finish_entry_kernel(
 
         gate_scores = _scores(row_scores, gates, is_gate, MIXES, SLICES)
         cell_scores = _scores(row_scores, 2 * C + cells, is_cell, MIXES, SLICES)
-        factor = inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * H)
+        factor = inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * WIDTH)
         opening = sigmoid(gate_scores * factor * gate_scale + gate_base)
         tl.store(pre + row * C + gates, opening + floor, is_gate & (side == 0))
         tl.store(post + (row - 1) * C + gates, 2.0 * opening, is_gate & (side == 1))
         matrix = _sinkhorn(cell_scores * factor * cell_scale + cell_base, is_cell, floor, ITERATIONS)
         tl.store(combine + row * C * C + cells, matrix, is_cell)
     else:
-        channels = (tl.program_id(1) - 1) * CHANNELS + tl.arange(0, CHANNELS)
-        inside = channels < H
+        own = own_channels(WIDTH, RUN, 1)
+        channels = own[0] + tl.arange(0, RUN) if CARRY else tl.arange(0, triton.next_power_of_2(WIDTH))
+        inside = channels < WIDTH
         gains = tl.load(gain + channels, inside, other=0.0)
         if CARRY:
-            merged = tl.load(source + row * H + channels, inside, other=0.0).to(tl.float32)
+            merged = tl.load(source + row * WIDTH + channels, inside, other=0.0).to(tl.float32)
             total = _sum_of_slices(row_squares + SLICES, SLICES)
         else:
             streams: tl.tuple = ()
             for copy in tl.static_range(C):
                 streams += (
-                    tl.load(source + (row * C + copy) * H + channels, inside, other=0.0).to(tl.float32),
+                    tl.load(source + (row * C + copy) * WIDTH + channels, inside, other=0.0).to(tl.float32),
                 )
-            own = tl.sum(_scores(row_scores, copies[None, :], copies[None, :] < C, MIXES, SLICES), 0)
-            own *= inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * H)
-            own = sigmoid(own * tl.load(scale) + tl.load(base + copies, copies < C, other=0.0)) + floor
-            merged = collapse(streams, own, dtype)
+            mix = tl.sum(_scores(row_scores, copies[None, :], copies[None, :] < C, MIXES, SLICES), 0)
+            mix *= inverse_rms(_sum_of_slices(row_squares, SLICES), eps, C * WIDTH)
+            mix = sigmoid(mix * tl.load(scale) + tl.load(base + copies, copies < C, other=0.0)) + floor
+            merged = collapse(streams, mix, dtype)
             total = tl.sum(merged * merged)
-        tl.store(x + row * H + channels, (gains * merged * inverse_rms(total, eps, H)).to(dtype), inside)
+        store_own(x + row * WIDTH, channels, gains * merged * inverse_rms(total, eps, WIDTH), own, WIDTH)
+        stage_channels(stagings, x, own, WIDTH, RUN)

@@ -1,4 +1,4 @@
-"""Normalisation and range control. One program holds one row."""
+"""Normalisation and range control. A program holds a whole row."""
 
 import torch
 import triton
@@ -8,25 +8,25 @@ from torch import Tensor
 from ...exl3._triton._transforms import power_of_two
 from .._reference.norms import _TAP_LIMIT_LOG2
 from .._shapes import check_shape
-from .._types import Norm
-from .launching import empty, launch, row_warps
+from .._types import Norm, Readers
+from .launching import empty
 from .numerics import inverse_rms, rounded
+from .shares import launch_rows, own_channels, store_and_stage
 
 _LIMIT_LOG2 = tl.constexpr(_TAP_LIMIT_LOG2)
 
 
-def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, readers: Readers = ()) -> Tensor:
     rows, width = x.shape
     check_shape("gain", norm.gain, width)
     out = empty(x, rows, width, dtype=dtype)
-    launch(rms_norm_kernel, (rows,), x, norm.gain, out, norm.eps, WIDTH=width, num_warps=row_warps(width))
+    launch_rows(rms_norm_kernel, out, readers, x, norm.gain, norm.eps)
     return out
 
 
-def prescale_taps(taps: Tensor) -> Tensor:
-    rows, width = taps.shape
-    out = empty(taps, rows, width, dtype=taps.dtype)
-    launch(prescale_taps_kernel, (rows,), taps, out, WIDTH=width, num_warps=row_warps(width))
+def prescale_taps(taps: Tensor, readers: Readers = ()) -> Tensor:
+    out = empty(taps, *taps.shape, dtype=taps.dtype)
+    launch_rows(prescale_taps_kernel, out, readers, taps)
     return out
 
 
@@ -59,10 +59,16 @@ def store_row(row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 @triton.jit
 def rms_norm_kernel(
-    x: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr
+    out: tl.tensor,
+    stagings: tl.tuple,
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * WIDTH
-    store_row(out + start, load_normed(x + start, gain, eps, WIDTH, out.dtype.element_ty), WIDTH)
+    row = load_normed(x + tl.program_id(0).to(tl.int64) * WIDTH, gain, eps, WIDTH, out.dtype.element_ty)
+    store_and_stage(out, row, own_channels(WIDTH, RUN), stagings, WIDTH, RUN)
 
 
 @triton.jit
@@ -77,7 +83,9 @@ def fp16_shift(peak_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prescale_taps_kernel(taps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
-    start = tl.program_id(0).to(tl.int64) * WIDTH
-    x = load_row(taps + start, WIDTH)
-    store_row(out + start, x * power_of_two(-fp16_shift(tl.max(magnitude_bits(x)))), WIDTH)
+def prescale_taps_kernel(
+    out: tl.tensor, stagings: tl.tuple, taps: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr
+) -> None:
+    x = load_row(taps + tl.program_id(0).to(tl.int64) * WIDTH, WIDTH)
+    x *= power_of_two(-fp16_shift(tl.max(magnitude_bits(x))))
+    store_and_stage(out, x, own_channels(WIDTH, RUN), stagings, WIDTH, RUN)

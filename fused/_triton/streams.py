@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shapes import check_shape
-from .._types import MixSite, Norm, Streams
+from .._types import MixSite, Norm, Readers, Streams
 from .launching import empty, launch, row_warps
 from .mixes import collapse, finish_entry_kernel
-from .norms import store_row
 from .numerics import TILE, exact_dot, inverse_rms, rounded, sigmoid
+from .shares import launch_rows, own_channels, store_and_stage, store_own
 
 _OPEN_CHANNELS = 1024  # per program
-_NORM_CHANNELS = 512  # per program
+_NORM_CHANNELS = 256  # per program
 _SLICE_VALUES = 256  # of a row's streams, per program: V4.1's `fn` is spread over 80 programs
 _MOST_COPIES = 8  # past this, a slice of `fn` overflows shared memory
 
@@ -43,7 +43,7 @@ def open_block(
 
 
 def enter_sublayer(
-    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True
+    streams: Streams, output: Tensor, site: MixSite, norm: Norm, carry: bool = True, readers: Readers = ()
 ) -> tuple[Streams, Tensor]:
     """The first launch works on slices of the hidden size; the second adds up their sums in a fixed order."""
     rows, copies, hidden = _checked_sizes(streams, output, norm)
@@ -70,26 +70,32 @@ def enter_sublayer(
         CHANNELS=channels,
         MIX_COLUMNS=mix_columns,
     )
-    # A site's own pre is known only now, so the collapse and its norm take one program and the whole row.
-    source, share = (collapsed, _NORM_CHANNELS) if carry else (entered.values, triton.next_power_of_2(hidden))
-    launch(
+    launch_rows(
         finish_entry_kernel,
-        (rows, 1 + triton.cdiv(hidden, share)),
-        *(scores, squares, source, site.base, site.scale, norm.gain),
-        *(entered.pre, entered.post, entered.combine, x, norm.eps, site.floor),
+        x,
+        readers,
+        *(scores, squares, collapsed if carry else entered.values, site.base, site.scale, norm.gain),
+        *(entered.pre, entered.post, entered.combine, norm.eps, site.floor),
         C=copies,
-        H=hidden,
         SLICES=slices,
         ITERATIONS=site.sinkhorn_iterations,
-        CHANNELS=share,
         CARRY=carry,
+        # A site's own pre is known only now, so without `carry` a program collapses and norms a whole row.
         num_warps=1 if carry else row_warps(hidden // 2),
+        fixed_run=_NORM_CHANNELS if carry else None,
+        others=1,
     )
     return entered, x
 
 
 def close_block(
-    streams: Streams, output: Tensor, norm: Norm, depth: int, n_out: int, site: MixSite | None = None
+    streams: Streams,
+    output: Tensor,
+    norm: Norm,
+    depth: int,
+    n_out: int,
+    site: MixSite | None = None,
+    readers: Readers = (),
 ) -> tuple[Tensor, Tensor]:
     rows, copies, width = _checked_sizes(streams, output, norm)
     if not 1 <= n_out <= depth or rows % depth:
@@ -99,14 +105,14 @@ def close_block(
     if site is not None:
         check_shape("fn", site.fn, copies, copies * width)
         check_shape("base", site.base, copies)
-    launch(
+    launch_rows(
         close_block_kernel,
-        (batch, n_out),
-        *(*streams, output, norm.gain, hidden, normed, norm.eps, depth),
+        normed,
+        readers,
+        *(*streams, output, norm.gain, hidden, norm.eps, depth, n_out),
         *((None,) * 4 if site is None else (site.fn, site.base, site.scale, site.floor)),
         C=copies,
-        H=width,
-        num_warps=row_warps(width),
+        maxnreg=128,  # left to itself, ptxas spills to stay within 64
     )
     return hidden, normed
 
@@ -259,8 +265,10 @@ def _scores(
     return scores * inverse_rms(tl.sum(squares), eps, C * H)
 
 
-@triton.jit(do_not_specialize=["depth"])
+@triton.jit(do_not_specialize=["depth", "n_out"])
 def close_block_kernel(
+    normed: tl.tensor,
+    stagings: tl.tuple,
     values: tl.tensor,
     pre: tl.tensor,
     post: tl.tensor,
@@ -268,26 +276,29 @@ def close_block_kernel(
     output: tl.tensor,
     gain: tl.tensor,
     hidden: tl.tensor,
-    normed: tl.tensor,
     eps: tl.tensor,
     depth: tl.tensor,
+    n_out: tl.tensor,
     fn: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
     floor: tl.tensor,
     C: tl.constexpr,
-    H: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    request, offset = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = request * depth + offset
-    channels = tl.arange(0, triton.next_power_of_2(H))
-    streams, merged = _join(values, pre, post, combine, output, row, channels, C, H)
+    kept = tl.program_id(0)
+    row = (kept // n_out).to(tl.int64) * depth + kept % n_out
+    channels = tl.arange(0, triton.next_power_of_2(WIDTH))
+    streams, merged = _join(values, pre, post, combine, output, row, channels, C, WIDTH)
     if fn is not None:
         copies = tl.arange(0, triton.next_power_of_2(C))
-        learned = _scores(streams, fn, channels, eps, H) * tl.load(scale)
+        learned = _scores(streams, fn, channels, eps, WIDTH) * tl.load(scale)
         learned = sigmoid(learned + tl.load(base + copies, copies < C, other=0.0)) + floor
         merged = collapse(streams, learned, values.dtype.element_ty)
-    scaled = tl.load(gain + channels, channels < H, other=0.0) * merged
-    start = (request * tl.num_programs(1) + offset) * H
-    store_row(hidden + start, merged, H)
-    store_row(normed + start, scaled * inverse_rms(tl.sum(merged * merged), eps, H), H)
+    scaled = tl.load(gain + channels, channels < WIDTH, other=0.0) * merged
+    own = own_channels(WIDTH, RUN)
+    store_own(hidden + kept.to(tl.int64) * WIDTH, channels, merged, own, WIDTH)
+    store_and_stage(
+        normed, scaled * inverse_rms(tl.sum(merged * merged), eps, WIDTH), own, stagings, WIDTH, RUN
+    )

@@ -14,7 +14,7 @@ FULL_SIZE = ["v41", "v41-native", "v4", "v4-native", "qwen3-8b", "qwen3-8b-nativ
 @pytest.mark.parametrize("name", ["v41", "qwen3-8b", pytest.param("v4-native", marks=pytest.mark.slow)])
 def test_a_round_is_few_launches_and_all_are_ours(name):
     drafter, recordings = record_default_graphs(name)
-    assert 0 < len(recordings[decode_round(drafter)].work) <= (110 if name == "v41" else 130)
+    assert 0 < len(recordings[decode_round(drafter)].work) <= (64 if name == "v41" else 100)
     for key, each in recordings.items():
         trims_rows = drafter.info.family == "dense" and key.batch > 1 and key.n_out < key.depth
         torch_ops = [item.name for item in each.work if not isinstance(item, Launch)]

@@ -50,6 +50,20 @@ def test_a_wrong_op_is_named(tiny, name, spoil):
         drafter.self_check()
 
 
+def test_an_op_that_stages_a_wrong_input_is_named_instead_of_the_product(tiny):
+    drafter, staged = Drafter.load(tiny), []
+    ops, head = drafter._parts.ops, drafter._parts.built["head"]
+
+    def close_block(*args):
+        staged[:] = ops.close_block(*args)
+        return tuple(staged)
+
+    drafter._parts.ops = replace(ops, close_block=close_block)
+    drafter._parts.built["head"] = lambda x: head(x) * (2 if x is staged[1] else 1)
+    with pytest.raises(SelfCheckError, match=r"cpu: close_block \(staging for head\) is off by"):
+        drafter.self_check()
+
+
 @pytest.mark.parametrize("many_rows", [False, True])
 def test_the_kernels_for_few_and_for_many_rows_are_both_checked(tiny, many_rows):
     drafter = Drafter.load(tiny)

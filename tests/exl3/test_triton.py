@@ -66,7 +66,7 @@ def test_launch_counts():
     assert len(launches_of(META.linear(pair), rows_of(5, 256))) == 2
     assert len(launches_of(META.grouped_linear([random_matrix("fp8", 128, 32)] * 8), rows_of(5, 1024))) == 1
     assert len(launches_of(META.linear([random_matrix("dense", 128, 128)]), rows_of(5, 128))) == 1
-    assert len(bank_launches(5)) == len(bank_launches(5, META, "fp4", "fp8")) == 5
+    assert len(bank_launches(5)) == len(bank_launches(5, META, "fp4", "fp8")) == 3
 
 
 def test_up_to_32_rows_take_one_pass_over_the_weights():
@@ -112,7 +112,7 @@ def test_repacking_in_chunks_changes_nothing(monkeypatch):
 
 def test_the_expert_loop_stays_in_registers():
     compiled = compile_launch(bank_launches(5)[1], 86)
-    two_bits, five_bits = decoding_loops(compiled.sass)
+    two_bits, five_bits = sorted(decoding_loops(compiled.sass))
     assert two_bits.per_weight < 5.25
     assert five_bits.per_weight < 6
     assert "LDG.E.128" in two_bits.opcodes
@@ -127,7 +127,7 @@ def test_the_expert_loop_stays_in_registers():
 @pytest.mark.parametrize("rows", [5, 20])
 def test_the_fp4_and_fp8_loops_stay_in_registers(rows):
     compiled = compile_launch(bank_launches(rows, META, "fp4", "fp8")[1], 86)
-    fp8, fp4 = decoding_loops(compiled.sass, marker="HMUL2", weights=2)
+    fp4, fp8 = sorted(decoding_loops(compiled.sass, marker="HMUL2", weights=2))
     assert (fp4.weights, fp8.weights) == (128, 128)
     assert fp4.per_weight < 2.75
     assert fp8.per_weight < 3.25

@@ -18,6 +18,16 @@ def test_each_op_alone(kernel_device):
 
 
 @on_each_device
+def test_staged_inputs(kernel_device):
+    run_kernel_tests(HERE / "interpreted_staging.py", device=kernel_device)
+
+
+@pytest.mark.slow
+def test_staged_inputs_as_compiled():
+    run_kernel_tests(HERE / "interpreted_staging.py", device="ptx")
+
+
+@on_each_device
 @pytest.mark.parametrize(
     "options",
     [

@@ -55,11 +55,7 @@ def emulate(launch):
         compiled = compile_launch(launch, 86)
         _programs[key] = (*_parse(compiled.ptx), 32 * compiled.warps, compiled.shared_bytes)
     code, labels, threads, shared_bytes = _programs[key]
-    passed = [
-        value
-        for value, (kind, _) in zip(arguments.values(), specialisation, strict=True)
-        if kind != "constexpr"
-    ]
+    passed = _parameters(tuple(arguments.values()), tuple(kind for kind, _ in specialisation))
     constants = {f"{launch.name}_param_{index}": _bits_of(value) for index, value in enumerate(passed)}
     grid, memory = (*launch.grid, 1, 1)[:3], _GlobalMemory(passed)
     constants |= {f"%nctaid.{axis}": size for axis, size in zip("xyz", grid, strict=True)}
@@ -68,6 +64,12 @@ def emulate(launch):
         for index in np.random.default_rng(0).permutation(len(blocks)):
             place = {f"%ctaid.{axis}": at for axis, at in zip("xyz", blocks[index], strict=True)}
             _Block(threads, constants | place, memory, shared_bytes).run(code, labels)
+
+
+def _parameters(value, kind):
+    if isinstance(kind, tuple):
+        return [each for pair in zip(value, kind, strict=True) for each in _parameters(*pair)]
+    return [] if kind == "constexpr" else [value]
 
 
 def _bits_of(value):
@@ -350,7 +352,9 @@ class _Block:
         self._store(suffixes[0], address, np.stack(values, axis=1).view(np.uint8))
 
     def atom(self, suffixes, target, address, addend):
-        assert (suffixes[-2:], self.active.sum()) == (["add", "u32"], 1)
+        assert suffixes[-2:] == ["add", "u32"]
+        counters = self.read(address.strip("[] ").partition("+")[0].strip(), "u64")[self.active]
+        assert len({*counters}) == len(counters), "threads of one block share a counter"
         old = self._load("global", address, 4, self.active).view(np.uint32)
         self._store("global", address, (old + self.read(addend, "u32")[:, None]).view(np.uint8))
         self.write(target, old[:, 0])

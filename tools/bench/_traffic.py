@@ -68,7 +68,7 @@ def count_traffic(recording: Recording, again: Recording, batch: int, top_k: int
         kernel = _Kernel(item, batch, top_k, tables, traffic.guessed)
         for name, tensor in kernel.tensors():
             # The first launch that gets a temporary writes it. A product reads its partial sums back.
-            is_input = _storage(tensor) in filled and name != "out"
+            is_input = _storage(tensor) in filled and name != "out" and not name.startswith("inner_")
             if is_input or (name == "partials" and "out" in kernel.args):
                 if (amount := kernel.bytes_of(name, tensor)) is None:
                     amount = Bytes(tensor.nbytes, tensor.nbytes)
@@ -98,11 +98,11 @@ class _Kernel:
     def bytes_of(self, name: str, tensor: Tensor) -> Bytes | None:
         """None if there is no rule for this argument."""
         if self._table and tensor is self._table.entries:
-            return self._experts(self._table) if "plan" in self.args else self._weights(self._table)
+            return self._experts(self._table) if "groups" in self.args else self._weights(self._table)
         if self._table and name in ("x", "activations", "scales"):
             return Bytes(tensor.nbytes, self._input_loads(self._table, name, tensor))
-        if name == "taps":  # resident, as the step's input
-            return Bytes(tensor.nbytes, tensor.nbytes)
+        if "stagings" in self.args and name != "stagings" and not self.args.get("CARRY"):  # by each share
+            return Bytes(tensor.nbytes, tensor.nbytes * self._grid[1])
         if name == "ring":
             return self._context_rows(tensor)
         if name == "queries":  # by each span of the context, or each share of the channels
@@ -126,17 +126,17 @@ class _Kernel:
 
     def _experts(self, table: Table) -> Bytes:
         """The shared expert takes every row, and the routed ones in use take equal shares."""
-        sizes, first = _matrix_bytes(table), self.args["first_matrix"]
+        sizes, first = _matrix_bytes(table), 0 if self.args["matrices"] == 2 else 2
         per_expert = [sum(sizes[at : at + self.args["matrices"]]) for at in range(first, len(sizes), 3)]
         shared, routed = per_expert[0], sum(per_expert[1:]) / len(per_expert[1:])
-        rows, group = self.args["plan"].shape[1] // (self._top_k + 1), 8 * self.args["TILES"]
+        rows, group = self.args["lines"] // (self._top_k + 1), 8 * self.args["TILES"]
         used = distinct_experts(len(per_expert) - 1, self._top_k, rows)
         routed_groups = math.ceil(rows * self._top_k / used / group)
         return Bytes(shared + used * routed, shared * cdiv(rows, group) + used * routed * routed_groups)
 
     def _input_loads(self, table: Table, name: str, tensor: Tensor) -> float:
         """Each run of a matrix's outputs loads that matrix's inputs."""
-        if "plan" in self.args:
+        if "groups" in self.args:
             return tensor.nbytes * self._grid[0]
         runs = sum(cdiv(row.out_features, self._width()) for row in table.rows)
         side_by_side = len({row.in_start for row in table.rows}) if name == "x" else len(table.rows)

@@ -34,8 +34,8 @@ class _Stage:
                 config.carries_pre,
             )
 
-        self.attention_entry = entry("attn")
         self._query_and_kv = parts.linear(f"{prefix}.attn.wq_a", f"{prefix}.attn.wkv")
+        self.attention_entry = *entry("attn"), [self._query_and_kv]
         self._latent_norms = norm("attn.q_norm"), norm("attn.kv_norm")
         self._queries = parts.linear(f"{prefix}.attn.wq_b")
         query_eps = (config.norm_eps,) if config.norms_query_heads else ()
@@ -52,7 +52,7 @@ class _Stage:
         self, x: Tensor, ring: Tensor, context: Context, positions: Tensor, observe: Observer
     ) -> Tensor:
         latent, block_kv = self._ops.split_query_and_kv(
-            self._query_and_kv(x), *self._latent_norms, self._record, positions, self._dtype
+            self._query_and_kv(x), *self._latent_norms, self._record, positions, self._dtype, [self._queries]
         )
         heads = self._ops.attend(self._queries(latent), block_kv, ring, context, positions, *self._attention)
         output = self._output(self._reduce_groups(heads))
@@ -61,7 +61,8 @@ class _Stage:
 
     def experts(self, x: Tensor, observe: Observer) -> Tensor:
         config = self._config
-        ids, weights = self._ops.route(self._router(x), self._router_bias, config.top_k, config.routed_scale)
+        routing = self._router_bias, config.top_k, config.routed_scale
+        ids, weights = self._ops.route(self._router(x), *routing, self._experts, x)
         output = self._experts(x, ids, weights)
         for name, value in (("ffn_in", x), ("experts", ids), ("route_w", weights), ("ffn_out", output)):
             observe(f"{self._label}.{name}", value)
@@ -91,7 +92,7 @@ class DeepSeekModel(Model):
         self.picker = FusedPicker(parts)
 
     def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
-        kv = self.context_kv(self.main_x(taps))
+        kv = self.context_kv(self.main_x(taps, [self.context_kv]))
         self._ops.store_context(kv, self.context_norm, self.record, ring, slots, positions)
 
     def run_block(
@@ -119,4 +120,4 @@ class DeepSeekModel(Model):
             output = stage.attention(x, stage_ring, context, positions, observe)
             streams, x = ops.enter_sublayer(streams, output, *stage.experts_entry)
             output = stage.experts(x, observe)
-        return ops.close_block(streams, output, self._final_norm, depth, n_out, self._final_site)
+        return ops.close_block(streams, output, self._final_norm, depth, n_out, self._final_site, [self.head])

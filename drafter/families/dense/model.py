@@ -51,7 +51,7 @@ class DenseModel(Model):
         self.picker = _picker(config, parts)
 
     def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
-        x = self.main_x(taps)
+        x = self.main_x(taps, [layer.keys_and_values for layer in self.layers])
         for layer, layer_ring in zip(self.layers, ring, strict=True):
             self._ops.store_keys_and_values(
                 layer.keys_and_values(x), layer.attention, layer_ring, slots, positions
@@ -69,6 +69,7 @@ class DenseModel(Model):
     ) -> tuple[Tensor, Tensor]:
         config, ops = self._config, self._ops
         norms = [*(layer.attention_norm for layer in self.layers), self._final_norm]
+        readers = [*([layer.queries, layer.keys_and_values] for layer in self.layers), []]
         residual, x, positions = ops.embed_block(
             anchor_rows,
             self._noise_row,
@@ -77,16 +78,17 @@ class DenseModel(Model):
             depth,
             norms[0],
             self._dtype,
+            readers[0],
         )
         for index, (layer, layer_ring) in enumerate(zip(self.layers, ring, strict=True)):
             heads = ops.attend_grouped(
                 layer.queries(x), layer.keys_and_values(x), layer.attention, layer_ring, context, positions
             )
             attended = layer.output(heads)
-            residual, x = ops.add_and_norm(residual, attended, None, layer.mlp_norm)
-            inner, scales = ops.swiglu(layer.gate_and_up(x), self._dtype)
+            residual, x = ops.add_and_norm(residual, attended, None, layer.mlp_norm, [layer.gate_and_up])
+            inner, scales = ops.swiglu(layer.gate_and_up(x), self._dtype, [layer.down])
             output = layer.down(inner)
-            residual, x = ops.add_and_norm(residual, output, scales, norms[index + 1])
+            residual, x = ops.add_and_norm(residual, output, scales, norms[index + 1], readers[index + 1])
             if observe is not unobserved:
                 observe(f"stage{index}.attn_out", attended)
                 observe(f"stage{index}.ffn_out", output * scales[:, None])
