@@ -145,7 +145,8 @@ def command(
 ) -> None:
     """Serve a drafter to inference engines."""
     from ..protocol.endpoints import split_list
-    from ._serving import Settings, serve
+    from ..server.process.replica import Settings
+    from ..server.process.supervisor import serve
 
     settings = Settings(
         checkpoint=checkpoint,

@@ -17,7 +17,7 @@ from dspark.client import Client, Step
 from dspark.drafter._synthetic import DENSE_TINY
 from dspark.server import Server
 from dspark.server.monitor import Monitor
-from dspark.tools import _serving
+from dspark.server.process import replica, supervisor
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
 from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence, random_taps
@@ -40,7 +40,7 @@ def planned(monkeypatch):
     def plan(*arguments):
         plans = []
         monkeypatch.setattr(
-            _serving, "serve", lambda *given: plans.extend(_serving.plan_replicas(*given)) or 0
+            supervisor, "serve", lambda *given: plans.extend(supervisor.plan_replicas(*given)) or 0
         )
         assert run("serve", *arguments).exit_code == 0
         return plans
@@ -71,7 +71,7 @@ def test_the_served_lengths_follow_the_drafter(planned, tmp_path, block, first_d
         tmp_path, DENSE_TINY, dense=True, block_size=block, first_draft_row=first_draft_row
     )
     options = "--device", "cpu", "--batch-sizes", 1, "--n-outs", 3, "--window", 24, "--no-self-check"
-    drafter = _serving._load(*planned(checkpoint, *options))
+    drafter = replica._load(*planned(checkpoint, *options))
     assert drafter.has_graph(1, block, 3)
     assert drafter.has_graph(1, block, block - first_draft_row)
     with ThreadSidecar(drafter) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
@@ -129,7 +129,7 @@ def test_each_device_gets_its_own_addresses(planned, binds, expected):
     ],
 )
 def test_a_bad_option_is_one_line_before_anything_loads(arguments, cause, monkeypatch):
-    monkeypatch.setattr(_serving, "run_replica", lambda _: pytest.fail("it went on to load"))
+    monkeypatch.setattr(supervisor, "run_replica", lambda _: pytest.fail("it went on to load"))
     with pytest.raises((ValueError, OSError), match=cause) as raised:
         run("serve", "demo", *arguments)
     assert "\n" not in str(raised.value)

@@ -101,7 +101,7 @@ def test_a_socket_file_is_its_owners_alone_and_goes_with_the_server():
 
 def test_nothing_on_the_wire_is_pickled():
     root = Path(__file__).parents[2]
-    sources = [*root.glob("client/*.py"), *root.glob("server/*.py"), root / "tools/_replicas.py"]
+    sources = [*root.glob("client/*.py"), *root.glob("server/*.py"), *root.glob("protocol/*.py")]
     assert len(sources) > 10
     assert not [path for path in sources if re.search(r"pickle|pyobj|multiprocessing", path.read_text())]
 

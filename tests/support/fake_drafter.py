@@ -176,7 +176,8 @@ def _load_for_serving(settings):
 
 
 if __name__ == "__main__":
-    from dspark.tools import _serving, cli
+    from dspark.server.process import replica
+    from dspark.tools import cli
 
-    _serving._load = _load_for_serving
+    replica._load = _load_for_serving
     cli.main()

@@ -10,7 +10,13 @@ from dataclasses import asdict, replace
 from math import inf
 from time import monotonic
 
-from ._serving import Settings, on_stop_signal, run_replica
+from ...protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
+from ...protocol.info import Limits
+from ..calibration import read_calibration
+from ..listener import Listener
+from ..monitor import parse_address
+from ..sessions import check_idle_timeout
+from .replica import Settings, on_stop_signal, prepare_process, run_replica
 
 log = logging.getLogger("dspark.server")
 
@@ -18,6 +24,59 @@ _TICK = 0.1
 _FIRST_RESTART_DELAY = 1.0
 _MAX_RESTART_DELAY = 60.0
 _STOP_GRACE = 10.0
+
+
+def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
+    """Runs until told to stop, and returns the exit code."""
+    check_idle_timeout(settings.idle_timeout)
+    if settings.calibration:
+        read_calibration(settings.calibration)  # a slip should not have to wait for the weights
+    replicas = plan_replicas(settings, devices, binds, metrics)
+    for replica in replicas:
+        # Fail now rather than after loading. The real bind comes last, so that an open port means ready.
+        Listener(
+            replica.bind, Limits(), key=replica.key, allow=replica.allow, insecure=replica.insecure
+        ).close()
+    if len(replicas) == 1:
+        return run_replica(replicas[0])
+    prepare_process(settings)
+    return supervise(replicas)
+
+
+def plan_replicas(
+    settings: Settings, devices: list[str], binds: list[str], metrics: list[str]
+) -> list[Settings]:
+    count = max(1, len(devices))
+    endpoints = [parse_endpoint(text, to_bind=True) for text in binds or [DEFAULT_ENDPOINT]]
+    endpoints = _one_each(endpoints, count, "--bind")
+    addresses = _one_each([parse_address(text) for text in metrics], count, "--metrics") if metrics else None
+    return [
+        replace(
+            settings,
+            device=devices[index] if devices else None,
+            bind=str(endpoints[index]),
+            metrics=str(addresses[index]).removeprefix("tcp://") if addresses else None,
+            label=f"replica {index}: " if count > 1 else "",
+        )
+        for index in range(count)
+    ]
+
+
+def _one_each(endpoints: list[Endpoint], count: int, option: str) -> list[Endpoint]:
+    """One endpoint for several devices becomes consecutive ports, or PATH.0, PATH.1 and so on."""
+    if len(endpoints) == 1 and count > 1:
+        address, port = endpoints[0]
+        if port is None:
+            return [Endpoint(f"{address}.{index}", None) for index in range(count)]
+        return [Endpoint(address, port and port + index) for index in range(count)]
+    if len(endpoints) != count:
+        raise ValueError(
+            f"{option} has {len(endpoints)} addresses for {count} device(s); give one, or one for each"
+        )
+    fixed = [endpoint for endpoint in endpoints if endpoint.port != 0]
+    if len(set(fixed)) < len(fixed):
+        raise ValueError(f"{option} names the same address twice")
+    return endpoints
 
 
 class _Replica:

@@ -1,4 +1,4 @@
-"""The process around a server: its options, its log, its signals and its exit code."""
+"""The process around one server: its options, its log, its signals and its exit code."""
 
 import json
 import logging
@@ -8,20 +8,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from threading import Thread
 from typing import TYPE_CHECKING
 
-from ..client import Limits
-from ..protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
-from ..server import DeviceFault, Server
-from ..server.calibration import read_calibration
-from ..server.listener import Listener
-from ..server.monitor import Monitor, parse_address
-from ..server.sessions import check_idle_timeout
+from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint
+from ..faults import DeviceFault
+from ..monitor import Monitor
+from ..server import Server
 
 if TYPE_CHECKING:
-    from ..drafter import Drafter
+    from ...drafter import Drafter
 
 log = logging.getLogger("dspark.server")
 
@@ -64,46 +61,8 @@ class Settings:
     label: str = ""
 
 
-def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
-    """Runs until told to stop, and returns the exit code."""
-    check_idle_timeout(settings.idle_timeout)
-    if settings.calibration:
-        read_calibration(settings.calibration)  # a slip should not have to wait for the weights
-    replicas = plan_replicas(settings, devices, binds, metrics)
-    for replica in replicas:
-        # Fail now rather than after loading. The real bind comes last, so that an open port means ready.
-        Listener(
-            replica.bind, Limits(), key=replica.key, allow=replica.allow, insecure=replica.insecure
-        ).close()
-    if len(replicas) == 1:
-        return run_replica(replicas[0])
-    from ._replicas import supervise
-
-    _prepare_process(settings)
-    return supervise(replicas)
-
-
-def plan_replicas(
-    settings: Settings, devices: list[str], binds: list[str], metrics: list[str]
-) -> list[Settings]:
-    count = max(1, len(devices))
-    endpoints = [parse_endpoint(text, to_bind=True) for text in binds or [DEFAULT_ENDPOINT]]
-    endpoints = _one_each(endpoints, count, "--bind")
-    addresses = _one_each([parse_address(text) for text in metrics], count, "--metrics") if metrics else None
-    return [
-        replace(
-            settings,
-            device=devices[index] if devices else None,
-            bind=str(endpoints[index]),
-            metrics=str(addresses[index]).removeprefix("tcp://") if addresses else None,
-            label=f"replica {index}: " if count > 1 else "",
-        )
-        for index in range(count)
-    ]
-
-
 def run_replica(settings: Settings) -> int:
-    _prepare_process(settings)
+    prepare_process(settings)
     with ExitStack() as cleanup:
         monitor = Monitor(settings.metrics) if settings.metrics else None
         if monitor:
@@ -136,24 +95,7 @@ def on_stop_signal(action: Callable[[], object]) -> None:
         signal.signal(number, lambda *_: action())
 
 
-def _one_each(endpoints: list[Endpoint], count: int, option: str) -> list[Endpoint]:
-    """One endpoint for several devices becomes consecutive ports, or PATH.0, PATH.1 and so on."""
-    if len(endpoints) == 1 and count > 1:
-        address, port = endpoints[0]
-        if port is None:
-            return [Endpoint(f"{address}.{index}", None) for index in range(count)]
-        return [Endpoint(address, port and port + index) for index in range(count)]
-    if len(endpoints) != count:
-        raise ValueError(
-            f"{option} has {len(endpoints)} addresses for {count} device(s); give one, or one for each"
-        )
-    fixed = [endpoint for endpoint in endpoints if endpoint.port != 0]
-    if len(set(fixed)) < len(fixed):
-        raise ValueError(f"{option} names the same address twice")
-    return endpoints
-
-
-def _prepare_process(settings: Settings) -> None:
+def prepare_process(settings: Settings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {settings.label}%(message)s"))
     root = logging.getLogger("dspark")
@@ -183,7 +125,7 @@ def _exit_with_stdin() -> None:
 def _load(settings: Settings) -> "Drafter":
     import torch
 
-    from ..drafter import Drafter
+    from ...drafter import Drafter
 
     if settings.threads:
         torch.set_num_threads(settings.threads)

@@ -1,0 +1,1 @@
+"""The processes around a server: start-up, signals, exit codes and replicas."""
