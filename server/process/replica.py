@@ -1,6 +1,5 @@
 """The process around one server: its options, its log, its signals and its exit code."""
 
-import json
 import logging
 import os
 import signal
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from threading import Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint
 from ..faults import DeviceFault
@@ -28,8 +27,6 @@ _ORPHAN_GRACE = 5.0
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Plain values only: a replica's process gets them as JSON."""
-
     checkpoint: str
     dtype: str | None
     kv_format: str | None
@@ -61,7 +58,8 @@ class Settings:
     label: str = ""
 
 
-def run_replica(settings: Settings) -> int:
+def run_replica(settings: Settings, on_ready: Callable[[dict[str, Any]], None]) -> int:
+    """Serves, and returns the exit code. `on_ready` gets what `--json` prints."""
     prepare_process(settings)
     with ExitStack() as cleanup:
         monitor = Monitor(settings.metrics) if settings.metrics else None
@@ -81,6 +79,8 @@ def run_replica(settings: Settings) -> int:
         if monitor:
             monitor.watch(server.metrics)
         _announce(server, monitor, settings)
+        where = {"endpoint": server.endpoint, "metrics": monitor and monitor.url, "pid": os.getpid()}
+        on_ready({**where, "info": asdict(server.info)})
         try:
             server.serve_forever()
         except DeviceFault:
@@ -103,7 +103,19 @@ def prepare_process(settings: Settings) -> None:
     root.setLevel(settings.log_level.upper())
     on_stop_signal(_abandon_start)
     if settings.exit_with_stdin:
-        Thread(target=_exit_with_stdin, name="dspark-stdin", daemon=True).start()
+        exit_after(_read_stdin_to_its_end)
+
+
+def exit_after(wait: Callable[[], object]) -> None:
+    """Stops this process once `wait`, which runs in a thread, returns."""
+
+    def watch() -> None:
+        wait()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_ORPHAN_GRACE)
+        os._exit(1)
+
+    Thread(target=watch, name="dspark-parent", daemon=True).start()
 
 
 def _abandon_start() -> None:
@@ -113,13 +125,10 @@ def _abandon_start() -> None:
     os._exit(0)
 
 
-def _exit_with_stdin() -> None:
+def _read_stdin_to_its_end() -> None:
     with suppress(OSError):
         while os.read(0, 4096):
             pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_ORPHAN_GRACE)
-    os._exit(1)
 
 
 def _load(settings: Settings) -> "Drafter":
@@ -172,6 +181,3 @@ def _announce(server: Server, monitor: Monitor | None, settings: Settings) -> No
     summary = f"{info.family} {info.identity[:12]} on {info.device} ({info.backend}, {info.dtype})"
     slots = f"{info.slots} slots of {info.window:,} rows"
     log.info("ready on %s: %s, %s, depths %s", server.endpoint, summary, slots, list(info.depths))
-    if settings.json:
-        line = {"endpoint": server.endpoint, "metrics": monitor and monitor.url, "pid": os.getpid()}
-        print(json.dumps({**line, "info": asdict(info)}), flush=True)

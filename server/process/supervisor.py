@@ -2,13 +2,15 @@
 
 import json
 import logging
+import multiprocessing
 import os
-import selectors
-import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from math import inf
+from multiprocessing.connection import Connection, wait
 from time import monotonic
+from typing import Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
 from ...protocol.info import Limits
@@ -16,7 +18,7 @@ from ..calibration import read_calibration
 from ..listener import Listener
 from ..monitor import parse_address
 from ..sessions import check_idle_timeout
-from .replica import Settings, on_stop_signal, prepare_process, run_replica
+from .replica import Settings, exit_after, on_stop_signal, prepare_process, run_replica
 
 log = logging.getLogger("dspark.server")
 
@@ -24,6 +26,7 @@ _TICK = 0.1
 _FIRST_RESTART_DELAY = 1.0
 _MAX_RESTART_DELAY = 60.0
 _STOP_GRACE = 10.0
+_SPAWN = multiprocessing.get_context("spawn")  # a fork would inherit this process's threads and sockets
 
 
 def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
@@ -38,9 +41,9 @@ def serve(settings: Settings, devices: list[str], binds: list[str], metrics: lis
             replica.bind, Limits(), key=replica.key, allow=replica.allow, insecure=replica.insecure
         ).close()
     if len(replicas) == 1:
-        return run_replica(replicas[0])
+        return run_replica(replicas[0], partial(_print_ready, settings))
     prepare_process(settings)
-    return supervise(replicas)
+    return _supervise(replicas)
 
 
 def plan_replicas(
@@ -79,98 +82,86 @@ def _one_each(endpoints: list[Endpoint], count: int, option: str) -> list[Endpoi
     return endpoints
 
 
+def _print_ready(settings: Settings, line: dict[str, Any]) -> None:
+    if settings.json:
+        print(json.dumps(line), flush=True)
+
+
 class _Replica:
-    def __init__(self, settings: Settings, selector: selectors.BaseSelector) -> None:
+    """Its process sends one message on `pipe`, when it is ready. The pipe closes when the process ends."""
+
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.was_ready = False
-        self.start_at = 0.0
-        self.process: subprocess.Popen[bytes] | None = None
-        self._selector = selector
         self._delay = _FIRST_RESTART_DELAY
-        self._started_at = 0.0
-        self._output = b""
+        self.start()
 
     def start(self) -> None:
-        """It exits with its stdin, which only we hold, and says on its stdout when it is ready."""
-        settings = json.dumps(asdict(replace(self.settings, exit_with_stdin=True, json=True)))
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, settings], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        assert self.process.stdout
-        self._selector.register(self.process.stdout, selectors.EVENT_READ, self)
-        self.start_at, self._started_at, self._output = inf, monotonic(), b""
+        self.pipe, far_end = _SPAWN.Pipe(duplex=False)
+        with far_end:
+            self.process = _SPAWN.Process(target=_run_child, args=(self.settings, far_end))
+            self.process.start()
+        self.restart_at, self._started_at = inf, monotonic()
 
-    def read(self, descriptor: int) -> int | None:
-        """Takes what it printed. Returns its exit code once it has ended."""
-        if not (data := os.read(descriptor, 65536)):
+    def read(self) -> int | None:
+        """Returns its exit code if it has ended."""
+        try:
+            line = self.pipe.recv()
+        except (EOFError, OSError):  # the latter if it died in mid-message
             return self.reap(_STOP_GRACE)
-        *lines, self._output = (self._output + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b'{"endpoint"'):
-                # Keep a port that was picked for it, or clients could not find it after a restart.
-                self.settings = replace(self.settings, bind=json.loads(line)["endpoint"])
-                self.was_ready = True
-                if self.settings.json:
-                    print(line.decode(), flush=True)
+        # Keep a port that was picked for it, or clients could not find it after a restart.
+        self.settings, self.was_ready = replace(self.settings, bind=line["endpoint"]), True
+        _print_ready(self.settings, line)
         return None
 
     def schedule_restart(self) -> float:
         if monotonic() - self._started_at > 10 * _MAX_RESTART_DELAY:
             self._delay = _FIRST_RESTART_DELAY
         delay, self._delay = self._delay, min(2 * self._delay, _MAX_RESTART_DELAY)
-        self.start_at = monotonic() + delay
+        self.restart_at = monotonic() + delay
         return delay
 
-    def reap(self, grace: float) -> int:
-        process, self.process = self.process, None
-        assert process
-        self._selector.unregister(process.stdout)  # type: ignore[arg-type]
-        with process:
-            try:
-                return process.wait(grace)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                return process.wait()
+    def reap(self, grace: float) -> int | None:
+        self.process.join(grace)
+        self.process.kill()  # does nothing if it has ended
+        self.process.join()
+        self.pipe.close()
+        return self.process.exitcode
 
 
-def supervise(plans: list[Settings]) -> int:
+def _run_child(settings: Settings, pipe: Connection) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    exit_after(parent.join)
+    try:
+        sys.exit(run_replica(replace(settings, exit_with_stdin=False), pipe.send))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {settings.label}{error}")
+
+
+def _supervise(plans: list[Settings]) -> int:
     """A replica that cannot start ends them all. One that dies later is started again."""
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a child would begin by importing from the current folder
     stop_signals: list[bool] = []
     on_stop_signal(lambda: stop_signals.append(True))
-    with selectors.DefaultSelector() as selector:
-        replicas = [_Replica(settings, selector) for settings in plans]
-        try:
-            while not stop_signals:
-                for replica in replicas:
-                    if monotonic() >= replica.start_at:
-                        replica.start()
-                for key, _ in selector.select(_TICK):
-                    replica = key.data
-                    if (code := replica.read(key.fd)) is None or stop_signals:
-                        continue
-                    label = replica.settings.label
+    replicas: list[_Replica] = []
+    try:
+        replicas.extend(map(_Replica, plans))
+        while not stop_signals:
+            ready = wait([replica.pipe for replica in replicas if not replica.pipe.closed], _TICK)
+            for replica in replicas:
+                label = replica.settings.label
+                if monotonic() >= replica.restart_at:
+                    replica.start()
+                elif replica.pipe in ready and (code := replica.read()) is not None and not stop_signals:
                     if not replica.was_ready:
                         log.error("%scould not start on %s; stopping", label, replica.settings.device)
                         return 1
                     log.error("%sexited with %d; restarting in %g s", label, code, replica.schedule_restart())
-        finally:
-            _stop(replicas)
-    return 0
-
-
-def _stop(replicas: list[_Replica]) -> None:
-    deadline = monotonic() + _STOP_GRACE
-    for replica in replicas:
-        if replica.process:
+    finally:
+        deadline = monotonic() + _STOP_GRACE
+        for replica in replicas:
             replica.process.terminate()
-    for replica in replicas:
-        if replica.process:
+        for replica in replicas:
             replica.reap(max(0.0, deadline - monotonic()))
-
-
-if __name__ == "__main__":
-    given = Settings(**json.loads(sys.argv[1]))
-    try:
-        sys.exit(run_replica(given))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {given.label}{error}")
+    return 0

@@ -129,7 +129,7 @@ def test_each_device_gets_its_own_addresses(planned, binds, expected):
     ],
 )
 def test_a_bad_option_is_one_line_before_anything_loads(arguments, cause, monkeypatch):
-    monkeypatch.setattr(supervisor, "run_replica", lambda _: pytest.fail("it went on to load"))
+    monkeypatch.setattr(supervisor, "run_replica", lambda *_: pytest.fail("it went on to load"))
     with pytest.raises((ValueError, OSError), match=cause) as raised:
         run("serve", "demo", *arguments)
     assert "\n" not in str(raised.value)
@@ -210,6 +210,24 @@ def test_a_device_fault_exits_with_its_own_code():
         wait_until(lambda: sequence.step(client) == "ok" or sidecar.process.poll() is not None)
         assert sidecar.process.poll() == 70
     assert "ZeroDivisionError" in sidecar.log()
+
+
+@pytest.mark.slow
+def test_replicas_end_with_a_killed_supervisor_and_import_nothing_from_its_folder(tmp_path, monkeypatch):
+    (tmp_path / "multiprocessing.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    program = (
+        sys.executable,
+        "-c",
+        f"import sys, runpy; del sys.path[0]; runpy.run_path({PROGRAM[-1]!r}, None, '__main__')",
+    )
+    with (
+        ipc_endpoint() as endpoint,
+        ProcessSidecar(WIDTH, endpoint=endpoint, replicas=2, program=program) as sidecar,
+    ):
+        sidecar.kill()
+        wait_until(lambda: sidecar.log().count("stopped\n") == 2)
+        assert not any(Path(endpoint.removeprefix("ipc://")).parent.iterdir())
 
 
 @pytest.mark.slow

@@ -175,9 +175,10 @@ def _load_for_serving(settings):
     return drafter
 
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):  # the latter in a replica's process
     from dspark.server.process import replica
     from dspark.tools import cli
 
     replica._load = _load_for_serving
-    cli.main()
+    if __name__ == "__main__":
+        cli.main()
