@@ -210,9 +210,8 @@ class Dispatcher:
     def _assign(self, request: Request, link: Link | None) -> None:
         if previous := request.link:
             previous.requests -= 1
-            if (
-                previous.session
-            ):  # even if it was told `full`: a later try, whose reply was lost, may have won
+            # Even if it was told `full`: a later try, whose reply was lost, may have won.
+            if previous.session:
                 previous.releases.append(request.name)
             if link:
                 # It may come back here one day, and must not meet its own release.

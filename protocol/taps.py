@@ -18,9 +18,8 @@ class TapFormat:
         """Two maxima and no temporary: signed order finds +inf and +NaN, unsigned order their negatives."""
         if not bits.size:
             return True
-        signed = bits.view(
-            self._signed
-        )  # argmax, because max sets up a ufunc, which takes longer than the scan
+        # argmax, because max sets up a ufunc, which takes longer than the scan.
+        signed = bits.view(self._signed)
         return (
             bits.item(bits.argmax()) < self._negative_infinity
             and signed.item(signed.argmax()) < self._infinity

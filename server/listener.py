@@ -60,9 +60,8 @@ class Listener:
             if key is not None:
                 self.socket.curve_server, self.socket.curve_secretkey = True, keys.secret
             self.socket.router_mandatory = True  # so that a dropped reply can be counted
-            self.socket.maxmsgsize = (
-                max(limits.max_frame_bytes, limits.max_header_bytes) + 64
-            )  # CURVE adds 33
+            largest = max(limits.max_frame_bytes, limits.max_header_bytes)
+            self.socket.maxmsgsize = largest + 64  # CURVE adds 33
             self.socket.rcvhwm, self.socket.sndhwm = _UNREAD_MESSAGES, _UNSENT_REPLIES
             self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 60
             self.socket.ipv6 = parsed.is_ipv6

@@ -8,29 +8,10 @@ import typer
 
 from ._options import BlockLayout, TapIds, Target, Window, parse_counts
 
-
-class Dtype(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-
-
-class KvFormat(StrEnum):
-    v4 = "v4"
-    v41 = "v41"
-    none = "none"
-
-
-class Backend(StrEnum):
-    auto = "auto"
-    triton = "triton"
-    exllamav3 = "exllamav3"
-
-
-class LogLevel(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
+Dtype = StrEnum("Dtype", "float32 bfloat16")
+KvFormat = StrEnum("KvFormat", "v4 v41 none")
+Backend = StrEnum("Backend", "auto triton exllamav3")
+LogLevel = StrEnum("LogLevel", "debug info warning error")
 
 
 def _option(name: str, panel: str, help: str, **settings: Any) -> Any:

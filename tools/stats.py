@@ -1,6 +1,7 @@
 """`dspark stats`: a running sidecar's counters."""
 
 import json
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,7 +49,7 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
     rows = {
         "drafter": f"{info['family']} {info['identity'][:12]}, for {info['target'] or 'an unnamed target'}",
         "running on": f"{info['device']} ({info['backend']}, {info['dtype']}, KV format {info['kv_format']})",
-        "up for": _duration(stats["uptime_seconds"]),
+        "up for": str(timedelta(seconds=round(stats["uptime_seconds"]))),
         "slots in use": f"{stats['slots_used']} of {stats['slots']}",
         "sessions": f"{stats['sessions']:,}",
         "rounds": _counts(stats["rounds"]),
@@ -65,12 +66,6 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
     for row in rows.items():
         table.add_row(*row)
     Console(markup=False, emoji=False).print(table)
-
-
-def _duration(seconds: float) -> str:
-    from datetime import timedelta
-
-    return str(timedelta(seconds=round(seconds)))
 
 
 def _counts(by_status: dict[str, int]) -> str:

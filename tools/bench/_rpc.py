@@ -8,13 +8,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import msgpack
 import numpy as np
 import torch
 import zmq
 
 from ...client import Client, Status, Step
 from ...drafter._arguments import usable_device
+from ...protocol.messages import VERSION, Entry, StepHeader, pack_header
 from . import _rpc_peer
 
 _BLOCK = 50  # exchanges of one kind in a row: each runs warm, and drift hits all kinds alike
@@ -70,15 +70,8 @@ def _stepper(client: Client, taps: torch.Tensor) -> Callable[[], float]:
 
 def _bare_exchanger(socket: zmq.Socket, taps: torch.Tensor) -> Callable[[], float]:
     """The frames are ready beforehand, and neither side looks inside them."""
-    entry = {
-        "request": "request-0#1",
-        "position": 100_000,
-        "rows": taps.shape[1],
-        "dtype": "bfloat16",
-        "anchor": 42,
-    }
-    options = {"session": bytes(16), "depth": None, "n_out": None, "margins": True}
-    header = msgpack.packb({"v": 1, "op": "step", "id": 1000, "entries": [entry] * len(taps), **options})
+    entries = [Entry("request-0#1", 100_000, taps.shape[1], "bfloat16", anchor=42)] * len(taps)
+    header = pack_header(StepHeader(VERSION, "step", 1000, bytes(16), entries=entries))
     bits = list(taps.view(torch.int16))
     on_host = [rows.numpy() for rows in bits] if taps.is_cpu else None
 

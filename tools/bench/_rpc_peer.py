@@ -6,18 +6,17 @@ import sys
 from threading import Thread
 from typing import Any, Self
 
-import msgpack
 import torch
 import zmq
 
 from ...drafter import DrafterInfo
+from ...protocol.messages import VERSION, Result, StepReply, pack_header
 from ...server import Server
 
 # DeepSeek-V4.1's shapes.
 INFO = DrafterInfo(
     family="none",
     identity="0",
-    target=None,
     hidden_size=5120,
     vocab_size=129280,
     tap_layers=(37, 38, 39),
@@ -60,17 +59,9 @@ class _IdleDrafter:
 
 
 def _echo(socket: zmq.Socket) -> None:
-    result = {
-        "status": "ok",
-        "held": [100_000] * 2,
-        "ids": [0] * 5,
-        "confidences": [0.0] * 5,
-        "margins": [0.0] * 5,
-    }
+    result = Result("ok", held=(100_000, 100_000), ids=[0] * 5, confidences=[0.0] * 5, margins=[0.0] * 5)
     replies = [
-        msgpack.packb(
-            {"v": 1, "id": 1000, "status": "ok", "results": [result] * count, "drafter_seconds": 0.0}
-        )
+        pack_header(StepReply([result] * count, 0.0, v=VERSION, id=1000, status="ok"))
         for count in range(INFO.slots + 1)
     ]
     while True:
