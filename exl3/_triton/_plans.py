@@ -18,6 +18,13 @@ class Plan(NamedTuple):
     width: int = 128  # outputs of a program
     stages: int = 1  # of Triton's pipeline through shared memory
     warps: int = 4
+    wide: bool = False  # whether a plain product takes its loop for many rows
+
+    def __str__(self) -> str:
+        details = {"registers": self.registers, "stages": self.stages > 1 and self.stages}
+        details["warps"] = self.warps != 4 and self.warps
+        tile = f"{'wide ' * self.wide}{8 * self.tiles}x{self.width}"
+        return ", ".join([tile, *(f"{count} {name}" for name, count in details.items() if count)])
 
 
 def row_class(rows: int) -> int:
@@ -30,6 +37,7 @@ class Plans:
     def __init__(self, shape: str, candidates: Callable[[int], Sequence[Plan]]) -> None:
         self.shape = shape
         self.candidates = {rows: list(dict.fromkeys(candidates(rows))) for rows in _ROW_CLASSES}
+        self.plainest = self.candidates[_ROW_CLASSES[0]][0]  # any plan serves any number of rows
         self.chosen = {rows: plans[0] for rows, plans in self.candidates.items()}
 
     def choose(self, rows: int) -> Plan:

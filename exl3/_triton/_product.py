@@ -1,4 +1,4 @@
-"""The inner loop: 128 outputs of one matrix, over a share of its inputs, for up to 32 rows.
+"""The inner loop: 128 outputs of one matrix, over a share of its inputs, for a few tiles of rows.
 
 Rows go through the tensor cores in tiles of 8, all fed by one decoding of the weights. Every tile runs the
 same instructions, so a row's bits depend on neither the number of rows nor its place among them.
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats.trellis import CODEBOOKS
+from ._codebooks import INLINE_PTX
 from ._minifloats import decode_minifloats, load_minifloats
 from ._plans import Plan, Plans
 from ._table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, Table, weights_of
@@ -35,11 +36,18 @@ def product_options(formats: tuple[int, ...], plan: Plan, parts: int) -> dict[st
 
 
 def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
-    tiles, registers = 1 if rows <= 8 else 4, 0
-    if parts == 1 and max(formats) < BF16.value and (tiles == 1 or not any(map(_is_roomy, formats))):
-        # Room for three programs on a multiprocessor, or at up to 5 bits for four, so for all 256 of wq_b.
-        registers = 128 if tiles == 1 and max(map(_run_words, formats)) <= 10 else 168
-    return [Plan(tiles, registers)]
+    """Fewer tiles decode the weights more often, and leave room for more programs."""
+    if parts > 1 or max(formats) >= BF16.value:
+        return [Plan(1)] if rows <= 8 else [Plan(4), Plan(1)]
+    # 96 registers leave room for five programs on a multiprocessor, 128 for four and 168 for three.
+    words, roomy = max(map(_run_words, formats)), any(map(_is_roomy, formats))
+    one, two = Plan(1, 128 if words <= 10 else 168), Plan(2, 0 if roomy or words > 10 else 168)
+    four = Plan(4, 0 if roomy else 168)
+    if rows <= 8:
+        return [one, Plan(1, 96) if words <= 4 and not roomy else Plan(1)]
+    if rows <= 32:
+        return [four, two, one, Plan(4)] if rows > 16 else [four, two, one]
+    return [four, Plan(4), two, *([] if roomy else [Plan(8)])]
 
 
 @triton.constexpr_function
@@ -131,7 +139,7 @@ def _add_packed(
     WORDS: tl.constexpr = _run_words(KIND)
     SIZE: tl.constexpr = 256 * WORDS + 128 * (KIND >= FP8)  # of a block, with any scales
     # The next block is fetched before this one is decoded, unless both would take too many registers.
-    EARLY: tl.constexpr = len(sums) == 1 or WORDS <= 4 or _is_roomy(KIND)
+    EARLY: tl.constexpr = len(sums) <= 2 or WORDS <= 4 or _is_roomy(KIND)
     start, stop, steps = span
     matrix = weights_of(entry, KIND) + block.to(tl.int64) * steps * SIZE
     words = load_block(matrix + start * SIZE, KIND)
@@ -140,7 +148,9 @@ def _add_packed(
         following = tl.minimum(step + 1, stop - 1)
         upcoming = load_block(matrix + following * SIZE, KIND) if EARLY else words
         # Always true, but ptxas can't tell, and would otherwise put the loads off until halfway through.
+        # Triton 3.6's ptxas would move them past the branch too, but for the fence.
         if step < steps:
+            _fence()
             weights = decode_block(words, KIND)
             total = _add_product(sums[0], weights, first)
             if not EARLY:
@@ -148,6 +158,13 @@ def _add_packed(
             sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
         words, first = upcoming, _load_tile(source, following, 0, count, PARTS)
     return sums
+
+
+@triton.jit
+def _fence() -> None:
+    """A warp's barrier. It costs next to nothing, and no compiler may move a load past it."""
+    if INLINE_PTX:
+        tl.inline_asm_elementwise("bar.warp.sync 0xffffffff;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.exl3._triton import TritonBackend, _check, _slabs, check_decoders
+from dspark.exl3._triton._plans import Plan
 from dspark.exl3.formats import DenseMatrix, read_matrix
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import rates
@@ -98,6 +99,15 @@ def test_matrices_of_any_format_share_an_input(assert_agrees):
 def test_grouped_products(assert_agrees, format):
     matrices = [random_matrix(format, 300, outputs) for outputs in (40, 7, 33)]
     assert_agrees(lambda backend: backend.grouped_linear(matrices), torch.randn(3, 900))
+
+
+@pytest.mark.parametrize("format", ["fp8", "dense"])
+def test_wide_tiles(serving, device, format):
+    """Three groups of rows, a last run of outputs and a last piece of inputs, none of them full."""
+    matrices = [random_matrix(format, 300, outputs) for outputs in (7, 33)]
+    linear, x = serving.grouped_linear(matrices), torch.randn(35, 600).bfloat16()
+    linear._products[0]._plans.chosen[64] = Plan(8, width=32, stages=3, wide=True)
+    assert worst_row_error(linear(x.to(device)), EXACT.grouped_linear(matrices)(x)) < 1e-5
 
 
 def test_uneven_splits_of_a_long_input(assert_agrees):

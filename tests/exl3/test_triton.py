@@ -117,10 +117,22 @@ def test_the_expert_loop_stays_in_registers():
     assert five_bits.per_weight < 6
     assert "LDG.E.128" in two_bits.opcodes
     assert not [
-        name for name in two_bits.opcodes | five_bits.opcodes if name.startswith(("STS", "LDS", "SHFL"))
+        name for name in two_bits.opcodes + five_bits.opcodes if name.startswith(("STS", "LDS", "SHFL"))
     ]
     assert compiled.local_bytes == 0
     assert compiled.registers <= 128  # four programs on a multiprocessor
+
+
+def test_the_next_weights_are_fetched_before_these_are_decoded():
+    """Else each pass waits for memory. A block of b bits takes a thread b + 1 loads."""
+    head = launches_of(META.linear([random_matrix("exl3", 128, 128, bits=6)]), rows_of(5, 128))
+    loops = [
+        loop
+        for launch in (bank_launches(5)[1], head[1])
+        for loop in decoding_loops(compile_launch(launch, 86).sass)
+    ]
+    early = [loop.opcodes[: loop.instructions // 10] for loop in loops]
+    assert sorted(sum(name.startswith("LDG") for name in names) for names in early) == [3, 6, 7]
 
 
 @pytest.mark.slow
@@ -131,7 +143,7 @@ def test_the_fp4_and_fp8_loops_stay_in_registers(rows):
     assert (fp4.weights, fp8.weights) == (128, 128)
     assert fp4.per_weight < 2.75
     assert fp8.per_weight < 3.25
-    assert not [name for name in fp4.opcodes | fp8.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
+    assert not [name for name in fp4.opcodes + fp8.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
     assert compiled.local_bytes == 0
 
 

@@ -12,7 +12,7 @@ class Loop(NamedTuple):
 
     instructions: int
     weights: int
-    opcodes: frozenset[str]
+    opcodes: tuple[str, ...]  # in order
 
     @property
     def per_weight(self) -> float:
@@ -58,7 +58,7 @@ def _parse(sass: str) -> list[_Instruction]:
 
 
 def _best_pass(code: list[_Instruction], start: int, end: int, marker: str, weights: int) -> Loop | None:
-    best = {start: Loop(0, 0, frozenset())}  # by the instruction that the path has reached
+    best = {start: Loop(0, 0, ())}  # by the instruction that the path has reached
     for index in range(start, end + 1):
         if index not in best:
             continue
@@ -66,7 +66,7 @@ def _best_pass(code: list[_Instruction], start: int, end: int, marker: str, weig
         after = Loop(
             before.instructions + 1,
             before.weights + weights * op.opcode.startswith(marker),
-            before.opcodes | {op.opcode},
+            (*before.opcodes, op.opcode),
         )
         if index == end:
             return after
