@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..exl3._capture import capturer_for, uncaptured
 from ..exl3._interface import Backend
+from ..exl3._tuning import DEFAULT_SECONDS, Tuner, tuner_for
 from ..fused._ops import select_ops
 from ..protocol.arguments import DraftSampling, whole_number
 from ..protocol.info import DrafterInfo
@@ -32,6 +33,7 @@ from ._parts import LoadedParts
 from ._runner import GraphKey, Runner, batch_ladder, graph_keys
 from ._sampling import with_sampling
 from ._self_check import check_kernels, check_replay
+from ._tuning import tune_products
 from ._weights import Weights
 from ._windows import Windows
 from .checkpoint.reading import Checkpoint
@@ -61,6 +63,7 @@ class Drafter:
         tap_ids: str | None = None,
         exl3_backend: str = "auto",
         markov_cache_mib: int = 0,
+        tune_seconds: float = DEFAULT_SECONDS,
         progress: bool = False,
     ) -> Self:
         """Loads a folder, a hub id, or "demo" for the bundled drafter.
@@ -69,10 +72,12 @@ class Drafter:
         float32 makes those exact too. `kv_format` defaults to the family's own.
         `window` limits a dense drafter's context rows per slot. `target` is the folder or hub id that lends a
         missing embedding or head. `block_layout` ("anchor" or "mask") and `tap_ids` ("input" or "output")
-        settle what a config leaves open; the error says when one is needed.
+        settle what a config leaves open; the error says when one is needed. `tune_seconds` is the time, here
+        and in `capture`, for measuring which launches suit a card that hasn't been tuned for this drafter.
         """
         device = arguments.usable_device(device)
-        backend, dtype = backend_and_dtype(device, dtype, exl3_backend)
+        tuner = tuner_for(device, tune_seconds)
+        backend, dtype = backend_and_dtype(device, dtype, exl3_backend, tuner)
         return cls(
             Checkpoint(checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids),
             backend,
@@ -83,6 +88,7 @@ class Drafter:
             max_model_len=max_model_len,
             window=window,
             markov_cache_mib=markov_cache_mib,
+            tuner=tuner,
             progress=progress,
         )
 
@@ -98,6 +104,7 @@ class Drafter:
         max_model_len: int | None = None,
         window: int | None = None,
         markov_cache_mib: int = 0,
+        tuner: Tuner | None = None,
         progress: bool = False,
     ) -> None:
         """Private: use `Drafter.load`."""
@@ -106,6 +113,7 @@ class Drafter:
         config = self._config = sized_config(weights.config, window, length)
         self._weights, self._device, self._backend_name = weights, device, backend.name
         self._kv_format = config.kv_format(kv_format)
+        self._tuner, self._progress = tuner or tuner_for(device), progress
         cache_bytes = whole_number("markov_cache_mib", markov_cache_mib, 0, 1 << 20) << 20
         if cache_bytes and not weights.layout.markov:
             raise ValueError("only a vanilla Markov head has rows to cache; leave out --markov-cache-mib")
@@ -185,6 +193,9 @@ class Drafter:
             first,
         )
         with self._setting_up():
+            if self._tuner and self._backend_name != "reference":
+                model = self._parts, self._config, self._kv_format
+                tune_products(self._tuner, *model, self._ring, self._last_position, keys, self._progress)
             self._runner = self._new_runner({*keys, *self._runner.keys})
 
     def has_graph(self, batch: int, depth: int, n_out: int) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from ..exl3._interface import Backend
 from ..exl3._select import select_backend
+from ..exl3._tuning import Tuner
 from ..protocol.arguments import whole_number
 from ._arguments import activation_dtype
 from ._config import MAX_GRAPH_BATCH, MAX_WINDOW, Config
@@ -26,13 +27,13 @@ _one_bar_at_a_time = threading.Lock()  # replicas load in parallel, and two live
 
 
 def backend_and_dtype(
-    device: torch.device, dtype: torch.dtype | str | None, choice: str = "auto"
+    device: torch.device, dtype: torch.dtype | str | None, choice: str = "auto", tuner: Tuner | None = None
 ) -> tuple[Backend, torch.dtype]:
     """With no dtype, a CPU gets float32 activations, which it has instructions for, and the products of
     bfloat16, which take the integer kernel."""
     activations = activation_dtype(dtype, device)
     products = torch.bfloat16 if dtype is None and choice in ("auto", "native") else activations
-    return select_backend(device, products, choice), activations
+    return select_backend(device, products, choice, tuner), activations
 
 
 def sized_config(config: Config, window: int | None, max_model_len: int | None) -> Config:

@@ -8,19 +8,26 @@ import torch
 
 from ._interface import Backend
 from ._reference import ReferenceBackend
+from ._tuning import Tuner, tuner_for
 
 CHOICES = ("auto", "reference", "native", "triton", "exllamav3")
 
 
-def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str = "auto") -> Backend:
-    """`auto` is native on a CPU. On CUDA it is exllamav3 if that is already built, else triton."""
+def select_backend(
+    device: torch.device | str, dtype: torch.dtype, choice: str = "auto", tuner: Tuner | None = None
+) -> Backend:
+    """`auto` is native on a CPU. On CUDA it is triton, but for products where a built exllamav3 is faster.
+
+    `tuner` measures which those are. Without one, only earlier measurements count.
+    """
     device = torch.device(device)
     if choice not in CHOICES:
         raise ValueError(f"unknown EXL3 back end {choice!r}; choose from {', '.join(CHOICES)}")
     if choice == "auto":
         choice = {"cuda": "triton", "cpu": "native"}.get(device.type, "reference")
-        if choice == "triton" and (backend := _built_exllamav3(device, dtype)):
-            return backend
+        if choice == "triton" and (theirs := built_exllamav3(device, dtype)):
+            package = import_module("._exllamav3", __package__)
+            return package.MeasuredBackend(theirs, device, tuner or tuner_for(device))
     if choice == "reference":
         return ReferenceBackend(device, dtype)
     _check_device(choice, device)
@@ -31,7 +38,10 @@ def select_backend(device: torch.device | str, dtype: torch.dtype, choice: str =
     return import_module("._exllamav3", __package__).Exllamav3Backend(device, dtype)
 
 
-def _built_exllamav3(device: torch.device, dtype: torch.dtype) -> Backend | None:
+def built_exllamav3(device: torch.device, dtype: torch.dtype) -> Backend | None:
+    """That back end, if it needs no build, works on this card, and has kernels for this dtype."""
+    if dtype == torch.float32:
+        return None
     package = import_module("._exllamav3", __package__)
     try:
         return package.Exllamav3Backend(device, dtype) if package.extension_is_built() else None

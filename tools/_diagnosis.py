@@ -24,7 +24,7 @@ from ..drafter._synthetic import (
 )
 from ..drafter._weights import Weights
 from ..exl3._interface import Backend
-from ..exl3._select import select_backend
+from ..exl3._select import built_exllamav3
 
 CARD_BATCH_SIZES = (1, 4)
 
@@ -51,12 +51,13 @@ def probe_weights(device: torch.device, *, meta: bool = False) -> list[Weights]:
 def diagnose(
     drafters: Sequence[Weights], device: torch.device, dtype_name: str | None, choice: str = "auto"
 ) -> list[Finding]:
-    """Checks the chosen back end and, on CUDA, our Triton one in any case."""
-    chosen, dtype = backend_and_dtype(device, dtype_name, choice)
+    """Checks the chosen back end. On CUDA, `auto` stands for each that it may pick."""
     on_cuda = device.type == "cuda"
-    backends = [chosen, select_backend(device, dtype, "triton")] if on_cuda else [chosen]
+    both = on_cuda and choice == "auto"
+    chosen, dtype = backend_and_dtype(device, dtype_name, "triton" if both else choice)
+    backends = filter(None, [chosen, built_exllamav3(device, dtype) if both else None])
     findings = []
-    for backend, weights in product({backend.name: backend for backend in backends}.values(), drafters):
+    for backend, weights in product(backends, drafters):
         finding = partial(Finding, backend.name, weights.config.family)
         try:
             with torch.cuda.device(device if on_cuda else -1):

@@ -86,6 +86,10 @@ def command(
     exl3_backend: Annotated[
         Backend, _option("exl3-backend", _DRAFTER, "EXL3 kernels on CUDA.")
     ] = Backend.auto,
+    tune_seconds: Annotated[
+        float,
+        _option("tune-seconds", _DRAFTER, "Time for tuning launches that this card has yet to try.", min=0),
+    ] = 30.0,
     markov_cache_mib: Annotated[
         int, _option("markov-cache-mib", _DRAFTER, "Memory for precomputed Markov rows.", min=0)
     ] = 0,
@@ -143,6 +147,7 @@ def command(
         block_layout=block_layout,
         tap_ids=tap_ids,
         exl3_backend=exl3_backend.value,
+        tune_seconds=tune_seconds,
         markov_cache_mib=markov_cache_mib,
         calibration=None if calibration is None else str(calibration),
         self_check=self_check,

@@ -2,5 +2,6 @@
 
 from ._backend import Exllamav3Backend
 from ._extension import extension_is_built
+from ._measured import MeasuredBackend
 
-__all__ = ["Exllamav3Backend", "extension_is_built"]
+__all__ = ["Exllamav3Backend", "MeasuredBackend", "extension_is_built"]

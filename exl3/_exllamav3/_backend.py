@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, starmap
 
 import torch
 
@@ -11,9 +11,9 @@ from .._interface import Expert, ExpertBank, Linear
 from .._triton import TritonBackend
 from .._triton._slabs import Slabs
 from ..formats import Exl3Matrix, Matrix
-from ..formats.random import random_matrix
 from ..formats.trellis import BLOCK
 from ._extension import load_extension, log
+from ._probe import probe
 from ._products import Bank, Gemms, moved
 
 # It caps the gate after the SiLU, and the model before. From this limit on, the two differ by less than
@@ -28,26 +28,15 @@ class Exllamav3Backend:
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self._extension = load_extension()
-        self._triton = TritonBackend(device, dtype)
+        self.triton = TritonBackend(device, dtype)
         self._device, self._dtype = torch.empty(0, device=device).device, dtype
         self._logged: set[str] = set()
-        self._try_a_product()
-
-    def _try_a_product(self) -> None:
-        """A build made for the host's other card imports cleanly, and has no code for this one."""
-        matrix = moved(random_matrix("exl3", BLOCK, BLOCK, generator=torch.Generator()), self._device)
-        try:
-            with torch.cuda.device_of(matrix.trellis):
-                Gemms(self._extension, [matrix])(matrix.suh.repeat(5, 1)).cpu()
-        except (RuntimeError, TypeError, AttributeError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"exllamav3's extension doesn't run on {self._device} ({cause}); "
-                "build it again with this card visible, or use the triton back end"
-            ) from error
+        if dtype != torch.float32:  # for which every product goes to Triton
+            with torch.device("cpu"):  # whatever default an engine has set
+                probe(self, self._device)
 
     def linear(self, matrices: Sequence[Matrix], *, wide_sums: bool = False) -> Linear:
-        reason = "fp32 sums, which it lacks on sm_86" if wide_sums else self._objection(matrices)
+        reason = "fp32 sums, which it lacks on sm_86" if wide_sums else self.objection(matrices)
         if reason:
             return self._ours(reason).linear(matrices, wide_sums=wide_sums)
         return Gemms(self._extension, [moved(matrix, self._device) for matrix in matrices])
@@ -57,9 +46,7 @@ class Exllamav3Backend:
 
     def expert_bank(self, routed: Iterable[Expert], shared: Expert, swiglu_limit: float) -> ExpertBank:
         remaining = iter(routed)
-        reason = self._expert_objection(shared, shared)
-        if swiglu_limit < _LEAST_LIMIT:
-            reason = f"a SwiGLU limit of {swiglu_limit:g}, which it applies after the SiLU"
+        reason = self.bank_objection((), shared, swiglu_limit)
         experts, slabs = deque[Expert](), Slabs()
         while not reason and (expert := next(remaining, None)) is not None:
             reason = self._expert_objection(expert, experts[0] if experts else expert)
@@ -67,7 +54,7 @@ class Exllamav3Backend:
         slabs.flush()
         if reason or not experts:
             ours = self._ours(reason or "a bank of no routed experts")
-            return ours.expert_bank(chain(_drain(experts), remaining), shared, swiglu_limit)
+            return ours.expert_bank(chain(drain(experts), remaining), shared, swiglu_limit)
         return Bank(self._extension, experts, self._moved(shared), swiglu_limit)
 
     def _moved(self, expert: Expert, slabs: Slabs | None = None) -> Expert:
@@ -76,15 +63,21 @@ class Exllamav3Backend:
             slabs.add(matrix.trellis for matrix in matrices)
         return Expert(*matrices)
 
-    def _objection(self, matrices: Sequence[Matrix]) -> str | None:
+    def objection(self, matrices: Sequence[Matrix]) -> str | None:
         if self._dtype == torch.float32:
             return "float32 activations"
         if not all(isinstance(matrix, Exl3Matrix) for matrix in matrices):
             return "FP4, FP8 and dense matrices"
         return None
 
+    def bank_objection(self, routed: Sequence[Expert], shared: Expert, swiglu_limit: float) -> str | None:
+        if swiglu_limit < _LEAST_LIMIT:
+            return f"a SwiGLU limit of {swiglu_limit:g}, which it applies after the SiLU"
+        pairs = [(shared, shared), *((expert, routed[0]) for expert in routed)]
+        return next(filter(None, starmap(self._expert_objection, pairs)), None)
+
     def _expert_objection(self, expert: Expert, first: Expert) -> str | None:
-        if reason := self._objection(expert):
+        if reason := self.objection(expert):
             return reason
         gate, up, down, *others = (matrix for matrix in (*expert, *first) if isinstance(matrix, Exl3Matrix))
         if any(matrix.bias is not None for matrix in (gate, up, down)):
@@ -101,10 +94,10 @@ class Exllamav3Backend:
         if reason not in self._logged:
             self._logged.add(reason)
             log.warning("the exllamav3 back end uses the Triton kernels for %s", reason)
-        return self._triton
+        return self.triton
 
 
-def _drain(experts: deque[Expert]) -> Iterator[Expert]:
+def drain(experts: deque[Expert]) -> Iterator[Expert]:
     """Lets go of each expert as it is repacked, so that the device never holds the bank twice."""
     while experts:
         yield experts.popleft()

@@ -15,7 +15,7 @@ import torch
 log = logging.getLogger("dspark.exl3")
 
 _NAME = "exllamav3_ext"
-_SERIES = "1.6"  # its functions take their arguments by position, and change between series
+_SERIES = ("1.6.", "1.7.")  # its functions take their arguments by position, and change between series
 
 
 def extension_is_built() -> bool:
@@ -47,11 +47,16 @@ def load_extension() -> ModuleType:
         ) from error
 
 
+def installed_version() -> str:
+    version = distribution("exllamav3").version
+    if not version.startswith(_SERIES):
+        raise ValueError(f"exllamav3 1.6 or 1.7 is needed, but {version} is installed")
+    return version
+
+
 def extension_sources() -> Path:
-    package = distribution("exllamav3")
-    if not package.version.startswith(f"{_SERIES}."):
-        raise ValueError(f"exllamav3 {_SERIES} is needed, but {package.version} is installed")
-    return Path(str(package.locate_file(f"exllamav3/{_NAME}")))
+    installed_version()
+    return Path(str(distribution("exllamav3").locate_file(f"exllamav3/{_NAME}")))
 
 
 def _load_built(sources: Path) -> ModuleType | None:

@@ -12,6 +12,7 @@ from .._launch import launch_native
 from .._triton._inputs import check_choices, check_expert, check_input, common_width
 from ..formats import Exl3Matrix, Matrix
 from ..formats.trellis import BLOCK
+from ._extension import installed_version
 
 _SLOTS = 256  # pairs of a row and an expert: the most that one call takes
 _SILU = 0
@@ -97,7 +98,9 @@ class _Experts:
         ]
         tables = torch.tensor(addresses, dtype=torch.int64, device=self.device)
         biases, rates = (None, None, None), (gate.bits, up.bits, down.bits)
-        self._description = (*tables, *biases, *rates, *_codebook_flags(gate), _SILU, float(limit), True)
+        # 1.7 takes a second limit, which SiLU doesn't use.
+        limits = [float(limit)] if installed_version().startswith("1.6.") else [float(limit), 0.0]
+        self._description = (*tables, *biases, *rates, *_codebook_flags(gate), _SILU, *limits, True)
         # Zeroed once. Each call clears those that the next needs, provided the scratch keeps its size.
         length = _SLOTS * (self._inner + hidden) // BLOCK + 2 * _SLOTS + 3
         self._counters = torch.zeros(length, dtype=torch.int32, device=self.device)

@@ -40,6 +40,7 @@ class Settings:
     block_layout: str | None
     tap_ids: str | None
     exl3_backend: str
+    tune_seconds: float
     markov_cache_mib: int
     calibration: str | None
     self_check: bool
@@ -153,6 +154,7 @@ def _load(settings: Settings) -> "Drafter":
         block_layout=settings.block_layout,
         tap_ids=settings.tap_ids,
         exl3_backend=settings.exl3_backend,
+        tune_seconds=settings.tune_seconds,
         markov_cache_mib=settings.markov_cache_mib,
         progress=sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO),
     )

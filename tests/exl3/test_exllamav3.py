@@ -20,15 +20,10 @@ from support.products import EXACT, random_choices, random_expert, worst_row_err
 
 pytest.importorskip("triton")
 
-from dspark.exl3._exllamav3 import Exllamav3Backend, _extension, extension_is_built
-from dspark.exl3._select import _built_exllamav3
+from dspark.exl3._exllamav3 import Exllamav3Backend, _backend, _extension, extension_is_built
+from dspark.exl3._select import built_exllamav3
 from dspark.exl3._triton import _slabs
 from dspark.exl3._triton._backend import _start_driver
-
-
-def pretend_installed(monkeypatch, folder, version="1.6.5"):
-    package = SimpleNamespace(version=version, locate_file=lambda path: folder / path)
-    monkeypatch.setattr(_extension, "distribution", lambda name: package)
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +33,13 @@ def isolated(monkeypatch):
 
 
 @pytest.fixture
-def stand_in(monkeypatch, tmp_path):
-    pretend_installed(monkeypatch, tmp_path)
-    monkeypatch.setitem(sys.modules, "exllamav3_ext", exllamav3_stand_in)
+def extension(monkeypatch, tmp_path):
+    return exllamav3_stand_in.install(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def stand_in(extension, monkeypatch):
+    monkeypatch.setattr(_backend, "probe", lambda *_: None)  # it has tests of its own
     return Exllamav3Backend("cpu", torch.bfloat16)
 
 
@@ -162,7 +161,7 @@ def test_other_banks_go_whole_to_triton_and_say_so(stand_in, caplog, change, lim
     )
     bank = stand_in.expert_bank(iter(routed), shared, limit)
     assert "expert_product" in kernels_of(bank, torch.randn(2, 128), *random_choices(2, 4, 2))
-    assert bank.nbytes == stand_in._triton.expert_bank(routed, shared, limit).nbytes
+    assert bank.nbytes == stand_in.triton.expert_bank(routed, shared, limit).nbytes
     assert reason in caplog.text
 
 
@@ -190,15 +189,17 @@ def test_the_stand_in_has_the_installed_signature(function):
     [declaration] = re.findall(
         rf" {function}\s*\((.*?)\)\s*{{", (sources / "quant" / f"{function}.cu").read_text(), re.S
     )
-    parameters = inspect.signature(getattr(exllamav3_stand_in, function)).parameters
-    assert [argument.split()[-1] for argument in declaration.split(",")] == list(parameters)
+    parameters = list(inspect.signature(getattr(exllamav3_stand_in, function)).parameters)
+    if _extension.installed_version().startswith("1.6.") and function == "exl3_moe_coop":
+        parameters.remove("act_limit2")
+    assert [argument.split()[-1] for argument in declaration.split(",")] == parameters
     assert f'm.def("{function}", &{function},' in (sources / "bindings.cpp").read_text()
 
 
 @pytest.fixture
 def sources_alone(monkeypatch, tmp_path):
     """exllamav3 as PyPI has it. Gives the place where torch would leave a build."""
-    pretend_installed(monkeypatch, tmp_path)
+    exllamav3_stand_in.install(monkeypatch, tmp_path)
     for name in ("exllamav3", "exllamav3_ext"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setattr(_extension, "find_spec", lambda name: None)
@@ -228,18 +229,35 @@ def test_a_broken_build_is_reported_and_a_stale_one_ignored(sources_alone, caplo
     assert not caplog.text
 
 
-def test_auto_passes_over_a_build_for_another_card(stand_in, monkeypatch, caplog):
-    cpu = torch.device("cpu")
-    assert _built_exllamav3(cpu, torch.bfloat16).name == "exllamav3"
+@pytest.mark.parametrize(("version", "other"), [("1.6.5", "1.7.4"), ("1.7.4", "1.6.5")])
+def test_each_series_gets_its_own_arguments(monkeypatch, tmp_path, version, other):
+    exllamav3_stand_in.install(monkeypatch, tmp_path, version)
+    assert built_exllamav3(torch.device("cpu"), torch.bfloat16).name == "exllamav3"
+    left_over = sys.modules["exllamav3_ext"]
+    exllamav3_stand_in.install(monkeypatch, tmp_path, other)
+    monkeypatch.setitem(sys.modules, "exllamav3_ext", left_over)
+    with pytest.raises(ValueError, match="exl3_moe_coop doesn't work on cpu"):
+        Exllamav3Backend("cpu", torch.bfloat16)
 
+
+@pytest.mark.parametrize("function", ["exl3_gemm", "exl3_moe_coop"])
+def test_auto_passes_over_a_build_for_another_card(extension, caplog, function):
     def no_kernel(*args):
         raise RuntimeError("CUDA error: no kernel image is available")
 
-    monkeypatch.setattr(exllamav3_stand_in, "exl3_gemm", no_kernel)
-    assert _built_exllamav3(cpu, torch.bfloat16) is None
-    assert "no kernel image" in caplog.text
-    with pytest.raises(ValueError, match="build it again"):
-        Exllamav3Backend(cpu, torch.bfloat16)
+    setattr(extension, function, no_kernel)
+    assert built_exllamav3(torch.device("cpu"), torch.bfloat16) is None
+    assert f"{function} doesn't work on cpu (CUDA error: no kernel image" in caplog.text
+
+
+def test_a_kernel_that_is_wrong_at_one_row_count_is_caught(extension):
+    def wrong_for_two(x, trellis, out, *rest):
+        exllamav3_stand_in.exl3_gemm(x, trellis, out, *rest)
+        out *= 1.1 if len(x) == 2 else 1
+
+    extension.exl3_gemm = wrong_for_two
+    with pytest.raises(ValueError, match=r"2 rows is off by 0\.1"):
+        Exllamav3Backend("cpu", torch.bfloat16)
 
 
 def test_a_triton_that_cannot_start_says_what_it_needs(monkeypatch):
@@ -254,7 +272,7 @@ def test_a_triton_that_cannot_start_says_what_it_needs(monkeypatch):
 
 def test_only_a_known_series_is_used(stand_in, monkeypatch, tmp_path):
     assert extension_is_built()
-    pretend_installed(monkeypatch, tmp_path, "1.60.0")
+    exllamav3_stand_in.install(monkeypatch, tmp_path, "1.60.0")
     assert not extension_is_built()
     with pytest.raises(ValueError, match=r"1\.60\.0 is installed"):
         Exllamav3Backend("cpu", torch.bfloat16)

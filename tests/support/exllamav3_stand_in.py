@@ -1,8 +1,11 @@
-"""exllamav3's CUDA extension, on the CPU: it insists on what the real kernels check or assume, and computes
-what they would, their fp16 inputs and NaN-dropping clamps included."""
+"""exllamav3 1.7's CUDA extension, on the CPU: it insists on what the real kernels check or assume, and
+computes what they would, their fp16 inputs and NaN-dropping clamps included."""
 
 import ctypes
+import inspect
 import os
+import sys
+from types import SimpleNamespace
 
 import torch
 from torch.nn.functional import pad, silu
@@ -33,7 +36,7 @@ def exl3_gemm(A, B, C, suh, A_had, svh, force_shape_idx, mcg, mul1, force_num_sm
 def exl3_moe_coop(
     x, sel, rw, min_expert, max_expert, Hi,
     g_trellis, g_suh, g_svh, u_trellis, u_suh, u_svh, d_trellis, d_suh, d_svh, g_bias, u_bias, d_bias,
-    Kg, Ku, Kd, mcg, mul1, act, act_limit, gated,
+    Kg, Ku, Kd, mcg, mul1, act, act_limit, act_limit2, gated,
     had_g, had_u, gu_g, gu_u, act_out, d_out, ctr, out, sh_out, sh_gate_w, /,
 ):
     # fmt: on
@@ -43,6 +46,7 @@ def exl3_moe_coop(
     assert Hi % 128 == inner % 128 == outer % 128 == width % 4 == 0
     assert width <= min(Hi, outer)
     assert (min_expert, act, gated, Kg) == (-1, 0, True, Ku)
+    assert (type(act_limit2), act_limit2) == (float, 0)
     assert all(unused is None for unused in (g_bias, u_bias, d_bias, sh_gate_w))
     _expect(x, torch.float16, rows, width)
     _expect(sel, torch.int64, rows, top_k, alignment=8)
@@ -73,6 +77,21 @@ def exl3_moe_coop(
         result = project(gate * up, expert, (d_trellis, d_suh, d_svh), Kd, inner, outer)
         total.index_add_(0, row, rw[row, choice, None] * result)
     out.copy_(total[:, :width] + sh_out)
+
+
+def install(monkeypatch, folder, version="1.7.4"):
+    """Makes this module the built extension of that version, and gives what stands in for it."""
+    from dspark.exl3._exllamav3 import _extension
+
+    package = SimpleNamespace(version=version, locate_file=lambda path: folder / path)
+    extension = SimpleNamespace(exl3_gemm=exl3_gemm, exl3_moe_coop=exl3_moe_coop)
+    if version.startswith("1.6."):
+        at = list(inspect.signature(exl3_moe_coop).parameters).index("act_limit2")
+        extension.exl3_moe_coop = lambda *args: exl3_moe_coop(*args[:at], 0.0, *args[at:])
+    monkeypatch.setenv("EXL3_INT8_GEMV", "2")
+    monkeypatch.setattr(_extension, "distribution", lambda name: package)
+    monkeypatch.setitem(sys.modules, "exllamav3_ext", extension)
+    return extension
 
 
 def _use_counters(counters, cleared, others):

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
-from ...exl3._exllamav3._extension import extension_sources
+from ...exl3._exllamav3._extension import extension_sources, installed_version
 from ...exl3._interface import Expert
 from ...exl3._launch import Launch, intercept_launches
 from ...exl3._triton import TritonBackend
@@ -43,19 +44,21 @@ _HOST_HEADERS = {
 
 
 def compare() -> dict[str, Any]:
-    rows, missing = [], None
+    rows, missing, version = [], None, None
     with progress_bar("Compiling for sm_86", len(_PEER_KERNELS)) as advance:
         for bits, peers in _PEER_KERNELS.items():
             launch = _our_launch(bits)
             rows.append(_row(bits, "dspark", launch.name, compile_launch(launch, 86).sass))
             try:
+                version = installed_version()
                 rows += [_row(bits, "exllamav3", name, _compile_peer(name, peers[name])) for name in peers]
             except PackageNotFoundError:
-                missing = "it is not installed; `pip install --no-deps exllamav3==1.6.5` is enough"
+                missing = "it is not installed; `pip install --no-deps exllamav3==1.7.4` is enough"
             except (OSError, ValueError) as error:
                 missing = str(error)
             advance(1)
-    return {"architecture": 86, "loops": rows, "exllamav3_missing": missing}
+    versions = {"triton": triton.__version__, "exllamav3": version}
+    return {"architecture": 86, "versions": versions, "loops": rows, "exllamav3_missing": missing}
 
 
 def _row(bits: int, source: str, kernel: str, sass: str) -> dict[str, Any]:

@@ -19,7 +19,8 @@ def command(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(results))
         return
-    caption = "mul1 codebook, up to 8 rows, sm_86. Counts of instructions, not times"
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items() if version)
+    caption = f"mul1 codebook, up to 8 rows, sm_86; {versions}. Counts of instructions, not times"
     table = Table("bits", "from", "kernel", "instructions", "weights", "per weight", caption=caption)
     for loop in results["loops"]:
         cells = (loop[field] for field in ("bits", "source", "kernel", "instructions", "weights"))
