@@ -3,6 +3,10 @@
 A context is cut into spans by its length alone, and the block is one more span. A program takes one span of
 one KV head, for all the queries that share it, and leaves at once if the context is too short to need it.
 A second launch joins the spans' softmaxes. Heads are held as their two halves, which RoPE pairs up.
+
+The spans are dealt out to a few strands. The join adds up each strand's spans in order, and then the
+strands. So in a batch that fills the card anyway, one program can take a whole strand and write one partial
+sum for it, with no bit changed.
 """
 
 import torch
@@ -18,6 +22,10 @@ from .numerics import INF, TILE, exact_dot, inverse_rms, rounded
 from .rotary import cos_sin, pair_angles
 
 _PROGRAMS = 160  # for one request: an RTX 3090 runs 164 at once
+_SPANS_IN_STRAND = 5  # or a few more
+_STRAND_PROGRAMS = 240  # with fewer, too much of the card would idle as the last ones finish
+_MOST_MERGING_QUERIES = 32  # a larger tile has no registers for a strand's sums beside a span's
+_LOWEST = tl.constexpr(-3.4028234663852886e38)  # the peak of no scores: -inf less itself would be NaN
 _SHORTEST_SPAN = tl.constexpr(128)  # rows: shorter spans would write nearly as much as they read
 _LARGEST_HEAD = 256
 
@@ -47,15 +55,19 @@ def attend_grouped(
     tile, keys, warps, stages = _tiling(members, size, ring.dtype)
     most_spans = min(max(_PROGRAMS // kv_heads, 8), 64) - 1
     spans = 1 + min(triton.cdiv(reach, _SHORTEST_SPAN.value), most_spans)
-    peaks, totals = (empty(ring, batch * depth * heads, spans) for _ in range(2))
-    sums = empty(ring, batch * depth * heads, spans, size)
+    strands = 1 << (((1 + most_spans) // _SPANS_IN_STRAND).bit_length() - 1)
+    tiles = triton.cdiv(members, tile) * kv_heads
+    merges = tile <= _MOST_MERGING_QUERIES
+    parts = min(spans, strands) if merges and batch * tiles * strands >= _STRAND_PROGRAMS else spans
+    peaks, totals = (empty(ring, batch * depth * heads, parts) for _ in range(2))
+    sums = empty(ring, batch * depth * heads, parts, size)
     out = empty(ring, batch * depth, heads * size, dtype=ring.dtype)
     shared = (context.starts, context.lasts, peaks, totals, sums, reach)
     sizes = {"D": size, "KEYS": keys, "MOST_SPANS": most_spans}
     query_norm, key_norm = layer.query_norm, layer.key_norm
     launch(
         attend_spans_kernel,
-        (triton.cdiv(members, tile) * kv_heads, spans, batch),
+        (tiles, parts, batch),
         *(*shared, queries, kv, ring, context.slots, positions, layer.frequencies),
         *(query_norm.gain, key_norm.gain, query_norm.eps, key_norm.eps, score_scale(size)),
         *(ring.shape[1], depth, 0 if layer.causal else depth),
@@ -64,11 +76,12 @@ def attend_grouped(
         GROUP=heads // kv_heads,
         QUERIES=tile,
         BLOCK_ROWS=max(triton.next_power_of_2(depth), 16),
+        MERGES=merges,
         num_warps=warps,
         num_stages=stages,
         maxnreg=255,  # or ptxas spills a few, to make room for a third program
     )
-    launch(join_spans_kernel, (depth * heads, batch), *shared, out, spans, **sizes)
+    launch(join_spans_kernel, (depth * heads, batch), *shared, out, parts, **sizes, STRANDS=strands)
     return out
 
 
@@ -143,6 +156,21 @@ def _weights(scores: tl.tensor, peak: tl.tensor, dtype: tl.constexpr) -> tl.tens
     return tl.exp2(scores - peak[:, None]).to(dtype)
 
 
+@triton.jit
+def _no_rows(QUERIES: tl.constexpr, D: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A partial softmax: each query's peak, the total of its weights, and their sum of values."""
+    mixed = tl.zeros((QUERIES, max(triton.next_power_of_2(D), 16)), tl.float32)
+    return tl.full((QUERIES,), _LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32), mixed
+
+
+@triton.jit
+def _merge(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Two partial softmaxes as one. It is elementwise, so either kernel gets the same bits from it."""
+    peak = tl.maximum(left[0], right[0])
+    first, second = tl.exp2(left[0] - peak), tl.exp2(right[0] - peak)
+    return peak, left[1] * first + right[1] * second, left[2] * first[:, None] + right[2] * second[:, None]
+
+
 @triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["slots", "positions"])
 def store_keys_and_values_kernel(
     kv: tl.tensor,
@@ -200,14 +228,15 @@ def attend_spans_kernel(
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    MERGES: tl.constexpr,
 ) -> None:
+    """Part p is the partial softmax of spans p, p + parts, and so on: one span, or a whole strand."""
     dtype: tl.constexpr = ring.dtype.element_ty
     ROW: tl.constexpr = 2 * KV_HEADS * D
-    head, span, request = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2).to(tl.int64)
+    head, part, request = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2).to(tl.int64)
     last = tl.load(lasts + request)
     count, length = _cut(tl.load(starts + request), last, reach, KEYS, MOST_SPANS)
-    first = (span - 1) * length  # span 0 is the block
-    if first >= count:
+    if (part - 1) * length >= count:  # span 0 is the block
         return
 
     members = tl.program_id(0) // KV_HEADS * QUERIES + tl.arange(0, QUERIES)
@@ -218,23 +247,25 @@ def attend_spans_kernel(
     query = _norm_and_rotate(
         queries + query_heads * D, live, query_gain, query_eps, query_positions, frequencies, dtype, D
     )
-    mixed = tl.zeros((QUERIES, max(triton.next_power_of_2(D), 16)), tl.float32)
+    joined, parts = _no_rows(QUERIES, D), tl.num_programs(1)
 
-    if span == 0:
+    if part == 0:
         own = tl.arange(0, BLOCK_ROWS)
         block, in_block = kv + (request * depth + own) * ROW + head * D, own < depth
         own_positions = tl.load(positions + request * depth + own, in_block, other=0)[:, None]
         own_keys = _norm_and_rotate(block, in_block, key_gain, key_eps, own_positions, frequencies, dtype, D)
         seen = in_block[None, :] & (own[None, :] <= offsets[:, None] + rows_ahead)
         own_scores = _scores(query, own_keys, seen, scale)
-        peak = tl.floor(tl.max(own_scores, 1))
-        own_weights = _weights(own_scores, peak, dtype)
-        mixed = exact_dot(own_weights, _load_channels(block + ROW // 2, in_block, D).to(dtype), mixed)
-        total = tl.sum(own_weights.to(tl.float32), 1)
-    else:
-        cells = ring + tl.load(slots + request) * window * ROW + head * D
-        oldest, stop = ((last + 1 - count) % window).to(tl.int32), tl.minimum(first + length, count)
-        peak = tl.full((QUERIES,), -INF, tl.float32)
+        own_peak = tl.floor(tl.max(own_scores, 1))
+        own_weights = _weights(own_scores, own_peak, dtype)
+        own_mixed = exact_dot(own_weights, _load_channels(block + ROW // 2, in_block, D).to(dtype), joined[2])
+        joined = own_peak, tl.sum(own_weights.to(tl.float32), 1), own_mixed
+
+    cells = ring + tl.load(slots + request) * window * ROW + head * D
+    oldest = ((last + 1 - count) % window).to(tl.int32)
+    for first in range((tl.where(part == 0, parts, part) - 1) * length, count, parts * length):
+        stop = tl.minimum(first + length, count)
+        peak, _, mixed = _no_rows(QUERIES, D)
         running = tl.zeros((QUERIES, KEYS), tl.float32)  # summed at the end, since that takes a barrier
         for step in range(first, stop, KEYS):
             indices = step + tl.arange(0, KEYS)
@@ -246,15 +277,16 @@ def attend_spans_kernel(
             weights, kept, peak = _weights(scores, higher, dtype), tl.exp2(peak - higher)[:, None], higher
             running = running * kept + weights.to(tl.float32)
             mixed = exact_dot(weights, _load_channels(past + ROW // 2, valid, D), mixed * kept)
-        total = tl.sum(running, 1)
+        span = peak, tl.sum(running, 1), mixed
+        joined = _merge(joined, span) if MERGES else span
 
-    results = query_heads * tl.num_programs(1) + span
-    tl.store(peaks + results, peak, live)
-    tl.store(totals + results, total, live)
-    _store_channels(sums + results * D, live, mixed, D)
+    results = query_heads * parts + part
+    tl.store(peaks + results, joined[0], live)
+    tl.store(totals + results, joined[1], live)
+    _store_channels(sums + results * D, live, joined[2], D)
 
 
-@triton.jit(do_not_specialize=["reach", "spans"], do_not_specialize_on_alignment=["starts", "lasts"])
+@triton.jit(do_not_specialize=["reach", "parts"], do_not_specialize_on_alignment=["starts", "lasts"])
 def join_spans_kernel(
     starts: tl.tensor,
     lasts: tl.tensor,
@@ -263,19 +295,23 @@ def join_spans_kernel(
     sums: tl.tensor,
     reach: tl.tensor,
     out: tl.tensor,
-    spans: tl.tensor,
+    parts: tl.tensor,
     D: tl.constexpr,
     KEYS: tl.constexpr,
     MOST_SPANS: tl.constexpr,
+    STRANDS: tl.constexpr,
 ) -> None:
     request = tl.program_id(1).to(tl.int64)
     query_head = request * tl.num_programs(0) + tl.program_id(0)
     count, length = _cut(tl.load(starts + request), tl.load(lasts + request), reach, KEYS, MOST_SPANS)
-    span = tl.arange(0, triton.next_power_of_2(1 + MOST_SPANS))
-    results, used = query_head * spans + span, span <= tl.cdiv(count, length)
-    peak = tl.load(peaks + results, used, other=-INF)
-    shares = tl.exp2(peak - tl.max(peak))
-    total = tl.sum(shares * tl.load(totals + results, used, other=0.0))
-    mixed = tl.sum(shares[:, None] * _load_channels(sums + results * D, used, D), 0)
+    written, joined = tl.minimum(1 + tl.cdiv(count, length), parts), _no_rows(STRANDS, D)
+    for first in tl.static_range(0, 1 + MOST_SPANS, STRANDS):
+        part = first + tl.arange(0, STRANDS)
+        results, used = query_head * parts + part, part < written
+        peak = tl.load(peaks + results, used, other=_LOWEST)
+        total = tl.load(totals + results, used, other=0.0)
+        joined = _merge(joined, (peak, total, _load_channels(sums + results * D, used, D)))
+    shares = tl.exp2(joined[0] - tl.max(joined[0]))
+    total, mixed = tl.sum(shares * joined[1]), tl.sum(shares[:, None] * joined[2], 0)
     channels = tl.arange(0, mixed.shape[0])
     tl.store(out + query_head * D + channels, (mixed / total).to(out.dtype.element_ty), channels < D)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from dspark.exl3._launch import intercept_launches
 from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._triton import TRITON_OPS
+from dspark.fused._triton import TRITON_OPS, grouped_attention
 from support import dense_cases
 from support.dense_cases import DenseInputs, Heads, each_attention, span
 from support.fused_cases import Inputs, assert_matches, assert_same_bits
@@ -83,11 +84,26 @@ def test_a_request_stands_alone(device, dtype):
 
 
 def test_spans_grow_once_every_program_has_one(device, dtype, monkeypatch):
-    monkeypatch.setattr("dspark.fused._triton.grouped_attention._PROGRAMS", 8)
+    monkeypatch.setattr(grouped_attention, "_PROGRAMS", 8)
     arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(
         2, [span(7 * 128), span(7 * 128 + 1)], 900
     )
     dense_cases.check_attention(TRITON_OPS, arguments)
+
+
+def test_whole_strands_give_the_bits_of_single_spans(device, dtype, monkeypatch):
+    """With 10 spans in 2 strands, and contexts that use every span, some, one and none."""
+    monkeypatch.setattr(grouped_attention, "_PROGRAMS", 10)
+    spans = [span(1100), span(400), span(5), (0, -1)]
+    arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(2, spans, 1100)
+    arguments[3][..., :16] *= torch.linspace(0, 3, 1100, device=device)[:, None]  # spans get different peaks
+    singly = TRITON_OPS.attend_grouped(*arguments)
+    monkeypatch.setattr(grouped_attention, "_STRAND_PROGRAMS", 8)
+    with intercept_launches((launches := []).append):
+        TRITON_OPS.attend_grouped(*arguments)
+    assert launches[0].grid == (1, 2, 4)
+    assert_same_bits(TRITON_OPS.attend_grouped(*arguments), singly)
+    assert_matches(singly, REFERENCE_OPS.attend_grouped(*arguments), stray_share=0.03)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="loads are counted in the interpreter")

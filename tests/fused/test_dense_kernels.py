@@ -62,6 +62,12 @@ def test_one_request_fills_an_rtx_3090_and_a_larger_window_adds_nothing():
     assert [scratch.shape for scratch in default.args[2:5]] == [scratch.shape for scratch in huge.args[2:5]]
 
 
+def test_a_large_batch_writes_a_fifth_of_the_partial_sums_and_still_fills_the_card():
+    one, seven, eight = (attention_launches(Heads(8, 4, 128), batch=batch)[0] for batch in (1, 7, 8))
+    assert [launch.args[4].shape[1] for launch in (one, seven, eight)] == [20, 20, 4]
+    assert torch.Size(eight.grid).numel() > 3 * 82
+
+
 def test_a_head_that_is_too_large_is_refused():
     with pytest.raises(ValueError, match="up to 256 channels, not 258"):
         attention_launches(Heads(1, 1, 258))
