@@ -1,17 +1,17 @@
 """Every launch configuration that the tuner may pick: it compiles, and it leaves a row's bits alone."""
 
-from functools import partial
-
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from dspark.drafter._synthetic import named_weights
 from dspark.exl3._launch import intercept_launches
 from dspark.exl3._triton import TritonBackend
 from dspark.exl3._triton._plans import row_class, watching_plans
 from dspark.exl3.formats.random import random_matrix
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from dspark.tools.bench._full_size import decode_round, outline_drafter, round_traffic
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 from support.ptx_emulator import emulate
 
@@ -111,7 +111,16 @@ def test_every_candidate_gives_the_same_bits(name, dtype, device):
 @pytest.mark.parametrize("name", ["dense", "fp8", *PACKED, *BANKS])
 def test_every_candidate_compiles_within_a_3090s_shared_memory_and_without_spills(name, architecture):
     launches = every_candidate(name)[1]
-    kernels = zip(launches, map(partial(compile_launch, architecture=architecture), launches), strict=True)
-    limit = SHARED_MEMORY_LIMITS[86]
-    assert [(l.kwargs, k.local_bytes) for l, k in kernels if k.local_bytes or k.shared_bytes > limit] == []  # noqa: E741
-    assert not any("wgmma" in compile_launch(launch, architecture).ptx for launch in launches)
+    for launch in launches:
+        kernel = compile_launch(launch, architecture)
+        assert (kernel.local_bytes, kernel.shared_bytes <= SHARED_MEMORY_LIMITS[86]) == (0, True), (
+            launch.kwargs
+        )
+        assert "wgmma" not in kernel.ptx  # which only some tiles would get, and might round differently
+
+
+def test_a_bf16_dense_drafter_loads_its_weights_and_inputs_few_times_at_batch_16():
+    drafter = outline_drafter(named_weights("qwen3-8b-native", meta=True))
+    traffic = round_traffic(drafter, decode_round(drafter, 16))
+    assert not traffic.guessed
+    assert 3.4e9 < traffic.total.loaded <= 12e9
