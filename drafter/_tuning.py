@@ -17,7 +17,6 @@ from ._runner import GraphKey, Runner
 from .families.recognition import build_model
 
 
-@torch.inference_mode()
 def tune_products(
     tuner: Tuner,
     parts: Parts,

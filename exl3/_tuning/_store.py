@@ -7,7 +7,6 @@ import os
 import re
 import uuid
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ class Verdict(NamedTuple):
 
 def describe_machine(device: torch.device) -> dict[str, str]:
     """All that a measurement depends on, but for the product."""
+    import triton
     from torch.utils.collect_env import get_nvidia_driver_version, run
 
     card = torch.cuda.get_device_properties(device)
@@ -32,7 +32,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return {
         "card": f"{card.name}, {card.multi_processor_count} multiprocessors",
         "driver": get_nvidia_driver_version(run) or "unknown",
-        "triton": version("triton"),
+        "triton": triton.__version__,
         "kernels": _digest(b"".join(map(Path.read_bytes, sources))),
     }
 

@@ -25,7 +25,7 @@ from dspark.exl3._tuning._race import race, time_on_card
 from dspark.exl3._tuning._store import Store, Verdict, describe_machine
 from dspark.exl3.formats.random import random_matrix
 from support import exllamav3_stand_in
-from support.commands import run_json
+from support.commands import run, run_json
 from support.products import EXACT, random_choices, random_expert
 from support.scripted_tuning import MACHINE, ScriptedClock
 
@@ -305,6 +305,8 @@ def test_the_command_measures_afresh_and_says_what_is_left(launches, monkeypatch
     assert (first, len(first["choices"]), clock.races) == (second, 3, 6)
     assert first["untimed"]
     assert json.loads(Path(first["file"]).read_text())["choices"] == first["choices"]
+    output = run(*arguments).stdout
+    assert all(text in output for text in ("chosen µs", "raise --seconds", "safe to delete"))
 
 
 class Ours:

@@ -1,6 +1,7 @@
 """A tuner whose times come from a script, and whose file lies in a test's own folder."""
 
 import numpy as np
+import torch
 
 from dspark.exl3._tuning import Tuner
 from dspark.exl3._tuning._store import Store
@@ -16,6 +17,7 @@ class ScriptedClock:
         self.races = 0
 
     def __call__(self, works, order):
+        assert not torch.is_inference_mode_enabled()  # a capture in that mode can break later ones outside it
         self.races += 1
         costs = np.array([self._cost(work) for work in works], float)
         return costs[order] * np.exp(self._random.normal(0, self._noise, len(order)))
