@@ -7,28 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .connection import Connection as Connection
-    from .costs import CostTable as CostTable
-    from .fit import TargetShape as TargetShape
-    from .log.file import AcceptanceLog as AcceptanceLog
-    from .policies import FixedLength as FixedLength
-    from .policies import Scheduler as Scheduler
-    from .policies import Threshold as Threshold
-    from .policies import VerifyPolicy as VerifyPolicy
-    from .shadow.scoring import Shadow as Shadow
+    from .connection import Connection
+    from .costs import CostTable
+    from .fit import TargetShape
+    from .log.file import AcceptanceLog
+    from .policies import FixedLength, Scheduler, Threshold, VerifyPolicy
+    from .shadow.scoring import Shadow
 
-_HOMES = {
-    "Connection": "connection",
-    "CostTable": "costs",
-    "TargetShape": "fit",
-    "AcceptanceLog": "log.file",
-    **dict.fromkeys(("FixedLength", "Scheduler", "Threshold", "VerifyPolicy"), "policies"),
-    "Shadow": "shadow.scoring",
-}
-__all__ = list(_HOMES)
+__all__ = ["AcceptanceLog", "Connection", "CostTable", "Shadow", "TargetShape"]
+__all__ += ["FixedLength", "Scheduler", "Threshold", "VerifyPolicy"]
+_HOMES = {"AcceptanceLog": "log.file", "CostTable": "costs", "Shadow": "shadow.scoring"}
+_HOMES |= {"Connection": "connection", "TargetShape": "fit"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)

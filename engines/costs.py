@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from msgspec import Meta
 
 from .fields import convert_fields
+from .files import write_whole
 from .log.schema import Cost, Seconds
 
 _VERSION = 1
@@ -55,16 +56,8 @@ class CostTable:
             raise ValueError(f"cannot read the cost table {path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        final = Path(path).expanduser()
-        draft = final.with_name(f".{final.name}.{os.getpid()}")
-        try:
-            final.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"format_version": _VERSION, **self.as_fields()}, indent=2) + "\n")
-            draft.replace(final)
-        except OSError as error:
-            if draft.exists():
-                draft.unlink()
-            raise OSError(f"cannot write the cost table {path}: {error.strerror}") from None
+        text = json.dumps({"format_version": _VERSION, **self.as_fields()}, indent=2)
+        write_whole(Path(path).expanduser(), f"{text}\n")
 
     def as_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

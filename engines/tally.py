@@ -2,10 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import monotonic
-
-from .replies import Reply
 
 logger = logging.getLogger("dspark.engines")
 
@@ -15,14 +13,11 @@ _INTERVAL = 10.0  # seconds between summaries
 class Tally:
     def __init__(self, clock: Callable[[], float] = monotonic, *, is_shadow: bool = False) -> None:
         self._clock, self._is_shadow = clock, is_shadow
-        self.rounds: Counter[str] = Counter()  # since the start
+        self.rounds: Counter[str] = Counter()  # by status, since the start
         self._reported: Counter[str] = Counter()
         self._report_at = clock() + _INTERVAL
         self._blocks = self._accepted = self._calls = 0  # these and the wait are since the last summary
         self._waited = 0.0
-
-    def count_rounds(self, replies: Iterable[Reply]) -> None:
-        self.rounds.update(reply.status for reply in replies)
 
     def count_wait(self, seconds: float) -> None:
         self._calls += 1

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ..engines.files import write_whole
 from ._options import AsJson
 from .reporting.options import Logs, OnlyDrafter
 
@@ -23,7 +24,7 @@ def command(
 ) -> None:
     """Fit a temperature and a bias for each draft position's confidence, from logs."""
     from .reporting.fit import fit_log
-    from .reporting.output import check_destination, write_whole
+    from .reporting.output import check_destination
     from .reporting.rounds import Log
     from .reporting.tables import Section, describe_skipped
     from .reporting.terminal import plain_console, print_section

@@ -8,14 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ._generation import (
-    MaxNewTokens,
-    as_record,
-    configure_output,
-    describe_missed_rounds,
-    summarise,
-    warm_up,
-)
+from ._generation import MaxNewTokens, as_record, configure_output, describe_missed_rounds, summarise, warm_up
 from ._options import AsJson
 from ._sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 

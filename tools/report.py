@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ..engines.files import write_whole
 from ._options import AsJson
 from .reporting.options import Logs, OnlyDrafter
 
@@ -42,7 +43,7 @@ def command(
     from ..server.calibration import read_calibration
     from .reporting.analysis import analyse
     from .reporting.costs import parse_costs
-    from .reporting.output import check_destination, write_whole
+    from .reporting.output import check_destination
     from .reporting.rounds import Log
     from .reporting.terminal import print_report
 

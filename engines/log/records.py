@@ -3,15 +3,30 @@
 import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec import structs
 
-from ...client import ServerInfo
+from ...client import Draft, ServerInfo
 from ..costs import CostTable
 from ..fit import served_drafts
-from ..replies import Reply
 from .file import AcceptanceLog
 from .schema import VERSION, CostsLine, EndLine, EndReason, Mode, RoundLine, RunLine
+
+_CALIBRATION = ("calibration", "calibration_biases")
+
+
+class Unasked(NamedTuple):
+    """Stands for the `Draft` of a round with no call. Its status is the engine's own."""
+
+    status: str
+    ids: Sequence[int] = ()
+    confidences: Sequence[float] = ()
+    margins: Sequence[float] = ()
+    seconds: float = 0.0
+
+
+Reply = Draft | Unasked
 
 
 class RunRecords:
@@ -27,13 +42,8 @@ class RunRecords:
 
     def follow(self, info: ServerInfo) -> None:
         """After each call: a sidecar may come back with another calibration, which a later fit must undo."""
-        run = structs.replace(
-            self._run,
-            drafter=info.identity,
-            block=self._block or served_drafts(info),
-            calibration=info.calibration,
-            calibration_biases=info.calibration_biases,
-        )
+        block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _CALIBRATION}
+        run = structs.replace(self._run, drafter=info.identity, block=block, **fit)
         if run != self._run:
             self._run = run
             self._log.write(run.as_fields())

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ..log.records import Reply, Unasked
 from ..log.schema import DROPPED, EndReason
-from ..replies import Reply, Unasked
 
 _DROPPED = Unasked(DROPPED)
 

@@ -16,9 +16,8 @@ from ...protocol.arguments import whole_number
 from ..connection import Connection
 from ..costs import CostTable
 from ..log.file import AcceptanceLog
-from ..log.records import RunRecords
+from ..log.records import Reply, RunRecords, Unasked
 from ..log.schema import EndReason
-from ..replies import Reply, Unasked
 from ..tally import Tally
 from .backlog import Backlog, Piece
 
@@ -217,7 +216,7 @@ class Shadow:
 
     def _log_round(self, backlog: Backlog, position: int, reply: Reply, tokens: list[int]) -> None:
         accepted = len(list(takewhile(bool, map(eq, reply.ids, tokens))))
-        self._tally.count_rounds([reply])
+        self._tally.rounds[reply.status] += 1
         if reply.ids:
             self._tally.count_verified(accepted)
         self._records.round(

@@ -1,4 +1,4 @@
-"""Where the engine's drafts come from: nowhere, or a sidecar. Nothing here can cost a request a token."""
+"""Where the engine's drafts come from: nowhere, a sidecar or a shadow. None can cost a request a token."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -11,9 +11,9 @@ from ...client import Client, Draft, ServerInfo, Status, Step
 from ..connection import Connection
 from ..costs import CostTable
 from ..fit import TargetShape
-from ..log.records import RunRecords
+from ..log.records import Reply, RunRecords, Unasked
 from ..policies import VerifyPolicy
-from ..replies import Reply, Unasked
+from ..shadow.scoring import Shadow
 from ..verification import DraftDistribution
 from .request import Request
 
@@ -101,6 +101,36 @@ class LiveDrafting(Drafting):
         candidates = zip(reply.candidate_ids, reply.candidate_probabilities, strict=True)
         sources = [DraftDistribution(*map(torch.tensor, each)) for each in candidates]
         return Proposal(reply, request.usable(reply.ids), sources)
+
+
+class ShadowDrafting(Drafting):
+    """It proposes nothing. Each step shows the shadow what came of the last."""
+
+    def __init__(self, shadow: Shadow, target: TargetShape, name: str | None) -> None:
+        shadow.start("transformers", name, target.check)
+        self._shadow = shadow
+
+    @property
+    def info(self) -> ServerInfo | None:
+        return self._shadow.info
+
+    def propose(self, requests: Sequence[Request]) -> list[Proposal]:
+        started = perf_counter()
+        self._shadow.observe(
+            [Step(each.id, each.taps, each.first_tap_position, each.anchor) for each in requests],
+            [each.sampler.temperature for each in requests],
+        )
+        waited = perf_counter() - started
+        for request in requests:
+            request.completion.draft_seconds.append(waited)
+        return [Proposal(Unasked("shadow"))] * len(requests)
+
+    def record_costs(self, costs: CostTable) -> None:
+        self._shadow.record_costs(costs)
+
+    def release(self, request: Request) -> None:
+        reason = request.completion.finish_reason
+        self._shadow.finish(request.id, reason or "aborted", (request.cache.length, request.anchor))
 
 
 def shorten(proposals: Sequence[Proposal], policy: VerifyPolicy) -> list[Proposal]:

@@ -3,7 +3,6 @@
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from numbers import Integral
 from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Self
@@ -11,17 +10,17 @@ from typing import Any, Self
 import torch
 
 from ...client import Client
+from ...protocol.arguments import whole_number
 from ..costs import CostTable
 from ..log.file import AcceptanceLog
 from ..log.records import RunRecords
 from ..policies import VerifyPolicy
 from ..shadow.scoring import Shadow
-from .drafting import Drafting, LiveDrafting, Proposal, shorten
+from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten
 from .loading import load_target, pack_linears
 from .request import Request
 from .results import Completion, Token
 from .sampling import Sampler, Sampling, warn_of_unapplied_settings
-from .shadowing import Shadowing
 from .target import Target
 from .text import TextStream, decode, encode_prompt
 from .timing import measure_costs
@@ -54,16 +53,16 @@ class Engine:
             raise ValueError("a shadow has its own client and log, so give the engine neither")
         if client is None and (policy or log):
             raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
-        _check_positive(batch_size=batch_size, prefill_chunk=prefill_chunk)
         self.model, self.tokenizer = model, tokenizer
-        self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1)
         self._target = Target(model)
         warn_of_unapplied_settings(model.generation_config)
         if client or shadow:
             self._target.check_speculation()
         name, shape = model.name_or_path or None, self._target.shape
         self._policy, self._is_shadow = policy, shadow is not None
-        self._drafting = Shadowing(shadow, shape, name) if shadow else Drafting()
+        self._drafting = ShadowDrafting(shadow, shape, name) if shadow else Drafting()
         if client:
             records = RunRecords(log, "live", "transformers", name) if log else None
             self._drafting = LiveDrafting(client, shape, records)
@@ -123,7 +122,7 @@ class Engine:
         """Like `generate`, but yields each token when it is final. Prompts in a batch interleave."""
         if isinstance(prompts, str):
             raise ValueError("prompts must be a list of prompts, not one string")
-        _check_positive(max_new_tokens=max_new_tokens)
+        whole_number("max_new_tokens", max_new_tokens, 1)
         sampling = sampling or Sampling()
         if sampling.temperature and sampling.draft_temperature and self._is_shadow:
             raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
@@ -141,7 +140,7 @@ class Engine:
 
         It takes `repeats` rounds of each length. Its `draft_seconds` is None unless a client gave drafts.
         """
-        _check_positive(context=context, repeats=repeats)
+        context, repeats = whole_number("context", context, 1), whole_number("repeats", repeats, 1)
         info = self._drafting.info
         if info is None:
             raise ValueError("cannot measure costs until a sidecar has said which layers to tap")
@@ -269,12 +268,6 @@ class Engine:
         if len(token_ids) > context:
             raise ValueError(f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}")
         return token_ids
-
-
-def _check_positive(**values: int) -> None:
-    for name, value in values.items():
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name} must be at least 1, and whole, not {value}")
 
 
 def _id_set(ids: int | Iterable[int] | None) -> frozenset[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..replies import Reply
+from ..log.records import Reply
 from ..verification import DraftDistribution
 from .cache import RequestCache
 from .results import Completion

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from transformers.generation import logits_process
 
 from ...client import DraftSampling
+from ...protocol.arguments import whole_number
 from ..verification import DraftDistribution, verify_draft
 
 logger = logging.getLogger("dspark.engines")
@@ -47,20 +47,17 @@ class Sampling:
     draft_temperature: float = 0.0  # above 0, the sidecar samples its drafts too; unused when greedy
 
     def __post_init__(self) -> None:
+        whole_number("top_k", self.top_k, 0)
+        if self.seed is not None:
+            whole_number("seed", self.seed, 0)
         repetition = self.repetition_penalty
         for name, valid, rule in (
             ("temperature", 0 <= self.temperature < math.inf, "finite and at least 0"),
             ("draft_temperature", 0 <= self.draft_temperature < math.inf, "finite and at least 0"),
-            ("top_k", isinstance(self.top_k, Integral) and self.top_k >= 0, "whole and at least 0"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("frequency_penalty", math.isfinite(self.frequency_penalty), "finite"),
             ("presence_penalty", math.isfinite(self.presence_penalty), "finite"),
             ("repetition_penalty", repetition is None or 0 < repetition < math.inf, "finite and above 0"),
-            (
-                "seed",
-                self.seed is None or (isinstance(self.seed, Integral) and self.seed >= 0),
-                "whole and at least 0",
-            ),
         ):
             if not valid:
                 raise ValueError(f"{name} must be {rule}, not {getattr(self, name)}")

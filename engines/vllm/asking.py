@@ -9,11 +9,12 @@ import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
 from ..connection import Connection
-from ..outages import Outages
 from ..tally import Tally
 from .journal import Journal
 from .rows import Pass, RowFetcher
 from .setup import Plan
+
+_REMARK = ", which vLLM reports as low acceptance"
 
 
 class Asker:
@@ -21,9 +22,9 @@ class Asker:
 
     def __init__(self, client: Client, plan: Plan, device: torch.device, journal: Journal | None) -> None:
         self._plan, self._journal, self._fetcher = plan, journal, RowFetcher(device)
-        self.tally, self._outages = Tally(), Outages(", which vLLM reports as low acceptance")
+        self.tally = Tally()
         self._drafted: set[str] = set()  # requests whose next pass verifies drafts, not padding
-        self.connection = Connection(client, plan.check, journal.records if journal else None, self._outages)
+        self.connection = Connection(client, plan.check, journal.records if journal else None, _REMARK)
         with suppress(ValueError):  # the drafter has changed since the launcher's check; each round says so
             self.connection.open()
 
@@ -43,8 +44,8 @@ class Asker:
         try:
             drafts = self._exchange(target, count)
         except Exception as error:
-            drafts = self._go_without(target, self._outages.failure("the plugin", error))
-        self.tally.count_rounds(drafts.values())
+            drafts = self._go_without(target, self.connection.outages.failure("the plugin", error))
+        self.tally.rounds.update(draft.status for draft in drafts.values())
         request_ids = target.batch.req_ids
         self._drafted.difference_update(request_ids)
         self._drafted.update(request_ids[row] for row, draft in drafts.items() if draft.ids)
@@ -85,7 +86,7 @@ class Asker:
                 if anchor is not None:
                     detail = f"it is past the sidecar's --max-model-len of {info.max_model_len}"
                     drafts[kept.row] = Draft(Status.OUT_OF_RANGE, detail=detail)
-                    self._outages.warn(drafts[kept.row])
+                    connection.outages.warn(drafts[kept.row])
             elif anchor is None:
                 inserts.append(Step(request_id, kept.taps, kept.position))
             else:
@@ -106,5 +107,5 @@ class Asker:
         batch = target.batch
         samples = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         drafts = dict.fromkeys(samples.nonzero()[0].tolist(), fault)
-        self._outages.follow(list(drafts.values()))
+        self.connection.outages.follow(list(drafts.values()))
         return drafts

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...client import Draft
-from ..log.records import RunRecords
+from ..log.records import RunRecords, Unasked
 from ..log.schema import EndReason
-from ..replies import Unasked
 from .endings import Endings
 from .rows import PADDING, Kept
 

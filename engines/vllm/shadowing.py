@@ -90,9 +90,8 @@ class Shadower:
         try:
             yield
         except Exception:
-            logger.log(
-                logging.DEBUG if self._has_failed else logging.ERROR, "shadowing failed", exc_info=True
-            )
+            level = logging.DEBUG if self._has_failed else logging.ERROR
+            logger.log(level, "shadowing failed", exc_info=True)
             self._has_failed = True
 
 

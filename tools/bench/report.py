@@ -39,9 +39,7 @@ def command(
     )
     for name, row in cases.items():
         table.add_row(name, *(f"{value:.2f}" for value in row.values()))
-    table.caption = (
-        f"CPU time for {rounds // _GROWTH:,} and {rounds:,} rounds. Peaks are the process's so far."
-    )
+    table.caption = f"CPU time for {rounds // _GROWTH:,} and {rounds:,} rounds. Peaks are the highest so far."
     Console().print(table)
 
 

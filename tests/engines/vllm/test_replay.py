@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dspark.client import Draft, Status
-from dspark.engines.outages import Outages
+from dspark.engines.connection import Outages
 from dspark.engines.tally import Tally
 from dspark.engines.vllm.proposer import PADDING
 from dspark.engines.vllm.rows import RowFetcher
@@ -233,7 +233,7 @@ def test_a_flapping_sidecar_does_not_flood_the_log(caplog):
         now = step / 100
         drafts = [Draft(Status.TIMEOUT if step % 2 else Status.OK)]
         outages.follow(drafts)
-        tally.count_rounds(drafts)
+        tally.rounds[drafts[0].status] += 1
         tally.report_if_due()
     assert caplog.text.count("sidecar outage (") == caplog.text.count("outage over") == 3
     assert caplog.text.count("sidecar rounds: ") == 2
