@@ -29,7 +29,8 @@ def test_every_policy_answers_alike_with_drafts_in_every_round(tmp_path, capsys)
     assert "the best length, fixed" in capsys.readouterr().out
 
 
-def test_the_frozen_sidecar_drafts_nothing_and_every_position_is_counted(tmp_path, capsys):
+def test_the_frozen_sidecar_drafts_nothing_and_every_position_is_counted(tmp_path, capsys, caplog):
+    caplog.set_level("WARNING", "dspark")  # restored afterwards, since the command silences this logger
     report = bench("shadow", tmp_path, "--max-new-tokens 12 --flood 160")
     running, frozen = report["running"], report["frozen"]
     assert running["same_as_plain"]
