@@ -255,4 +255,6 @@ def _seconds(value: Any) -> float:
 def _lengths(depth: Any, n_out: Any, info: ServerInfo | None) -> tuple[int | None, int | None]:
     depth = None if depth is None else whole_number("depth", depth, 1, _MAX_DEPTH)
     most = (depth or info.block_size) - info.first_draft_row if info else depth or _MAX_DEPTH
-    return depth, None if n_out is None else whole_number("n_out", n_out, 1, most)
+    if n_out is not None and not 0 < (n_out := whole_number("n_out", n_out)) <= most:
+        raise ValueError(f"n_out must be from 1 to the block's {most} drafts, not {n_out}")
+    return depth, n_out

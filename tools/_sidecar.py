@@ -27,7 +27,7 @@ _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", 
 # These describe a checkpoint of the user's, which the bundled one is not.
 _CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "DEPTHS", "N_OUTS")
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
-_SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
+SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def private_sidecar(checkpoint: str, *options: str) -> Iterator[PrivateSidecar]:
     with ExitStack() as stack:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         stack.callback(signal.signal, signal.SIGTERM, previous)
-        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _SOCKET_FOLDER_LIMIT else "/tmp"
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= SOCKET_FOLDER_LIMIT else "/tmp"
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dspark-", dir=parent))
         endpoint = f"ipc://{folder}/sidecar"
         log = stack.enter_context(tempfile.TemporaryFile())

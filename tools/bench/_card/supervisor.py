@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..._sidecar import _SOCKET_FOLDER_LIMIT
+from ..._sidecar import SOCKET_FOLDER_LIMIT
 from . import child
 from .plan import Part
 
@@ -30,7 +30,7 @@ def run_part(
     result: dict[str, Any] = {"status": "running", "rows": []}
     on_progress(result)
     started = time.monotonic()
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _SOCKET_FOLDER_LIMIT else "/tmp"
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= SOCKET_FOLDER_LIMIT else "/tmp"
     with tempfile.TemporaryDirectory(prefix="dspark-", dir=parent, ignore_cleanup_errors=True) as folder:
         report, log = Path(folder, "report"), Path(folder, "log")
         report.touch()
