@@ -41,7 +41,7 @@ def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
         return [Plan(1)] if rows <= 8 else [Plan(4), Plan(1)]
     # 96 registers leave room for five programs on a multiprocessor, 128 for four and 168 for three.
     words, roomy = max(map(_run_words, formats)), any(map(_is_roomy, formats))
-    one, two = Plan(1, 128 if words <= 10 else 168), Plan(2, 0 if roomy or words > 10 else 168)
+    one, two = Plan(1, 128 if words <= 10 else 168), Plan(2, 255 if roomy or words > 10 else 168)
     four = Plan(4, 0 if roomy else 168)
     if rows <= 8:
         return [one, Plan(1, 96) if words <= 4 and not roomy else Plan(1)]
