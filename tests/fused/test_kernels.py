@@ -27,6 +27,11 @@ def test_staged_inputs_as_compiled():
     run_kernel_tests(HERE / "interpreted_staging.py", device="ptx")
 
 
+@pytest.mark.slow
+def test_sampled_drafts_as_compiled():
+    run_kernel_tests(HERE / "interpreted_markov.py", device="ptx", options=("-k", "sampled and bfloat16"))
+
+
 @on_each_device
 @pytest.mark.parametrize(
     "options",

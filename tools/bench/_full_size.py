@@ -144,7 +144,7 @@ def _assumptions(drafter: Drafter) -> list[str]:
     assumptions = [
         f"Every request has a full window, {drafter.info.window:,} rows, and had all its drafts accepted.",
         f"{GREEDY_SURVIVORS:.2%} of tokens survive the Markov screen, or {SAMPLED_SURVIVORS:.1%} for sampled "
-        "drafts, as on real text with the bundled drafter. They differ for each request.",
+        "drafts, as on real text with the bundled drafter. Requests' survivors are independent.",
         "Products run with their default tiles, untuned. Writes are not counted.",
     ]
     if drafter._weights.layout.banks:

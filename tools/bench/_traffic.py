@@ -173,13 +173,13 @@ class _Kernel:
         if name == "projection" and screens:  # each program's likeliest token
             size = min(self._batch * shares * tensor[0].nbytes, tensor.nbytes)
             return Bytes(size, size)
+        in_batch, in_tile = (1 - (1 - survivors) ** n for n in (self._batch, min(self._batch, TILE.value)))
         if name == "projection":
-            in_tile = min(survivors * min(self._batch, TILE.value), 1)
-            return Bytes(min(survivors * self._batch, 1) * tensor.nbytes, tiles * in_tile * tensor.nbytes)
+            return Bytes(in_batch * tensor.nbytes, tiles * in_tile * tensor.nbytes)
         if name in ("codes", "scales", "errors") and screens:
             return Bytes(tensor.nbytes, tensor.nbytes * tiles)
         if name == "base" and "n_out" in self.args:  # one position's logits
-            size = tensor.nbytes / self.args["n_out"] * min(survivors * min(self._batch, TILE.value), 1)
+            size = tensor.nbytes / self.args["n_out"] * in_tile
             return Bytes(size, size)
         if name in ("tops", "picks") and "position" in self.args:  # the last position's, by every program
             size = tensor.nbytes / self.args["n_out"] * (self.args["position"] > 0)
