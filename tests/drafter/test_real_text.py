@@ -77,7 +77,7 @@ def test_the_kernels_compiled_for_sm_86_draft_as_the_cpu_does(text, load, on_cpu
     pytest.importorskip("triton")
     from support.ptx_emulator import emulate
 
-    anchors = slice(8, 9)
+    anchors = slice(8, 14, 5)  # one after a prompt, and one after a decode round's few rows
     expected = drafts(on_cpu, text, anchors)
     monkeypatch.setattr(_select, "_check_device", lambda choice, device: None)
     with intercept_launches(emulate):
