@@ -198,7 +198,7 @@ def test_a_wrong_kernel_fails_the_real_text(monkeypatch):
 
     def spoiled(self, name, groups):
         product = sound(self, name, groups)
-        return (lambda x: product(x).flip(1)) if self.dtype == torch.bfloat16 else product
+        return (lambda x: product(x).flip(1)) if self.ops.name != "reference" else product
 
     monkeypatch.setattr(LoadedParts, "grouped_linear", spoiled)
     with pytest.raises(SelfCheckError, match="beyond near ties"):
@@ -218,8 +218,9 @@ def run_command(folder, *options, **variables):
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_the_whole_command(tmp_path, device):
-    parts = run_command(tmp_path, "--device", device, HF_HOME=str(tmp_path / "empty"))
-    assert {name for name, part in parts.items() if not part["rows"]} <= {"compile", "exllamav3"}
+    parts = run_command(tmp_path, "--device", device, HF_HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    skipped = {name for name, part in parts.items() if not part["rows"]} - {"exllamav3"}
+    assert skipped == ({"compile", "v41-tuned", "dense-tuned"} if device == "cpu" else set())
     for row in parts["server"]["rows"]:
         assert row["round_trip_ms"]["p50"] > row["drafter_ms"]["p50"] > 0
 

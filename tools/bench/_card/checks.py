@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
 from itertools import chain
 
 import torch
@@ -16,7 +15,7 @@ from ....exl3._launch import Launch
 from ..._diagnosis import CARD_BATCH_SIZES, diagnose, probe_weights
 from ..._machine import card_details, chosen_device, hardware_name, package_versions
 from .._clock import read_bandwidth
-from .drafters import capture_rounds, our_backend, use_device
+from .drafters import capture_rounds, captured_drafter, our_backend, use_device
 from .plan import Form, Row, SkippedError
 
 _COMPARED_EVERY = 4  # anchors: the CPU's reference takes a tenth of a second for each
@@ -79,13 +78,11 @@ def doctor(device_name: str, form: Form) -> Iterator[Row]:
 
 
 def real_text(device_name: str, form: Form) -> Iterator[Row]:
-    """The bundled drafter in bfloat16, against float32 in plain torch on the CPU."""
+    """The bundled drafter as this device serves it, against float32 in plain torch on the CPU."""
     device, text, failed = use_device(device_name), RealText.read(), 0
     with text.stand_in_target() as target:
-        load = partial(Drafter.load, "demo", slots=1, target=target)
-        reference = load("cpu", "float32", exl3_backend="reference")
-        drafter = load(device, "bfloat16", exl3_backend=our_backend(device))
-        capture_rounds(drafter, (1,))
+        reference = Drafter.load("demo", "cpu", "float32", slots=1, target=target, exl3_backend="reference")
+        drafter = captured_drafter(Checkpoint("demo", target=target), device, (1,))
     for number, passage in enumerate(text.passages, 1):
         positions = passage.anchor_positions[: form.anchors]
         drafts = draft_passage(drafter, passage, positions).ids.tolist()

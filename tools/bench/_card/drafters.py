@@ -6,8 +6,8 @@ import torch
 
 from ....drafter import Drafter
 from ....drafter._loading import backend_and_dtype
-from ....drafter._synthetic import named_weights
-from .plan import Form
+from ....drafter._weights import Weights
+from ....exl3._tuning import Tuner, tuner_for
 
 
 def use_device(name: str) -> torch.device:
@@ -29,9 +29,13 @@ def our_backend(device: torch.device) -> str:
     return "native"
 
 
-def captured_drafter(name: str, device: torch.device, batch_sizes: tuple[int, ...], form: Form) -> Drafter:
+def captured_drafter(
+    weights: Weights, device: torch.device, batch_sizes: tuple[int, ...], tuner: Tuner | None = None
+) -> Drafter:
+    """Without a tuner it has the default launches, whatever earlier tuning chose, so that runs compare."""
     backend, dtype = backend_and_dtype(device, None, our_backend(device))
-    drafter = Drafter(named_weights(form.drafters[name]), backend, device, dtype, slots=max(batch_sizes))
+    tuner = tuner or tuner_for(device, afresh=True)
+    drafter = Drafter(weights, backend, device, dtype, slots=max(batch_sizes), tuner=tuner)
     capture_rounds(drafter, batch_sizes)
     return drafter
 

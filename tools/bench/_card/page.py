@@ -66,12 +66,12 @@ def _text(rows: list[Row]) -> list[str]:
     }
     return [
         "## Real text",
-        "The bundled drafter in bfloat16 on SmolLM2's recorded answers, against float32 on the CPU.",
+        "The bundled drafter on SmolLM2's recorded answers, against float32 on the CPU.",
         _table(list(columns), ([row[key] for key in columns.values()] for row in rows)),
     ]
 
 
-def _rounds(rows: list[Row]) -> list[str]:
+def _rounds(rows: list[Row], launches: str = "default") -> list[str]:
     first, broken_down = rows[0], [row for row in rows if "component_ms" in row]
     cells = (
         [
@@ -85,7 +85,7 @@ def _rounds(rows: list[Row]) -> list[str]:
         if "replay_ms" in row
     )
     blocks = [
-        f"## Rounds of {first['weights']}",
+        f"## Rounds of {first['weights']}, with {launches} launches",
         f"Random weights, {first['context_rows']:,} context rows a request, "
         f"{first['resident_bytes'] >> 20:,} MiB resident. A round inserts and drafts. Times are in ms.",
         _table(["Batch", "Graph p50", "Graph p99", "Eager p50", "Eager / graph", "Samples"], cells),
@@ -95,6 +95,12 @@ def _rounds(rows: list[Row]) -> list[str]:
         headings = ["Each timed alone", *(f"Batch {row['batch']}" for row in broken_down)]
         blocks.append(_table(headings, ([name, *(each[name] for each in times)] for name in times[0])))
     return blocks
+
+
+def _tuned_rounds(rows: list[Row]) -> list[str]:
+    tuning, *timed = rows
+    counts = f"Tuning made {len(tuning['new_choices'])} new choices, and had no time for {tuning['untimed']}."
+    return [*(_rounds(timed, "tuned") if timed else ()), counts]
 
 
 def _server(rows: list[Row]) -> list[str]:
@@ -153,6 +159,7 @@ _SECTIONS: dict[str, Callable[[list[Row]], list[str]]] = {
     "doctor": _doctor,
     "text": _text,
     **dict.fromkeys(("v41", "dense", "dense-exl3"), _rounds),
+    **dict.fromkeys(("v41-tuned", "dense-tuned"), _tuned_rounds),
     "server": _server,
     **dict.fromkeys(("cublas", "exllamav3"), _products),
 }

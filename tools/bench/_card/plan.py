@@ -25,6 +25,7 @@ class Form:
     batch_sizes: tuple[int, ...]
     few_batch_sizes: tuple[int, ...]  # of those, for everything but the greedy rounds
     seconds: float  # for each timing
+    tune_seconds: float
     anchors: int  # of each recorded passage
     round_trips: int
 
@@ -34,6 +35,7 @@ FULL = Form(
     batch_sizes=(1, 2, 4, 8, 16, 32),
     few_batch_sizes=(1, 4, 16),
     seconds=1.0,
+    tune_seconds=15.0,
     anchors=80,
     round_trips=200,
 )
@@ -42,6 +44,7 @@ SHORT = Form(
     batch_sizes=(1, 2),
     few_batch_sizes=(1, 2),
     seconds=0.0,
+    tune_seconds=2.0,
     anchors=4,
     round_trips=5,
 )
@@ -49,12 +52,14 @@ SHORT = Form(
 MACHINE = Part("machine", 0, f"{__package__}.checks:machine")
 PARTS = (
     Part("compile", 17, f"{__package__}.checks:compile_kernels"),
-    Part("doctor", 13, f"{__package__}.checks:doctor"),
-    Part("text", 7, f"{__package__}.checks:real_text"),
-    Part("v41", 11, f"{__package__}.rounds:rounds", ("v41",)),
-    Part("dense", 10, f"{__package__}.rounds:rounds", ("dense",)),
+    Part("doctor", 12, f"{__package__}.checks:doctor"),
+    Part("text", 5, f"{__package__}.checks:real_text"),
+    Part("v41", 10, f"{__package__}.rounds:rounds", ("v41",)),
+    Part("dense", 9, f"{__package__}.rounds:rounds", ("dense",)),
     Part("dense-exl3", 8, f"{__package__}.rounds:rounds", ("dense-exl3",)),
-    Part("server", 9, f"{__package__}.serving:round_trips"),
-    Part("cublas", 9, f"{__package__}.products:beside_cublas"),
-    Part("exllamav3", 7, f"{__package__}.products:beside_exllamav3"),
+    Part("server", 7, f"{__package__}.serving:round_trips"),
+    Part("cublas", 8, f"{__package__}.products:beside_cublas"),
+    Part("exllamav3", 6, f"{__package__}.products:beside_exllamav3"),
+    Part("v41-tuned", 8, f"{__package__}.rounds:tuned_rounds", ("v41",)),
+    Part("dense-tuned", 8, f"{__package__}.rounds:tuned_rounds", ("dense",)),
 )

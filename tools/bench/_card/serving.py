@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from ....drafter._synthetic import named_weights
 from .drafters import captured_drafter, use_device
 from .plan import Form, Row, SkippedError
 
@@ -55,7 +56,8 @@ def round_trips(device_name: str, form: Form) -> Iterator[Row]:
 def _serve(device_name: str, form: Form, endpoint: str, parent: Connection) -> None:
     from ....server import Server
 
-    server = Server(captured_drafter("v41", use_device(device_name), form.few_batch_sizes, form), endpoint)
+    weights = named_weights(form.drafters["v41"])
+    server = Server(captured_drafter(weights, use_device(device_name), form.few_batch_sizes), endpoint)
     parent.send("ready")
     server.serve_forever()
 
