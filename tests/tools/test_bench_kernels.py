@@ -65,6 +65,19 @@ def test_a_full_steps_graphs_are_counted_by_taking_it(batch_sizes, graphs, is_ea
         assert (step["requests"], step["draft_graphs"], step["eager_launches"] > 0) == (16, graphs, is_eager)
 
 
+@pytest.mark.parametrize(("name", "batch"), [("v41", 1), ("qwen3-8b-native", 16)])
+def test_a_full_size_round_is_counted_by_rule_and_stays_small(name, batch):
+    drafter = outline_drafter(named_weights(name, meta=True))
+    drafter.capture(sampled=True)
+    counts = count(drafter, [batch])
+    [each], resident = counts["rounds"], counts["memory_bytes"]
+    assert counts["guessed"] == []
+    assert resident["head"] < each["greedy"]["bytes_read"] < each["greedy"]["bytes_loaded"] <= 12e9
+    assert each["sampled_over_greedy"] <= 1.05
+    assert [step["draft_graphs"] for step in counts["full_step"].values()] == [1, 1]
+    assert counts["host_memory_bytes"]["embedding"] > 1e9 > resident["embedding"]
+
+
 @pytest.mark.slow
 def test_the_command_says_what_it_assumes():
     output = run("bench", "kernels", "--synthetic", "tiny", "--batch-sizes", "1").stdout
