@@ -1,4 +1,4 @@
-"""Expert choice. A program routes a tile of 8 rows."""
+"""Expert choice. A warp routes a row."""
 
 import torch
 import triton
@@ -12,7 +12,9 @@ from .._shapes import check_shape
 from .launching import empty, launch
 from .numerics import INF
 
-_ROWS = tl.constexpr(8)
+# To sort its slots, a program of a bank's first step needs every row's choices. Up to these sizes, repeating
+# them in each program costs less than a launch.
+_ROWS, _EXPERTS = tl.constexpr(8), 128
 _TAKEN = tl.constexpr(1 - 2**31)  # below every key
 
 
@@ -29,21 +31,20 @@ def route(
     if not 1 <= top_k <= experts:
         raise ValueError(f"cannot choose {top_k} of {experts} experts")
     weights, ours = empty(logits, rows, top_k), own_bank(bank)
-    # To sort its slots, a program of the bank's first step needs every row's choices. One tile of them costs
-    # less to repeat in each than to launch.
-    if ours and x is not None and 0 < rows <= _ROWS.value:
+    if ours and x is not None and 0 < rows <= _ROWS.value and experts <= _EXPERTS:
         if (len(x), ours.routed_experts) != (rows, experts):
             raise ValueError(
                 f"{len(x)} rows for {ours.routed_experts} experts can't be routed by {rows, experts} logits"
             )
         staged = ours.new_slots(x, top_k, _ROWS.value)
         copies = empty(logits, staged.programs, rows, top_k, dtype=torch.int64)
-        arguments = (*staged, logits, bias, copies, weights, float(scale))
-        launch(route_and_stage_kernel, (staged.programs,), *arguments, E=experts, TOP_K=top_k)
+        arguments = (logits, bias, copies, weights, float(scale))
+        launch(route_and_stage_kernel, (staged.programs,), *staged, *arguments, E=experts, TOP_K=top_k)
         ours.expect(ids := copies[0], staged)
     else:
-        ids, grid = empty(logits, rows, top_k, dtype=torch.int64), (triton.cdiv(rows, _ROWS.value),)
-        launch(route_kernel, grid, logits, bias, ids, weights, float(scale), rows, E=experts, TOP_K=top_k)
+        ids = empty(logits, rows, top_k, dtype=torch.int64)
+        arguments = (logits, bias, ids, weights, float(scale))
+        launch(route_kernel, (rows,), *arguments, E=experts, TOP_K=top_k, num_warps=1)
     return ids, weights
 
 
@@ -65,11 +66,12 @@ def _route_tile(
     first_row: tl.tensor,
     rows: tl.tensor,
     weighted_rows: tl.tensor,
+    ROWS: tl.constexpr,
     E: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
     """Every reduction is of integers, which a warp does in one instruction, and in any order alike."""
-    row = first_row + tl.arange(0, _ROWS)[:, None]
+    row = first_row + tl.arange(0, ROWS)[:, None]
     experts, ranks = (
         tl.arange(0, triton.next_power_of_2(E))[None, :],
         tl.arange(0, triton.next_power_of_2(TOP_K))[None, :],
@@ -82,8 +84,8 @@ def _route_tile(
     # NaN comes first, so that it reaches the weights. No key is -0, so these integers order as the keys do.
     keys = tl.where(keys == keys, keys, INF).to(tl.int32, bitcast=True)
     keys = tl.where(experts < E, keys ^ (keys >> 31 & 0x7FFFFFFF), _TAKEN)
-    total = tl.zeros((_ROWS, 1), tl.float32)
-    picks, chosen = tl.zeros((_ROWS, ranks.shape[1]), tl.int32), tl.zeros((_ROWS, ranks.shape[1]), tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
+    picks, chosen = tl.zeros((ROWS, ranks.shape[1]), tl.int32), tl.zeros((ROWS, ranks.shape[1]), tl.float32)
     for rank in tl.static_range(TOP_K):
         pick = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), experts, E), 1, keep_dims=True)
         bits = tl.sum(tl.where(experts == pick, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
@@ -95,20 +97,18 @@ def _route_tile(
     tl.store(weights + place, scale * chosen / (total + 1e-20), (row < weighted_rows) & (ranks < TOP_K))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
-    rows: tl.tensor,
     E: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
-    _route_tile(
-        logits, bias, ids, weights, scale, tl.program_id(0).to(tl.int64) * _ROWS, rows, rows, E, TOP_K
-    )
+    row = tl.program_id(0).to(tl.int64)
+    _route_tile(logits, bias, ids, weights, scale, row, row + 1, row + 1, 1, E, TOP_K)
 
 
 @triton.jit(do_not_specialize=["rows", "top_k", "group_size", "most_groups", "counters"])
@@ -132,6 +132,6 @@ def route_and_stage_kernel(
     """Each program writes and reads a copy of the ids that no other touches. The first writes the weights."""
     ids = copies + tl.program_id(0) * rows * TOP_K
     weighted_rows = tl.where(tl.program_id(0) == 0, rows, 0)
-    _route_tile(logits, bias, ids, weights, scale, 0, rows, weighted_rows, E, TOP_K)
+    _route_tile(logits, bias, ids, weights, scale, 0, rows, weighted_rows, _ROWS, E, TOP_K)
     tl.debug_barrier()  # this program's stores, by whichever thread, are now visible to it
     stage_slots(staging, (rows, TOP_K, group_size, most_groups, counters), x, x_stride, ids)

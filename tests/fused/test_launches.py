@@ -11,16 +11,22 @@ import torch
 pytest.importorskip("triton")
 
 from dspark.exl3._launch import intercept_launches
+from dspark.exl3._triton import TritonBackend
 from dspark.fused._ops import REFERENCE_OPS, Ops
 from dspark.fused._triton import TRITON_OPS
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, run_every_op, run_markov, run_sampled
+from support.products import random_expert
 
 META = torch.device("meta")
 
 
 def markov_head(inputs, **changes):
     return TRITON_OPS.markov_head(replace(inputs.markov_weights(), **changes), None, META, inputs.dtype)
+
+
+def bank_of(experts):
+    return TritonBackend(META, torch.bfloat16).expert_bank([random_expert()] * experts, random_expert(), 10.0)
 
 
 def launches_of(function, *args, **kwargs):
@@ -82,6 +88,10 @@ def test_the_markov_head_counts_its_bytes(full_size):
         (lambda i: TRITON_OPS.prescale_taps(i.normal(4, 256)[:, :128]), "contiguous `taps`"),
         (lambda i: TRITON_OPS.rms_norm(i.normal(4, 128), i.norm(64), i.dtype), "`gain` must have shape"),
         (lambda i: TRITON_OPS.route(i.normal(4, 8), i.normal(8), 9, 1.5), "9 of 8 experts"),
+        (
+            lambda i: TRITON_OPS.route(i.normal(4, 8), i.normal(8), 2, 1, bank_of(7), i.normal(4, 128)),
+            "for 7 experts",
+        ),
         (lambda i: TRITON_OPS.close_block(i.streams(5), i.normal(5, 128), i.norm(128), 5, 6), "keep 6 rows"),
         (lambda i: markov_head(i, cached_tokens=[512]), "tokens from 0 to 511"),
     ],
