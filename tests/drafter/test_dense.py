@@ -14,6 +14,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, apply
 from dspark.drafter import CheckpointError, Drafter, DraftSampling
 from dspark.drafter._synthetic import DENSE_TINY
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.families.dense.attention import AttentionSpec
 from dspark.drafter.families.dense.rotary import Rotary
 from dspark.drafter.families.recognition import config_document
 from support.checkpoints import tiny_tensors, write_checkpoint
@@ -295,7 +296,7 @@ def test_a_head_under_another_name_is_not_taken_for_a_tied_one(tmp_path):
 
 
 def test_a_causal_block_hides_later_rows_in_full_layers_too(tmp_path):
-    drafter, _ = build(tmp_path, full_causal=True)
+    drafter, _ = build(tmp_path, attention=AttentionSpec(full_causal=True))
     assert_same_values(
         fields(drafter.draft([0], [7], [8], depth=3)), fields(drafter.draft([0], [7], [8], n_out=3))
     )

@@ -96,7 +96,7 @@ def test_an_older_configs_keys_are_understood():
 )
 def test_dflashs_own_mask_keys_are_obeyed(keys, masks):
     config = parse_config(DFLASH | {"dflash_config": DFLASH["dflash_config"] | keys})
-    assert (config.sliding_windows, config.sliding_causal, config.full_causal) == masks
+    assert (config.sliding_windows, config.attention.sliding_causal, config.attention.full_causal) == masks
 
 
 def test_an_unreachable_hub_is_not_called_a_missing_file(tmp_path, monkeypatch):

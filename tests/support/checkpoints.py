@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
+from dspark.drafter.families.dense.attention import AttentionSpec
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors
 
@@ -54,5 +55,6 @@ FAMILIES = {
 def write_family(folder, family, **sizes):
     options = FAMILIES[family] | sizes
     if options["base"] is DENSE_TINY:  # a config has no key for the window of a full layer
-        options = {"sliding_windows": (16,) * options.get("stages", 2), "sliding_causal": False} | options
+        windows, attention = (16,) * options.get("stages", 2), AttentionSpec(sliding_causal=False)
+        options = {"sliding_windows": windows, "attention": attention} | options
     return write_tiny_checkpoint(folder, **options)

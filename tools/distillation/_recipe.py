@@ -11,6 +11,7 @@ from ...drafter._config import Config
 from ...drafter._synthetic import V41_FLASH
 from ...drafter.families.deepseek import config as deepseek
 from ...drafter.families.dense import config as dense
+from ...drafter.families.dense.attention import AttentionSpec
 from ...drafter.families.dense.rotary import plain_rotary
 from ._deepseek_student import DeepSeekStudent
 from ._dense_student import DenseStudent
@@ -53,7 +54,7 @@ def small_config(family: str, target: str, model: Any, tap_layers: Sequence[int]
             rotary=plain_rotary(_ROPE_THETA, 64),
             # Training shows it no longer distances, so serving mustn't either.
             sliding_windows=(_WINDOW,) * _STAGES,
-            sliding_causal=False,
+            attention=AttentionSpec(sliding_causal=False),
             norm_eps=1e-6,
             pruned_vocab_size=draft_vocab_size if draft_vocab_size < len(embedding) else None,
             verifier=target,

@@ -1,12 +1,13 @@
 """A dense drafter's config.json, in DeepSpec's flat format or in speculators'."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ....fused._types import CANDIDATES
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ..conventions import Conventions
 from ..keys import Keys
+from .attention import AttentionSpec
 from .rotary import Rotary, parse_rotary
 
 DEFAULT_WINDOW = 4096
@@ -45,8 +46,7 @@ class DenseConfig(Config):
     mlp_size: int
     rotary: Rotary
     sliding_windows: tuple[int | None, ...]  # by layer; None where attention is full
-    sliding_causal: bool = True  # inside the block
-    full_causal: bool = False
+    attention: AttentionSpec = field(default_factory=AttentionSpec)
     confidence_reads_markov: bool = True
     pruned_vocab_size: int | None = None
     verifier: str | None = None
@@ -142,8 +142,8 @@ def config_document(config: DenseConfig) -> dict[str, Any]:
         "sample_from_anchor": not config.first_draft_row,
         "mask_token_id": config.noise_token,
         "draft_vocab_size": config.draft_vocab_size,
-        "sliding_window_non_causal": not config.sliding_causal,
-        "is_causal": config.full_causal or None,
+        "sliding_window_non_causal": not config.attention.sliding_causal,
+        "is_causal": config.attention.full_causal or None,
         "markov_rank": config.markov_rank,
         "markov_head_type": "vanilla" if config.markov_kind == "none" else config.markov_kind,
         "enable_confidence_head": config.confidence_head,
@@ -218,8 +218,7 @@ def _masks(keys: Keys, layer: Keys, stages: int) -> dict[str, Any]:
     everywhere = keys.get("is_causal" if "is_causal" in keys else "causal", bool, default=None)
     return {
         "sliding_windows": windows,
-        "sliding_causal": causal if everywhere is None else everywhere,
-        "full_causal": bool(everywhere),
+        "attention": AttentionSpec(causal if everywhere is None else everywhere, bool(everywhere)),
     }
 
 

@@ -30,7 +30,7 @@ class _Layer:
             head_norm("k_norm"),
             frequencies,
             sliding_window,
-            causal=config.sliding_causal if sliding_window else config.full_causal,
+            causal=config.attention.sliding_causal if sliding_window else config.attention.full_causal,
         )
         self.output = parts.linear(f"{prefix}.self_attn.o_proj")
         self.gate_and_up = parts.linear(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
