@@ -1,7 +1,8 @@
 """What every family's config says, under plain names and in one set of conventions."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from ..fused._types import KvFormat
@@ -37,6 +38,9 @@ class Config(ABC):
     markov_rank: int
     markov_kind: MarkovKind = "vanilla"
     confidence_head: bool = True
+    # How the checkpoint was written, which is no part of the maths.
+    renames: Mapping[str, str] = field(default_factory=dict, compare=False)  # parts of tensors' names
+    unread_keys: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def tap_width(self) -> int:

@@ -61,6 +61,7 @@ class Drafter:
         target: str | Path | None = None,
         block_layout: str | None = None,
         tap_ids: str | None = None,
+        ignore_keys: str | Sequence[str] | None = None,
         exl3_backend: str = "auto",
         markov_cache_mib: int = 0,
         tune_seconds: float = DEFAULT_SECONDS,
@@ -74,12 +75,15 @@ class Drafter:
         missing embedding or head. `block_layout` ("anchor" or "mask") and `tap_ids` ("input" or "output")
         settle what a config leaves open; the error says when one is needed. `tune_seconds` is the time, here
         and in `capture`, for measuring which launches suit a card that hasn't been tuned for this drafter.
+        `ignore_keys` names unknown config keys that the caller knows not to change the maths.
         """
         device = arguments.usable_device(device)
         tuner = tuner_for(device, tune_seconds)
         backend, dtype = backend_and_dtype(device, dtype, exl3_backend, tuner)
         return cls(
-            Checkpoint(checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids),
+            Checkpoint(
+                checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids, ignore_keys=ignore_keys
+            ),
             backend,
             device,
             dtype,

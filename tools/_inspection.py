@@ -43,6 +43,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "dtype": str(ring.dtype).removeprefix("torch."),
         "formats": {component: sorted(names) for component, names in formats.items()},
         "borrowed": sorted(map(layout.component_of, checkpoint.borrowed)),
+        "unread_keys": list(config.unread_keys),
         "memory_bytes": memory,
         "total_bytes": sum(memory.values()),
         "card_bytes": sum(memory.values()) - memory["embedding"],

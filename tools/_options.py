@@ -32,6 +32,10 @@ TapIds = Annotated[
     str | None,
     typer.Option(help="Where config.json doesn't say: whether a tap is the listed layer's input or output."),
 ]
+IgnoreKeys = Annotated[
+    str | None,
+    typer.Option(help="Unknown keys of config.json that you know not to matter, with commas between them."),
+]
 
 # The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
 _MOST = {"--batch-sizes": 256, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}

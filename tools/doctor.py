@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ._options import AsJson, BlockLayout, Device, Dtype, TapIds, Target
+from ._options import AsJson, BlockLayout, Device, Dtype, IgnoreKeys, TapIds, Target
 
 
 def command(
@@ -18,6 +18,7 @@ def command(
     target: Target = None,
     block_layout: BlockLayout = None,
     tap_ids: TapIds = None,
+    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare each kernel with its reference, and graph replay with eager steps, on this machine."""
@@ -31,7 +32,9 @@ def command(
 
     chosen = chosen_device(device)
     if checkpoint:
-        opened = Checkpoint(checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids)
+        opened = Checkpoint(
+            checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids, ignore_keys=ignore_keys
+        )
     findings = diagnose([opened] if checkpoint else probe_weights(chosen), chosen, dtype)
     failed = [finding for finding in findings if not finding.passed]
     machine = {"device": str(chosen), "hardware": hardware_name(chosen), "versions": package_versions()}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._options import AsJson, BlockLayout, TapIds, Target, Window
+from ._options import AsJson, BlockLayout, IgnoreKeys, TapIds, Target, Window
 
 _MIB = 1 << 20
 
@@ -20,6 +20,7 @@ def command(
     target: Target = None,
     block_layout: BlockLayout = None,
     tap_ids: TapIds = None,
+    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a checkpoint's family, taps, block, formats and memory. No weights are read or downloaded."""
@@ -27,7 +28,12 @@ def command(
     from ._inspection import describe
 
     opened = Checkpoint(
-        checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids, headers_only=True
+        checkpoint,
+        target=target,
+        block_layout=block_layout,
+        tap_ids=tap_ids,
+        ignore_keys=ignore_keys,
+        headers_only=True,
     )
     facts = describe(opened, slots, window, dtype)
     if as_json:
@@ -54,6 +60,7 @@ def _show(facts: dict[str, Any]) -> None:
         "vocabulary": f"{facts['draft_vocab_size']:,} of the target's {facts['vocab_size']:,} tokens",
         "heads": f"Markov: {facts['markov_head']}; confidence: {confidence}",
         "window": f"{facts['window']:,} rows, {limit}",
+        "keys not read": ", ".join(facts["unread_keys"]) or "none",
     }.items():
         summary.add_row(*row)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._options import AsJson, BlockLayout, Device, TapIds
+from ._options import AsJson, BlockLayout, Device, IgnoreKeys, TapIds
 
 
 def _bits_for(part: str) -> Any:
@@ -38,6 +38,7 @@ def command(
     ] = None,
     block_layout: BlockLayout = None,
     tap_ids: TapIds = None,
+    ignore_keys: IgnoreKeys = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -50,7 +51,9 @@ def command(
     if calibration is not None:
         configure_output()
     rates = Rates(bits, tap_bits, attention_bits, mlp_bits, expert_bits, head_bits)
-    checkpoint = Checkpoint(source, target=target, block_layout=block_layout, tap_ids=tap_ids)
+    checkpoint = Checkpoint(
+        source, target=target, block_layout=block_layout, tap_ids=tap_ids, ignore_keys=ignore_keys
+    )
     report = quantize_checkpoint(checkpoint, dest, Plan(rates, calibration, calibration_count, device))
     if as_json:
         print(json.dumps(report))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from ._options import BlockLayout, TapIds, Target, Window, parse_counts
+from ._options import BlockLayout, IgnoreKeys, TapIds, Target, Window, parse_counts
 
 Dtype = StrEnum("Dtype", "float32 bfloat16")
 KvFormat = StrEnum("KvFormat", "v4 v41 none")
@@ -83,6 +83,7 @@ def command(
     target: Annotated[str | None, _shared("target", Target)] = None,
     block_layout: Annotated[str | None, _shared("block-layout", BlockLayout)] = None,
     tap_ids: Annotated[str | None, _shared("tap-ids", TapIds)] = None,
+    ignore_keys: Annotated[str | None, _shared("ignore-keys", IgnoreKeys)] = None,
     exl3_backend: Annotated[
         Backend, _option("exl3-backend", _DRAFTER, "EXL3 kernels on CUDA.")
     ] = Backend.auto,
@@ -146,6 +147,7 @@ def command(
         target=target,
         block_layout=block_layout,
         tap_ids=tap_ids,
+        ignore_keys=ignore_keys,
         exl3_backend=exl3_backend.value,
         tune_seconds=tune_seconds,
         markov_cache_mib=markov_cache_mib,

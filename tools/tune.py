@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ._options import SYNTHETIC_NAMES, AsJson, BlockLayout, Device, Dtype, TapIds, Target, Window
+from ._options import SYNTHETIC_NAMES, AsJson, BlockLayout, Device, Dtype, IgnoreKeys, TapIds, Target, Window
 
 if TYPE_CHECKING:
     from ..exl3._tuning import Tuner
@@ -25,6 +25,7 @@ def command(
     target: Target = None,
     block_layout: BlockLayout = None,
     tap_ids: TapIds = None,
+    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure afresh how each product is best launched on this card. Later starts use the result."""
@@ -37,7 +38,14 @@ def command(
     chosen = chosen_device(device)
     if (tuner := tuner_for(chosen, seconds, afresh=True)) is None:
         raise ValueError(f"only a CUDA card has launches to tune, and the device is {chosen}")
-    weights = open_weights(checkpoint, synthetic, target=target, block_layout=block_layout, tap_ids=tap_ids)
+    weights = open_weights(
+        checkpoint,
+        synthetic,
+        target=target,
+        block_layout=block_layout,
+        tap_ids=tap_ids,
+        ignore_keys=ignore_keys,
+    )
     backend, activations = backend_and_dtype(chosen, dtype, exl3_backend, tuner)
     drafter = Drafter(
         weights, backend, chosen, activations, slots=slots, window=window, tuner=tuner, progress=True

@@ -1,17 +1,19 @@
 """The embedding or head that a drafter leaves to its target. Only the shards that hold them are fetched."""
 
 import re
-from typing import Any
 
 from torch import Tensor
 
 from ..errors import CheckpointError
 from .folders import ModelFolder
+from .target_config import TargetConfig
 from .tensor_files import StoredTensor
 
 # Wrappers, such as multimodal ones, put a prefix before the first name of each kind.
-_EMBEDDINGS = r"(.+\.)?embed_tokens|(llm\.)?embed|tok_embeddings|backbone\.embeddings|transformer\.wte"
-_HEADS = r"(.+\.)?lm_head|head|output|llm\.unembed"
+_EMBEDDINGS = (
+    r"(.+\.)?embed_tokens|((model\.)?llm\.)?embed|tok_embeddings|backbone\.embeddings|transformer\.wte"
+)
+_HEADS = r"(.+\.)?lm_head|head|output|(model\.)?llm\.unembed"
 _MOST_PADDING = 1024  # rows; with more, it is another vocabulary
 
 
@@ -20,15 +22,7 @@ class Lender:
 
     def __init__(self, folder: ModelFolder, vocab_size: int) -> None:
         self._folder, self._vocab_size = folder, vocab_size
-        self._config: dict[str, Any] = {}
-        if isinstance(document := folder.read_json("config.json"), dict):
-            text = document.get("text_config")
-            self._config = document | (text if isinstance(text, dict) else {})
-
-    @property
-    def layers(self) -> int | None:
-        layers = self._config.get("num_hidden_layers")
-        return layers if type(layers) is int and layers > 0 else None
+        self.config = TargetConfig(folder)
 
     def embedding(self, name: str | None = None) -> StoredTensor:
         parts = self._module(re.escape(name.removesuffix(".weight")) if name else _EMBEDDINGS)
@@ -39,7 +33,7 @@ class Lender:
     def head(self, target_ids: Tensor | None) -> dict[str, StoredTensor]:
         """The head's tensors by suffix, cut to a pruned vocabulary's rows."""
         parts = self._module(_HEADS)
-        if not parts and self._config.get("tie_word_embeddings") is not False:  # older configs omit a true
+        if not parts and self.config.ties_head:
             parts = {"weight": self.embedding()}
         if not parts:
             raise CheckpointError(f"lm_head.weight is missing from {self._folder.name}")

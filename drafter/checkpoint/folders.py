@@ -90,6 +90,10 @@ class ModelFolder:
                 raise CheckpointError(f"{_INDEX} puts {tensor} in {shard}, outside the checkpoint's folder")
         return list_tensors((self._indexed_shard(*example) for example in sorted(examples.items())), wanted)
 
+    @property
+    def is_indexed(self) -> bool:
+        return self._weight_map is not None
+
     def tensor_names(self) -> list[str]:
         if self._weight_map is not None:
             return list(self._weight_map)

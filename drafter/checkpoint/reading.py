@@ -1,8 +1,10 @@
 """A validated checkpoint that hands out its weights one at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,19 @@ import torch
 from torch import Tensor
 
 from ...exl3.formats import DenseMatrix, Matrix, read_matrix
+from .._config import Config
 from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
+from ..families.dense.logits import HEAD_DIVISOR_KEY
 from ..families.keys import Keys
-from ..families.recognition import family_of, layout_of, parse_config
+from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
 from ._borrowing import Lender
 from .folders import ModelFolder
+from .target_config import TargetConfig
 from .tensor_files import StoredTensor, raw_bytes
 
 _TOP_TOKENS = "markov_top_tokens.json"
-_MASK_ROW = "mask_embedding.pt"
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -58,32 +62,40 @@ class Checkpoint:
         target: str | Path | None = None,
         block_layout: str | None = None,
         tap_ids: str | None = None,
+        ignore_keys: str | Collection[str] | None = None,
         headers_only: bool = False,
     ) -> None:
-        given = Conventions(block_layout=block_layout, tap_ids=tap_ids)
+        names = ignore_keys.split(",") if isinstance(ignore_keys, str) else ignore_keys or ()
+        given = Conventions(None, block_layout, tap_ids, tuple(name.strip() for name in names))
         self.folder, self._headers_only = ModelFolder(location, headers_only=headers_only), headers_only
         self.document = self.folder.read_config()
         if not isinstance(self.document, dict):
             raise CheckpointError("config.json must hold a JSON object")
-        self._conventions = given.over(Keys(self.document))
-        self.config = parse_config(self.document, self._conventions)
+        self._conventions, self._given_target = given.over(Keys(self.document)), target
+        self.target = self._conventions.target
+        self._lent_keys: dict[str, Any] = {}  # what the target's config had to supply
+        if needs_target_vocabulary(self.document):
+            with self._taking("vocabulary", "vocab_size"):
+                self._lent_keys["vocab_size"] = TargetConfig(self._target_folder).vocab_size
+        self.config = self._parse()
         self.on_read: Callable[[int], None] = lambda nbytes: None
 
-        if "dflash_config" in self.document and self.folder.find(_MASK_ROW):
+        family = family_of(self.config)
+        if family.mask_row_file and self.folder.find(family.mask_row_file):
             raise CheckpointError(
-                f"{_MASK_ROW} replaces a row of the embedding, and pickles are never loaded"
+                f"{family.mask_row_file} replaces a row of the embedding, and pickles are never loaded"
             )
-        found = self.folder.tensors(family_of(self.config).owns_tensor)
+        found = _renamed(self.folder.tensors(family.owns_tensor), self.config.renames)
+        self.config = self._parse(found)
         self.layout = layout_of(self.config, found)
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
         self._kept_tokens = found.get(KEPT_TOKENS)
         self._digests: dict[str, bytes] = {}
         self._tensors = _Lookup(self._stored, self._read)
         self.borrowed: set[str] = set()  # the layout's names for what came from the target
-        self._lent_keys: dict[str, Any] = {}  # what the target's config had to supply
-        self.target = self._conventions.target or self.config.target
+        self.target = self.target or self.config.target
         checked = self._check_own_headers()
-        self._borrow(target)
+        self._borrow()
         self._check_other_headers(checked)
 
     @property
@@ -149,6 +161,9 @@ class Checkpoint:
             combined.update(f"{name} {stored.dtype} {stored.shape}\n".encode() + self._digests[name])
         return combined.hexdigest()
 
+    def _parse(self, stored: Collection[str] | None = None) -> Config:
+        return parse_config(self.document | self._lent_keys, self._conventions, stored)
+
     def _read(self, name: str) -> Tensor:
         tensor = self._stored[name].read()
         if name not in self._digests:
@@ -167,8 +182,9 @@ class Checkpoint:
         layout, outlines = self.layout, _Lookup(self._stored, self.tensor_outline)
         tensors = {name: shape for name, shape in layout.tensors.items() if name != layout.embedding}
         if not tensors.keys() & self._stored.keys():
+            source = "its index lists" if self.folder.is_indexed else "it has"
             raise CheckpointError(
-                f"{self.folder.name} holds no drafter, though its config describes one: it has none of the "
+                f"{self.folder.name} holds no drafter, though its config describes one: {source} none of the "
                 f"drafter's tensors, such as {next(iter(tensors))}"
             )
         for name, shape in tensors.items():
@@ -196,26 +212,17 @@ class Checkpoint:
         if getattr(self._matrix(outlines, name), "bias", None) is not None:
             raise CheckpointError(f"{name}.bias is unexpected: no quantised linear of a drafter has a bias")
 
-    def _borrow(self, given: str | Path | None) -> None:
-        """Takes what the checkpoint lacks from its target, and its layer count if that is unknown."""
+    def _borrow(self) -> None:
+        """Takes what the checkpoint lacks from its target, with the config keys that go with it."""
         layout, config = self.layout, self.config
         needs_head = not any(name.startswith(f"{layout.head}.") for name in self._stored)
         needs = {"embedding": layout.embedding not in self._stored, "head": needs_head}
         what = " and ".join(part for part, needed in needs.items() if needed)
-        if not what and given is None:
+        if not what and self._given_target is None:
             return
-        if given is None and not self.target:
-            raise CheckpointError(
-                f"{layout.embedding if needs['embedding'] else layout.head} is missing, and config.json "
-                f"names no target to take the {what} from; name it with --target"
-            )
-        try:
-            if given is None:
-                folder = self.folder.named_inside(self.target or "")
-            else:
-                folder = ModelFolder(given, headers_only=self._headers_only)
-            lender = Lender(folder, config.vocab_size)
-            self._check_lender(lender, folder.name)
+        with self._taking(what, layout.embedding if needs["embedding"] else layout.head):
+            lender = Lender(self._target_folder, config.vocab_size)
+            self._check_lender(lender, self._target_folder.name)
             if needs["embedding"]:
                 for coded in ("trellis", "signs"):  # exllamav3's quantised table, which the target's replaces
                     self._stored.pop(layout.embedding.removesuffix("weight") + coded, None)
@@ -224,23 +231,53 @@ class Checkpoint:
             if needs_head:
                 self._stored |= {f"{layout.head}.{k}": v for k, v in lender.head(self.target_ids()).items()}
                 self.borrowed.add(layout.head)
+                if divisor := lender.config.stated(HEAD_DIVISOR_KEY):
+                    self._lent_keys[HEAD_DIVISOR_KEY] = divisor
+            if lender.config.layers and not config.target_layers:
+                self._lent_keys["num_target_layers"] = lender.config.layers
+            self.config = self._parse(self._stored)
+        self.target = self._target_folder.location
+
+    @cached_property
+    def _target_folder(self) -> ModelFolder:
+        if self._given_target is None:
+            return self.folder.named_inside(self.target or "")
+        return ModelFolder(self._given_target, headers_only=self._headers_only)
+
+    @contextmanager
+    def _taking(self, what: str, missing: str) -> Iterator[None]:
+        """Says why the target was opened, if that goes wrong."""
+        if self._given_target is None and not self.target:
+            raise CheckpointError(
+                f"{missing} is missing, and config.json names no target to take the {what} from; "
+                "name it with --target"
+            )
+        try:
+            yield
         except CheckpointError as error:
             use = f"takes its {what} from its target" if what else "was given a target"
-            advice = "; name the target with --target" if given is None else ""
+            advice = "; name the target with --target" if self._given_target is None else ""
             raise CheckpointError(f"this drafter {use}, but {error}{advice}") from None
-        self.target = folder.location
-        if lender.layers and not config.target_layers:
-            self.config = replace(config, target_layers=lender.layers)
-            self._lent_keys["num_target_layers"] = lender.layers
 
     def _check_lender(self, lender: Lender, name: str) -> None:
-        layers, expected, last_tap = lender.layers, self.config.target_layers, max(self.config.tap_layers)
+        layers, expected = lender.config.layers, self.config.target_layers
+        last_tap = max(self.config.tap_layers)
         if layers and expected not in (None, layers):
             raise CheckpointError(
                 f"{name} has {layers} layers, and it was trained for a target of {expected}"
             )
         if layers and last_tap > layers:
             raise CheckpointError(f"{name} has {layers} layers, and it taps layer {last_tap}")
+
+
+def _renamed(tensors: dict[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:
+    renamed = {}
+    for stored, tensor in tensors.items():
+        name = next((stored.replace(old, new) for old, new in renames.items() if old in stored), stored)
+        if name != stored and name in tensors:
+            raise CheckpointError(f"{stored} and {name} are two names of one tensor, and both are stored")
+        renamed[name] = tensor
+    return renamed
 
 
 def _require(

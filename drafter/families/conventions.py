@@ -1,6 +1,6 @@
 """What a checkpoint may leave unsaid. A wrong guess would only draft badly, so none is made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..errors import CheckpointError
@@ -18,6 +18,7 @@ class Conventions:
     target: str | None = None
     block_layout: str | None = None  # the row that gives the first draft
     tap_ids: str | None = None  # whether a listed layer's input or its output is tapped
+    ignore_keys: tuple[str, ...] = ()  # unknown ones that the user vouches for
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -32,11 +33,11 @@ class Conventions:
         saved.require_version("format_version", _VERSION)
         answers = {name: saved.choice(name, None, *choices) for name, choices in _CHOICES.items()}
         answers["target"] = saved.get("target", str, default=None)
-        return type(self)(**{name: getattr(self, name) or answer for name, answer in answers.items()})
+        return replace(self, **{name: getattr(self, name) or answer for name, answer in answers.items()})
 
     def saved(self) -> dict[str, Any]:
         """The keys that make a copy of the config load without these answers."""
-        answers = {name: value for name, value in vars(self).items() if value}
+        answers = {name: value for name in ("target", *_CHOICES) if (value := getattr(self, name))}
         return {CONVENTIONS_KEY: {"format_version": _VERSION, **answers}} if answers else {}
 
     def first_draft_row(self, known: str | None, doubt: str = "") -> int:

@@ -1,6 +1,7 @@
 """Tells the families apart, and leads from a config to its layout and its model."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...fused._types import KvFormat
@@ -8,7 +9,8 @@ from .._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
 from .._layout import Layout
 from .._model import Model
 from .._parts import Parts
-from ..errors import CheckpointError
+from .architectures import architecture_of
+from .auditing import refuse_unknown_keys
 from .conventions import Conventions
 from .deepseek import config as deepseek
 from .deepseek.layout import deepseek_layout, is_drafter_tensor
@@ -24,51 +26,41 @@ class Family(NamedTuple):
     layout: Callable[[Any, Collection[str]], Layout]  # also given the stored names, as conversions differ
     model: Callable[[Any, Parts, KvFormat], Model]
     owns_tensor: Callable[[str], bool] = lambda name: True  # DeepSeek's share their files with the target's
+    mask_row_file: str | None = None  # a pickle that some trainers put beside the weights
 
 
 _FAMILIES: dict[type[Config], Family] = {
     deepseek.DeepSeekConfig: Family(
         deepseek.config_document, deepseek_layout, DeepSeekModel, is_drafter_tensor
     ),
-    dense.DenseConfig: Family(dense.config_document, dense_layout, DenseModel),
-}
-_SUPPORTED = "DeepSeek's V4.1 and V4 drafters, and dense Qwen3-style DSpark and DFlash drafters are supported"
-_OTHER_DRAFTERS = {  # by a part of the architecture's name or of a key
-    "eagle": "an EAGLE",
-    "medusa": "a Medusa",
-    "mlpspeculator": "an MLP",
-    "dflash2": "a DFlash2",
-    "k3dspark": "a K3",
+    dense.DenseConfig: Family(
+        dense.config_document, dense_layout, DenseModel, mask_row_file="mask_embedding.pt"
+    ),
 }
 
 
-def parse_config(document: dict[str, Any], conventions: Conventions | None = None) -> Config:
-    keys, conventions = Keys(document), conventions or Conventions()
+def parse_config(
+    document: dict[str, Any], conventions: Conventions | None = None, stored: Collection[str] | None = None
+) -> Config:
+    """`stored` names the tensors, once they are known."""
+    keys = Keys(document)
+    conventions = (conventions or Conventions()).over(keys)
     quantization = keys.section("quantization_config", optional=True)
-    if QUANTIZED_KEY in quantization:
+    if is_our_copy := QUANTIZED_KEY in quantization:
         quantization.require_version(QUANTIZED_KEY, QUANTIZED_VERSION)
-    architecture = str(next(iter(keys.get("architectures", list, default=[])), ""))
-    model_type = keys.get("model_type", str, default=None)
+    config: Config
+    if _is_deepseek(keys):
+        config = deepseek.parse_deepseek(keys, conventions)
+    else:
+        config = dense.parse_dense(keys, architecture_of(keys), conventions, stored)
+    if not is_our_copy:  # whoever made the copy has vouched for its keys
+        refuse_unknown_keys(keys, conventions.ignore_keys)
+    return replace(config, unread_keys=tuple(sorted(keys.unread())))
 
-    if "speculators_model_type" in keys:
-        if (algorithm := keys.get("speculators_model_type", str)) not in ("dspark", "dflash"):
-            raise _unsupported(f"a speculators {algorithm} drafter")
-        return dense.parse_speculators(keys, conventions)
-    if model_type in deepseek.MODEL_TYPES:
-        return deepseek.parse_deepseek(keys, conventions)
-    for marker, kind in _OTHER_DRAFTERS.items():
-        if any(marker in name.lower() for name in (architecture, *keys.values)):
-            raise _unsupported(f"{kind} drafter ({architecture})")
-    if "dflash_config" in keys or "target_layer_ids" in keys or "aux_hidden_state_layer_ids" in keys:
-        if "gemma" in f"{architecture} {model_type}".lower():
-            raise _unsupported(f"a drafter with Gemma layers ({architecture or model_type})")
-        return dense.parse_flat(keys, architecture, conventions)
-    if "draft_vocab_size" in keys:
-        raise _unsupported(f"an EAGLE-style drafter ({architecture})")
-    raise CheckpointError(
-        f"config.json describes a model without a DSpark drafter (model_type is {model_type!r}). If it is "
-        "the target, give the checkpoint of the drafter that was trained for it"
-    )
+
+def needs_target_vocabulary(document: dict[str, Any]) -> bool:
+    keys = Keys(document)
+    return "vocab_size" not in keys and not _is_deepseek(keys) and architecture_of(keys).borrows_vocabulary
 
 
 def family_of(config: Config) -> Family:
@@ -87,5 +79,5 @@ def build_model(config: Config, parts: Parts, kv_format: KvFormat) -> Model:
     return family_of(config).model(config, parts, kv_format)
 
 
-def _unsupported(what: str) -> CheckpointError:
-    return CheckpointError(f"this is {what}; only {_SUPPORTED}")
+def _is_deepseek(keys: Keys) -> bool:
+    return keys.find("model_type") in deepseek.MODEL_TYPES and "speculators_model_type" not in keys

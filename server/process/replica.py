@@ -39,6 +39,7 @@ class Settings:
     target: str | None
     block_layout: str | None
     tap_ids: str | None
+    ignore_keys: str | None
     exl3_backend: str
     tune_seconds: float
     markov_cache_mib: int
@@ -153,6 +154,7 @@ def _load(settings: Settings) -> "Drafter":
         target=settings.target,
         block_layout=settings.block_layout,
         tap_ids=settings.tap_ids,
+        ignore_keys=settings.ignore_keys,
         exl3_backend=settings.exl3_backend,
         tune_seconds=settings.tune_seconds,
         markov_cache_mib=settings.markov_cache_mib,

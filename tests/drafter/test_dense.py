@@ -12,20 +12,17 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, apply_rotary_pos_emb
 
 from dspark.drafter import CheckpointError, Drafter, DraftSampling
-from dspark.drafter._synthetic import DENSE_TINY
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.families.dense.attention import AttentionSpec
 from dspark.drafter.families.dense.rotary import Rotary
 from dspark.drafter.families.recognition import config_document
-from support.checkpoints import tiny_tensors, write_checkpoint
+from support.checkpoints import FULL_DENSE, tiny_tensors, write_checkpoint
 from support.drafting import assert_same_bits, assert_same_values, feed, fields, random_taps
 from support.replay import capture_with_recorder
 
-FULL = replace(DENSE_TINY, sliding_windows=(None, None))
-
 
 def build(folder, device="cpu", **changes):
-    config = replace(FULL, **changes)
+    config = replace(FULL_DENSE, **changes)
     tensors = tiny_tensors(config, dense=True)
     drafter = Drafter.load(write_checkpoint(folder, tensors, config), device, "float32", slots=3, window=32)
     feed(drafter, 0, random_taps(9))
@@ -133,7 +130,7 @@ def test_scaled_rope_turns_keys_as_transformers_does(tmp_path, scaling):
 
 
 def test_past_the_window_limit_the_oldest_rows_go(tmp_path):
-    folder, taps = write_checkpoint(tmp_path, tiny_tensors(FULL), FULL), random_taps(50)
+    folder, taps = write_checkpoint(tmp_path, tiny_tensors(FULL_DENSE), FULL_DENSE), random_taps(50)
     short, long = (Drafter.load(folder, slots=1, window=rows) for rows in (20, 64))
     for drafter in (short, long):
         feed(drafter, 0, taps)
@@ -157,7 +154,7 @@ def test_past_the_window_limit_the_oldest_rows_go(tmp_path):
     ],
 )
 def test_no_more_rows_are_kept_than_can_be_used(tmp_path, sliding_windows, options, window, is_limit):
-    config = replace(FULL, sliding_windows=sliding_windows)
+    config = replace(FULL_DENSE, sliding_windows=sliding_windows)
     info = Drafter.load(write_checkpoint(tmp_path, tiny_tensors(config), config), slots=1, **options).info
     assert (info.window, info.window_is_limit) == (window, is_limit)
 
@@ -166,13 +163,13 @@ def test_options_of_another_family_are_refused(tiny, tmp_path):
     with pytest.raises(ValueError, match="window is fixed at 16"):
         Drafter.load(tiny, window=8)
     with pytest.raises(ValueError, match="KV format must be none"):
-        Drafter.load(write_checkpoint(tmp_path, tiny_tensors(FULL), FULL), kv_format="v4")
+        Drafter.load(write_checkpoint(tmp_path, tiny_tensors(FULL_DENSE), FULL_DENSE), kv_format="v4")
 
 
 def test_an_mlp_beyond_fp16s_range_survives_exl3(tmp_path):
-    tensors = tiny_tensors(FULL)
+    tensors = tiny_tensors(FULL_DENSE)
     tensors["layers.0.post_attention_layernorm.weight"] *= 1024
-    folder = write_checkpoint(tmp_path, tensors, FULL)
+    folder = write_checkpoint(tmp_path, tensors, FULL_DENSE)
     wide, narrow = (
         Drafter.load(folder, dtype=dtype, slots=1, window=8).trace([0], [7], [-1])["stage0.ffn_out"]
         for dtype in ("float32", "bfloat16")
@@ -185,7 +182,7 @@ class Borrower:
     """A whole drafter, the same one without its embedding and head, and a target that has them."""
 
     def __init__(self, root, pruned=None):
-        self.root, self.config = root, replace(FULL, verifier="target", pruned_vocab_size=pruned)
+        self.root, self.config = root, replace(FULL_DENSE, verifier="target", pruned_vocab_size=pruned)
         self.own = tiny_tensors(self.config, dense=True)
         self.embedding = self.own.pop("embed_tokens.weight")
         self.head = torch.randn(512, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -303,7 +300,7 @@ def test_a_causal_block_hides_later_rows_in_full_layers_too(tmp_path):
 
 
 def test_a_vocabulary_map_that_contradicts_itself_is_refused(tmp_path):
-    config = replace(FULL, pruned_vocab_size=256)
+    config = replace(FULL_DENSE, pruned_vocab_size=256)
     tensors = tiny_tensors(config) | {"t2d": torch.arange(512) % 2 == 1}
     with pytest.raises(CheckpointError, match="t2d marks other tokens"):
         Drafter.load(write_checkpoint(tmp_path, tensors, config), window=8)

@@ -50,3 +50,14 @@ def test_a_dense_drafters_intermediate_tensors_match(name):
 def test_kv_rounding_is_exact(kv_format, key):
     cases = load_file(golden_set("v41") / "cases.safetensors")
     assert torch.equal(round_record(cases["quant.input"], kv_format, 64), cases[key])
+
+
+def test_jetspecs_block_is_causal(shared):
+    folder = shared / "golden" / "jetspec"
+    drafter = Drafter.load(folder, dtype="float32", target=folder / "target", slots=1)
+    for case in (load_case(folder, index) for index in CASES):
+        positions = case["positions"]
+        drafter.reset_slots([0])
+        drafter.insert(torch.zeros_like(positions), positions, case["taps"])
+        trace = drafter.trace([0], case["anchor"][None], positions[-1:])
+        assert_within(trace["logits"][0], case["logits"], 2e-2 if case.index == 5 else 1e-3)

@@ -16,23 +16,9 @@ from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checkpoint.tensor_files import Shard
 from dspark.drafter.families.conventions import Conventions
 from dspark.drafter.families.recognition import config_document, parse_config
-from support.checkpoints import tiny_tensors, write_checkpoint
+from support.checkpoints import DEEPSPEC, DFLASH, FULL_DENSE, LAYERS, tiny_tensors, write_checkpoint
 
 SPECULATORS = config_document(DENSE_TINY)
-LAYERS = SPECULATORS["transformer_layer_config"]
-DEEPSPEC = LAYERS | {
-    "architectures": ["Qwen3DSparkModel"],
-    "target_layer_ids": [0, 1, 2],
-    "num_target_layers": 4,
-    "block_size": 5,
-    "mask_token_id": 3,
-    "markov_rank": 32,
-}
-DFLASH = LAYERS | {
-    "architectures": ["DFlashDraftModel"],
-    "block_size": 16,
-    "dflash_config": {"target_layer_ids": [0, 1, 2], "mask_token_id": 3},
-}
 UNKNOWN = DEEPSPEC | {"architectures": ["SomeDraftModel"], "enable_confidence_head": True}
 
 
@@ -75,12 +61,17 @@ def test_conventions_are_converted_at_load(document, answers, tap_layers, first_
 
 
 def test_both_dense_formats_give_one_config():
-    assert parse_config(DEEPSPEC) == parse_config(SPECULATORS) == replace(DENSE_TINY, window=4096)
+    assert (
+        parse_config(DEEPSPEC)
+        == parse_config(config_document(FULL_DENSE))
+        == replace(FULL_DENSE, window=4096)
+    )
 
 
 def test_an_older_configs_keys_are_understood():
     older = {"rope_parameters": None, "rope_theta": 1e6, "layer_types": None, "max_window_layers": 1}
-    assert parse_config(DEEPSPEC | older) == parse_config(DEEPSPEC)
+    layers = SPECULATORS["transformer_layer_config"] | older
+    assert parse_config(SPECULATORS | {"transformer_layer_config": layers}) == parse_config(SPECULATORS)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +86,8 @@ def test_an_older_configs_keys_are_understood():
     ],
 )
 def test_dflashs_own_mask_keys_are_obeyed(keys, masks):
-    config = parse_config(DFLASH | {"dflash_config": DFLASH["dflash_config"] | keys})
+    sliding = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 6}
+    config = parse_config(DFLASH | sliding | {"dspark_window_per_row": False} | keys)
     assert (config.sliding_windows, config.attention.sliding_causal, config.attention.full_causal) == masks
 
 
@@ -147,7 +139,11 @@ def test_the_full_size_layouts_have_the_released_counts():
         (DFLASH | {"architectures": ["DFlash2DraftModel"]}, {}, "this is a DFlash2 drafter"),
         (DFLASH | {"logit_scale": 0.5}, {}, "logit_scale is 0.5"),
         (DFLASH | {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is 0.5"),
-        (DEEPSPEC | {"rope_scaling": {"rope_type": "yarn"}}, {}, "rope_scaling and rope_parameters disagree"),
+        (
+            DEEPSPEC | {"rope_scaling": {"rope_type": "yarn"}},
+            {},
+            "rope_type and rope_scaling.rope_type disagree",
+        ),
         (DEEPSPEC | {"quantization_config": {"quant_method": "awq"}}, {}, "quant_method is 'awq'"),
         ([], {}, "must hold a JSON object"),
         (DEEPSPEC | {"rope_parameters": {"rope_theta": 1, "rope_type": "dynamic"}}, {}, "rope_type is 'dyn"),

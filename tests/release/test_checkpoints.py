@@ -31,6 +31,7 @@ def test_a_checkpoint_has_the_same_identity_and_drafts(release, name):
 def test_an_unfinished_quantisation_is_continued(tmp_path):
     shutil.copytree(FILES / "unfinished.partial", tmp_path / "copy.partial")
     options = "--bits", 16, "--mlp-bits", 3, "--tap-ids", "output", "--block-layout", "mask"
+    options += "--ignore-keys", "trained_steps"  # the source has this unknown key; its copies need no word
     report = run_json("quantize", FILES / "source", tmp_path / "copy", *options, "--device", "cpu")
     assert report["resumed"] == 2
     got, whole = (

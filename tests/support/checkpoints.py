@@ -12,6 +12,23 @@ from dspark.drafter.families.dense.attention import AttentionSpec
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors
 
+FULL_DENSE = replace(DENSE_TINY, sliding_windows=(None, None))
+# The same layers in the flat formats.
+LAYERS = config_document(FULL_DENSE)["transformer_layer_config"]
+DEEPSPEC = LAYERS | {
+    "architectures": ["Qwen3DSparkModel"],
+    "target_layer_ids": [0, 1, 2],
+    "num_target_layers": 4,
+    "block_size": 5,
+    "mask_token_id": 3,
+    "markov_rank": 32,
+}
+DFLASH = LAYERS | {
+    "architectures": ["DFlashDraftModel"],
+    "block_size": 16,
+    "dflash_config": {"target_layer_ids": [0, 1, 2], "mask_token_id": 3},
+}
+
 
 def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):
     weights = SyntheticWeights(config, seed=seed, native=native)

@@ -37,7 +37,7 @@ def test_a_hub_checkpoints_weights_are_not_downloaded(tmp_path, monkeypatch):
     write_family(tmp_path, "dense-rnn")
 
     def download(repo, name):
-        assert name.endswith(".json")
+        assert not name.endswith(".safetensors")
         if not (tmp_path / name).exists():
             raise EntryNotFoundError(name)
         return str(tmp_path / name)

@@ -12,6 +12,7 @@ from .._options import (
     BlockLayout,
     Device,
     Dtype,
+    IgnoreKeys,
     TapIds,
     Target,
     Window,
@@ -39,6 +40,7 @@ def command(
     target: Target = None,
     block_layout: BlockLayout = None,
     tap_ids: TapIds = None,
+    ignore_keys: IgnoreKeys = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each key.")] = 2.0,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this PNG, SVG or PDF file.")] = None,
     as_json: AsJson = False,
@@ -59,7 +61,14 @@ def command(
         context=context,
         seconds=seconds,
     )
-    weights = open_weights(checkpoint, synthetic, target=target, block_layout=block_layout, tap_ids=tap_ids)
+    weights = open_weights(
+        checkpoint,
+        synthetic,
+        target=target,
+        block_layout=block_layout,
+        tap_ids=tap_ids,
+        ignore_keys=ignore_keys,
+    )
     results = benchmark(weights, chosen_device(device), dtype, exl3_backend, markov_cache_mib, workload)
     results["weights"] = f"synthetic {synthetic}" if synthetic else checkpoint or "demo"
     if as_json:

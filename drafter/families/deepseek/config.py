@@ -6,8 +6,10 @@ from typing import Any
 from ....fused._types import CANDIDATES, KvFormat
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ...errors import CheckpointError
+from ..auditing import needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions
-from ..keys import Keys
+from ..key_table import REFUSED, SPELLINGS
+from ..keys import Keys, Settings
 
 V41, V4 = MODEL_TYPES = "deepseek_v41", "deepseek_v4"
 COMPACT_KEY = "dspark_compact"
@@ -22,6 +24,17 @@ _FIXED = {
     "norm_topk_prob": True,
     "hidden_act": "silu",
 }
+# Likewise, though DeepSeek's configs leave them unsaid.
+_IMPLIED = {
+    "sample_from_anchor": True,
+    "rope_is_neox_style": False,
+    "rope_interleave": True,
+    "markov_head_type": "vanilla",
+    "enable_confidence_head": True,
+    "confidence_head_with_markov": True,
+}
+# exllamav3 converts V4.1's Markov head under V4's names.
+_V41_RENAMES = {"markov_head.markov_w1.": "markov_head.embed.", "markov_head.markov_w2.": "markov_head.head."}
 # field: (config key, least value, greatest value)
 _INTEGERS = {
     "vocab_size": ("vocab_size", CANDIDATES, MAX_SIZE),
@@ -51,6 +64,9 @@ _NUMBERS = {
 }
 _EXPERT_COUNTS = {"experts": "n_routed_experts", "top_k": "num_experts_per_tok"}
 _EXPERT_KEY_PREFIX = {V41: "dspark_", V4: ""}  # V4's drafter has as many experts as its target
+_OWN_SPELLINGS = {
+    each.name: names for names in SPELLINGS.values() for each in names if each.name.startswith("dspark_")
+}
 _TAP_IDS = {V41: "input", V4: "output"}
 
 
@@ -126,10 +142,12 @@ class DeepSeekConfig(Config):
 
 def parse_deepseek(document: Keys, conventions: Conventions) -> DeepSeekConfig:
     family = document.get("model_type", str)
-    keys = document.section("text_config") if "text_config" in document else document
+    sections = [document.section("text_config", optional=True), document]
+    keys = Settings(sections, SPELLINGS | _OWN_SPELLINGS)
     if "dspark_block_size" not in keys:
         raise keys.bad("dspark_block_size", "is missing: this is a target without a DSpark drafter")
-    for key, value in _FIXED.items():
+    refuse(needs(keys, REFUSED))
+    for key, value in (_FIXED | _IMPLIED).items():
         keys.choice(key, value)
     values: dict[str, Any] = {field: keys.integer(*rule) for field, rule in _INTEGERS.items()}
     values |= {field: keys.positive(key) for field, key in _NUMBERS.items()}
@@ -148,9 +166,12 @@ def parse_deepseek(document: Keys, conventions: Conventions) -> DeepSeekConfig:
         stages=len(stage_ratios),
         first_draft_row=conventions.first_draft_row("anchor"),
         compact=_parse_compact(document, values["vocab_size"]) if COMPACT_KEY in document else None,
+        renames=_V41_RENAMES if family == V41 else {},
         **values,
     )
     _check_relations(config)
+    _check_repeats(keys, config)
+    refuse_skipped_maths(document, keys)
     return config
 
 
@@ -178,6 +199,19 @@ def _parse_compact(document: Keys, vocab_size: int) -> Compact:
         keys.get("embedding_tensor", str),
         keys.integer("draft_vocab_size", CANDIDATES, vocab_size),
     )
+
+
+def _check_repeats(keys: Settings, config: DeepSeekConfig) -> None:
+    """Keys that other tools add to say the same again. RoPE's scaling is the target's alone."""
+    keys.choice("target_hidden_size", config.hidden_size)
+    keys.choice("partial_rotary_factor", config.rotary_channels / config.head_size)
+    keys.choice("eagle_aux_hidden_state_layer_ids", list(config.tap_layers))
+    if keys.find("n_group") not in (None, 1, keys.find("topk_group")):
+        raise keys.bad("n_group", "limits routing to groups of experts, which is not supported")
+    rope = keys.get("rope_parameters", dict, default={})
+    window_rope = rope["main"] if isinstance(rope.get("main"), dict) else rope  # as transformers saves it
+    if window_rope.get("rope_theta") not in (None, config.rope_theta):
+        raise keys.bad("rope_parameters", "and rope_theta disagree; keep one of them")
 
 
 def _check_relations(config: DeepSeekConfig) -> None:

@@ -1,21 +1,37 @@
 """A dense drafter's RoPE. It inherits its target's settings, scaling included."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..keys import Keys
+from ..architectures import Architecture
+from ..keys import Keys, Settings, Spelling
 
-_SCALED = ("linear", "llama3", "yarn")  # the kinds whose frequencies don't depend on a request's length
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_TRAINED_LENGTH = "original_max_position_embeddings"
+_YARN = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+# The kinds whose frequencies don't depend on a request's length, with the keys that transformers reads.
+_SCALED = {
+    "linear": ("factor",),
+    "llama3": ("factor", _TRAINED_LENGTH, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _TRAINED_LENGTH, *_YARN),
+}
+# On text, multimodal RoPE is the plain kind.
+_SPELLINGS = {
+    "rope_type": [
+        Spelling(name, lambda kind: "default" if kind == "mrope" else kind) for name in ("rope_type", "type")
+    ]
+}
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...] = field(repr=False)  # radians per position, for each pair of channels
+    frequencies: tuple[float, ...] = field(repr=False)  # radians per position, for each pair that turns
     magnitude: float  # multiplies queries and keys
     parameters: dict[str, Any] = field(compare=False)  # as a config's `rope_parameters`
+    interleaved: bool = False  # channel 2j pairs with 2j + 1, and not j with j + the number of pairs
 
 
 def plain_rotary(theta: float, head_size: int) -> Rotary:
@@ -24,32 +40,57 @@ def plain_rotary(theta: float, head_size: int) -> Rotary:
     return Rotary(tuple(frequencies.tolist()), 1.0, {"rope_type": "default", "rope_theta": theta})
 
 
-def parse_rotary(layer: Keys, head_size: int, max_positions: int) -> Rotary:
-    key = "rope_parameters" if "rope_parameters" in layer else "rope_scaling"
-    keys, older = layer.section(key, optional=True), layer.section("rope_scaling", optional=True)
-    if any(keys.values.get(name) != value for name, value in older.values.items()):
-        raise layer.bad("rope_scaling", "and rope_parameters disagree; keep one of them")
-    if "sliding_attention" in keys:  # given by layer type, of which the trainer uses this one throughout
-        keys = keys.section("sliding_attention")
-    theta = (keys if "rope_theta" in keys else layer).positive("rope_theta")
-    # On text, multimodal RoPE is the plain kind.
-    kind = keys.choice("rope_type" if "rope_type" in keys else "type", "default", "mrope", *_SCALED)
-    if kind not in _SCALED:
-        return plain_rotary(theta, head_size)
-    keys.choice("partial_rotary_factor", 1)
-    parameters = keys.values | {"rope_type": kind, "rope_theta": theta}
+def parse_rotary(layer: Settings, architecture: Architecture, head_size: int, max_positions: int) -> Rotary:
+    own = [_own_section(layer, key, architecture) for key in ("rope_parameters", "rope_scaling")]
+    keys, anywhere = Settings(own, _SPELLINGS), Settings([*own, *layer.sections], {})
+    theta, kind = anywhere.positive("rope_theta"), keys.choice("rope_type", "default", *_SCALED)
+    factor = anywhere.positive("partial_rotary_factor", 1)
+    if kind == "default" and architecture.ignores_partial_rope:
+        factor = 1
+    width = keys.integer("rope_dim", 2, head_size, default=int(head_size * min(factor, 1)))
+    if width % 2 or factor > 1:
+        raise anywhere.bad(
+            "rope_dim" if width % 2 and "rope_dim" in keys else "partial_rotary_factor",
+            "must give an even number of a head's channels",
+        )
+    if kind == "default":
+        rotary = plain_rotary(theta, width)
+    else:
+        homes = {name: anywhere if name == _TRAINED_LENGTH else keys for name in _SCALED[kind]}
+        given = {name: home.find(name) for name, home in homes.items() if name in home}
+        rotary = _scaled_rotary(keys, given | {"rope_type": kind, "rope_theta": theta}, width, max_positions)
+    return replace(
+        rotary,
+        parameters=rotary.parameters | ({"rope_dim": width} if width < head_size else {}),
+        interleaved=not layer.get("rope_is_neox_style", bool, default=True),
+    )
 
+
+def _own_section(layer: Settings, key: str, architecture: Architecture) -> Keys:
+    section = layer.section(key, optional=True)
+    if not (given := [name for name in _LAYER_TYPES if name in section]):
+        return section
+    if architecture.rope_layer_type not in given:
+        raise layer.bad(key, f"is given by layer type, and how a {architecture.name} reads that is unknown")
+    for sibling in section.values:  # known not to matter
+        section.find(sibling)
+    return section.section(architecture.rope_layer_type)
+
+
+def _scaled_rotary(keys: Keys, parameters: dict[str, Any], width: int, max_positions: int) -> Rotary:
     from transformers import Qwen3Config
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+    kind = parameters["rope_type"]
     try:
         config = Qwen3Config(
-            head_dim=head_size, max_position_embeddings=max_positions, rope_parameters=dict(parameters)
+            head_dim=width, max_position_embeddings=max_positions, rope_parameters=dict(parameters)
         )
         scaled, magnitude = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
         frequencies = tuple(scaled.tolist())
     except Exception as error:  # its validation raises several kinds
-        raise layer.bad(key, f"is not valid {kind} scaling: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+        raise keys.bad("rope_type", f"comes with keys that are not valid {kind} scaling: {reason}") from None
     if not all(0 < value < math.inf for value in (*frequencies, magnitude)):
-        raise layer.bad(key, "gives frequencies that are not positive and finite")
+        raise keys.bad("rope_type", "comes with keys that give frequencies that are not positive and finite")
     return Rotary(frequencies, float(magnitude), parameters)
