@@ -26,6 +26,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
     memory = dict(sizes.most_common()) | {"windows": ring.nbytes} | passing_needs(checkpoint)
     return {
         "family": config.family,
+        "commit": checkpoint.folder.commit,
         "target": checkpoint.target,
         "stages": config.stages,
         "hidden_size": config.hidden_size,

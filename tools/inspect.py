@@ -54,6 +54,7 @@ def _show(facts: dict[str, Any]) -> None:
     summary = Table.grid(padding=(0, 2))
     for row in {
         "family": f"{facts['family']}, {facts['stages']} layers",
+        **({"commit": facts["commit"]} if facts["commit"] else {}),
         "target": facts["target"] or "not named",
         "taps": f"{facts['hidden_size']:,} wide, entering layers {taps}{layers}",
         "block": f"{facts['block_size']} rows, {facts['drafts']} drafts",

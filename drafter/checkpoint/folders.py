@@ -1,25 +1,29 @@
 """Finds a model's files, in a local folder or on the Hugging Face hub."""
 
 import json
+import logging
 import os
-import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from ...protocol.hub_ids import HUB_ID_FORM, HubId, commit_of, parse_hub_id
 from ..errors import CheckpointError
 from .tensor_files import GGUF_ADVICE, Shard, StoredTensor, list_tensors, open_shard, refuse_stand_in
+
+log = logging.getLogger("dspark.drafter")
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelFolder:
     """A folder, a hub id or "demo". Hub files are downloaded one by one, when they are asked for.
+
+    The first of them settles the commit, so that a branch that moves meanwhile can't mix two models.
 
     With `headers_only`, weights are never downloaded, and so their tensors can't be read.
     """
@@ -33,8 +37,11 @@ class ModelFolder:
             if path.is_file():
                 refuse_stand_in(path)
             raise CheckpointError(f"{location} is a file; give the folder that holds {_CONFIG}")
-        if self.local is None and (isinstance(location, Path) or not _HUB_ID.fullmatch(location)):
-            raise CheckpointError(f"{location} is neither a folder nor a hub id such as owner/name")
+        hub_id = None if isinstance(location, Path) else parse_hub_id(location)
+        if self.local is None and hub_id is None:
+            raise CheckpointError(f"{location} is neither a folder nor a hub id such as {HUB_ID_FORM}")
+        self._hub_id = hub_id or HubId("", "", None)
+        self.commit: str | None = None
 
     @property
     def location(self) -> str:
@@ -54,7 +61,7 @@ class ModelFolder:
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
-            return Path(hf_hub_download(self.name, file_name))
+            cached = hf_hub_download(*self._address(file_name), revision=self._revision)
         except LocalEntryNotFoundError as error:
             # Offline, an optional file may be taken as absent. For a needed one, this is the real cause.
             self._unreachable = self._hub_failure(file_name, error)
@@ -63,6 +70,10 @@ class ModelFolder:
             return None
         except Exception as error:  # the hub's HTTP client, and so its errors, vary between releases
             raise self._hub_failure(file_name, error) from None
+        if self.commit is None and (commit := commit_of(cached)):
+            self.commit = commit
+            log.info("%s is commit %s", self.name, commit)
+        return Path(cached)
 
     def read_json(self, file_name: str) -> Any:
         """None if there is no such file. Bytes go to the parser, which handles BOMs and UTF-16."""
@@ -99,6 +110,14 @@ class ModelFolder:
             return list(self._weight_map)
         return [name for shard in self._unindexed_shards for name in shard.entries]
 
+    @property
+    def _revision(self) -> str | None:
+        return self.commit or self._hub_id.revision
+
+    def _address(self, file_name: str) -> tuple[str, str]:
+        """The repository, and the file's path in it."""
+        return self._hub_id.repository, str(PurePosixPath(self._hub_id.subfolder, file_name))
+
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
         if (index := self.read_json(_INDEX)) is None:
@@ -131,10 +150,11 @@ class ModelFolder:
         from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
 
-        if isinstance(cached := try_to_load_from_cache(self.name, file_name), str):
+        address = self._address(file_name)
+        if isinstance(cached := try_to_load_from_cache(*address, revision=self._revision), str):
             return open_shard(Path(cached))
         try:
-            tensors = parse_safetensors_file_metadata(self.name, file_name).tensors
+            tensors = parse_safetensors_file_metadata(*address, revision=self._revision).tensors
         except EntryNotFoundError:
             return None
         except Exception as error:

@@ -1,5 +1,6 @@
 """Loading a target, and making its short passes cheap on a CPU."""
 
+import logging
 import os
 import platform
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from ...protocol.hub_ids import commit_of, parse_hub_id
+
+log = logging.getLogger("dspark.engines")
 
 _PACKED_FOR_ROWS = 6  # an anchor and the usual block; a hint, as any row count works
 
@@ -18,8 +24,24 @@ def load_target(name: str, device: str | torch.device | None, dtype: torch.dtype
         raise FileNotFoundError(f"cannot load the target {name}: no such folder")
     # On a CPU bf16 is slow, and its near ties fall differently in a verify pass and a plain one.
     default = torch.float32 if device.type == "cpu" else "auto"
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or default)
-    return model.to(device).eval(), AutoTokenizer.from_pretrained(name)
+    source = pretrained_source(name)
+    model: Any = AutoModelForCausalLM.from_pretrained(**source, dtype=dtype or default)
+    return model.to(device).eval(), AutoTokenizer.from_pretrained(**source)
+
+
+def pretrained_source(name: str) -> dict[str, Any]:
+    """`from_pretrained`'s arguments for a folder or a hub id, so that every part comes from one commit."""
+    if os.path.isdir(name) or not (hub_id := parse_hub_id(name)):
+        return {"pretrained_model_name_or_path": name}
+    repository, subfolder, revision = hub_id
+    config_file = cached_file(repository, "config.json", subfolder=subfolder, revision=revision)
+    if commit := config_file and commit_of(config_file):
+        log.info("%s is commit %s", name, commit)
+    return {
+        "pretrained_model_name_or_path": repository,
+        "subfolder": subfolder,
+        "revision": commit or revision,
+    }
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:

@@ -67,7 +67,7 @@ def test_one_changed_bit_changes_the_identity(tiny, tensors, tmp_path):
 def test_only_the_drafters_shards_are_fetched_from_a_hub(tensors, tmp_path, monkeypatch):
     folder, asked = write_sharded(tmp_path, tensors), []
 
-    def download(repo, name):
+    def download(repo, name, revision):
         asked.append(name)
         if not (folder / name).exists():
             raise EntryNotFoundError(name)
@@ -79,7 +79,7 @@ def test_only_the_drafters_shards_are_fetched_from_a_hub(tensors, tmp_path, monk
 
 
 def test_a_hub_failure_is_one_clear_error(monkeypatch):
-    def download(repo, name):
+    def download(repo, name, revision):
         raise RuntimeError("404\nno such repository")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

@@ -245,7 +245,7 @@ def test_only_the_lent_shards_are_fetched_from_a_hub(tmp_path, monkeypatch):
     case, asked = Borrower(tmp_path), set()
     folder = case.target({"model.embed_tokens.weight": case.embedding, "lm_head.weight": case.head}, "hub")
 
-    def download(repo, name):
+    def download(repo, name, revision):
         asked.add(name)
         if not (folder / name).exists():
             raise EntryNotFoundError(name)

@@ -92,7 +92,7 @@ def test_dflashs_own_mask_keys_are_obeyed(keys, masks):
 
 
 def test_an_unreachable_hub_is_not_called_a_missing_file(tmp_path, monkeypatch):
-    def download(repo, name):
+    def download(repo, name, revision):
         if name != "config.json":
             raise LocalEntryNotFoundError("no connection")
         return write(tmp_path, DEEPSPEC, {}) / name

@@ -36,13 +36,13 @@ def test_the_table_names_formats_and_what_is_borrowed():
 def test_a_hub_checkpoints_weights_are_not_downloaded(tmp_path, monkeypatch):
     write_family(tmp_path, "dense-rnn")
 
-    def download(repo, name):
+    def download(repo, name, revision):
         assert not name.endswith(".safetensors")
         if not (tmp_path / name).exists():
             raise EntryNotFoundError(name)
         return str(tmp_path / name)
 
-    def metadata(repo, name):
+    def metadata(repo, name, revision):
         entries = open_shard(tmp_path / name).entries
         return SimpleNamespace(tensors={key: TensorInfo(*entry, (0, 0)) for key, entry in entries.items()})
 

@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.cache_utils import Cache, DynamicLayer
 
+from ...engines.transformers.loading import pretrained_source
+
 _ATTENTION = "dspark_folded_groups"
 _PREFILL_COLUMNS = 8  # keeps a large batch's activations near the cache
 _CACHE_GROWTH = 16
@@ -65,8 +67,11 @@ class Writer:
 
     def __init__(self, target: str, device: str, dtype: torch.dtype) -> None:
         AttentionInterface.register(_ATTENTION, _attend_with_folded_groups)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(target)
-        model: Any = AutoModelForCausalLM.from_pretrained(target, dtype=dtype, attn_implementation=_ATTENTION)
+        source = pretrained_source(target)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(**source)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            **source, dtype=dtype, attn_implementation=_ATTENTION
+        )
         self.model = model.to(device).eval()
         layer_types = getattr(model.config, "layer_types", None) or ()
         other_layers = set(layer_types) - {"full_attention"}
