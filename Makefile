@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 # Two workers with a thread each: idle OpenMP threads would spin on the other's core.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard */*/csrc/* fused/*/*.cpp)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard exl3/*/*/csrc/* fused/*/csrc/* fused/*/*.cpp)
 
 .PHONY: demo test test-slow test-floor test-newest test-vllm soak lint install
 

@@ -11,7 +11,7 @@ def extension(name: str, folder: str) -> Extension:
     return Extension(
         name,
         sources=sorted(glob(f"{folder}/*.cpp")),
-        depends=sorted(glob("*/_native/csrc/*.h")),
+        depends=sorted(glob("exl3/backends/native/csrc/*.h") + glob("fused/native/csrc/*.h")),
         language="c++",
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
@@ -35,9 +35,9 @@ setup(
     package_data={"": ["py.typed", "*.pyi"], "dspark.drafter": ["bundled/*", "recorded/*"]},
     include_package_data=False,  # keeps the C++ sources out of wheels
     ext_modules=[
-        extension("dspark.exl3._native._kernels", "exl3/_native/csrc"),
-        extension("dspark.fused._native._streams", "fused/_native"),
-        extension("dspark.fused._native._dense", "fused/_native/csrc"),
+        extension("dspark.exl3.backends.native._kernels", "exl3/backends/native/csrc"),
+        extension("dspark.fused.native._streams", "fused/native"),
+        extension("dspark.fused.native._dense", "fused/native/csrc"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..fused._types import Context, SamplingControls
+from ..fused.types import Context, SamplingControls
 from ._model import Anchors
 
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..exl3._capture import capturer_for, uncaptured
-from ..exl3._interface import Backend
-from ..exl3._tuning import DEFAULT_SECONDS, Tuner, tuner_for
-from ..fused._ops import select_ops
+from ..exl3.capture import capturer_for, uncaptured
+from ..exl3.interface import Backend
+from ..exl3.tuning import DEFAULT_SECONDS, Tuner, tuner_for
+from ..fused.ops import select_ops
 from ..protocol.arguments import DraftSampling, whole_number
 from ..protocol.info import DrafterInfo
 from . import _arguments as arguments

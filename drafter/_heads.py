@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..fused._reference.markov import picks_and_margins
-from ..fused._types import Drafts, Draw, Sampling
+from ..fused.reference.markov import picks_and_margins
+from ..fused.types import Drafts, Draw, Sampling
 from ._parts import Parts, Product
 
 Chooser = Callable[[int, Tensor], Tensor]  # from a block row and its bias to that row's tokens [B]

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import torch
 
-from ..exl3._interface import Backend
-from ..exl3._select import select_backend
-from ..exl3._tuning import Tuner
+from ..exl3.interface import Backend
+from ..exl3.selection import select_backend
+from ..exl3.tuning import Tuner
 from ..protocol.arguments import whole_number
 from ._arguments import activation_dtype
 from ._config import MAX_GRAPH_BATCH, MAX_WINDOW, Config

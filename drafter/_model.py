@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..fused._types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
+from ..fused.types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
 from ._heads import Picker, biased
 from ._parts import Parts, Product
 

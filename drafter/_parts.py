@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ..exl3._interface import Backend, Expert, ExpertBank, Linear
 from ..exl3.formats import Matrix, split_outputs
-from ..fused._ops import Ops
-from ..fused._types import MarkovHead, MarkovWeights
+from ..exl3.interface import Backend, Expert, ExpertBank, Linear
+from ..fused.ops import Ops
+from ..fused.types import MarkovHead, MarkovWeights
 from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names
 from ._weights import Weights
 

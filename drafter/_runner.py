@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..exl3._capture import Capturer, Step
+from ..exl3.capture import Capturer, Step
 from ._buffers import Inputs, Request, Rows
 from ._config import MAX_DEPTH, Config
 from ._model import Model, Observer

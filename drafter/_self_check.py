@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..exl3._reference import ReferenceBackend
-from ..fused._ops import REFERENCE_OPS
-from ..fused._reference.sampling import choose
-from ..fused._types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
+from ..exl3.backends.reference import ReferenceBackend
+from ..fused.ops import REFERENCE_OPS
+from ..fused.reference.sampling import choose
+from ..fused.types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
 from ._buffers import Request, Rows
 from ._config import Config
 from ._model import Anchors, Model

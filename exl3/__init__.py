@@ -1,5 +1,5 @@
 """The EXL3 weight format: products straight from the packed bits, and a quantiser."""
 
-from ._linear import Exl3Linear
+from .linear import Exl3Linear
 
 __all__ = ["Exl3Linear"]

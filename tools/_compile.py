@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from ..exl3._launch import Launch
+from ..exl3.launch import Launch
 
 SHARED_MEMORY_LIMITS = {86: 101_376, 90: 232_448}  # bytes per block
 _MOST_WORKERS = 8  # each imports torch

@@ -23,8 +23,8 @@ from ..drafter._synthetic import (
     SyntheticWeights,
 )
 from ..drafter._weights import Weights
-from ..exl3._interface import Backend
-from ..exl3._select import built_exllamav3
+from ..exl3.interface import Backend
+from ..exl3.selection import built_exllamav3
 
 CARD_BATCH_SIZES = (1, 4)
 
@@ -74,7 +74,7 @@ def _checks(
     weights: Weights, backend: Backend, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, bool, str]]:
     if device.type == "cuda" and backend.name == "triton":
-        from ..exl3._triton import check_decoders
+        from ..exl3.backends.triton import check_decoders
 
         wrong = check_decoders(device)
         yield "PTX decoders, all 65,536 states", not wrong, ", ".join(wrong) or "same bits"

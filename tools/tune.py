@@ -8,7 +8,7 @@ import typer
 from ._options import SYNTHETIC_NAMES, AsJson, BlockLayout, Device, Dtype, IgnoreKeys, TapIds, Target, Window
 
 if TYPE_CHECKING:
-    from ..exl3._tuning import Tuner
+    from ..exl3.tuning import Tuner
 
 
 def command(
@@ -31,7 +31,7 @@ def command(
     """Measure afresh how each product is best launched on this card. Later starts use the result."""
     from ..drafter import Drafter
     from ..drafter._loading import backend_and_dtype
-    from ..exl3._tuning import tuner_for
+    from ..exl3.tuning import tuner_for
     from ._machine import chosen_device
     from .bench._graph_timing import open_weights
 

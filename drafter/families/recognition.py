@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...fused._types import KvFormat
+from ...fused.types import KvFormat
 from .._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
 from .._layout import Layout
 from .._model import Model

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.fused._reference.kv import round_record
+from dspark.fused.reference.kv import round_record
 from support.checkpoints import write_checkpoint
 from support.conversions import FORMS, V4, check_against_twin, twin_tensors
 from support.golden import CASES, assert_within, check_in_process, golden_set, load_case, load_golden

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from dspark.exl3._launch import Launch
+from dspark.exl3.launch import Launch
 from dspark.tools.bench._full_size import decode_round, record_default_graphs
 from support.commands import run_json
 

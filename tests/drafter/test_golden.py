@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.drafter import Drafter
-from dspark.fused._reference.kv import round_record
+from dspark.fused.reference.kv import round_record
 from support.golden import (
     CASES,
     SETS,

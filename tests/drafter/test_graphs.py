@@ -8,7 +8,7 @@ from dspark.drafter._buffers import Request, Rows
 from dspark.drafter._recorder import NotCapturableError, record
 from dspark.drafter._synthetic import named_weights
 from dspark.drafter.checkpoint.reading import Checkpoint
-from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.backends.reference import ReferenceBackend
 from support.drafting import assert_same_bits, feed, fields, random_taps
 from support.replay import capture_with_recorder
 

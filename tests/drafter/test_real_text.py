@@ -6,8 +6,8 @@ import torch
 from dspark.drafter import Drafter, _real_text
 from dspark.drafter._output import join_outputs
 from dspark.drafter._real_text import RealText, compare_drafts, draft_passage
-from dspark.exl3 import _select
-from dspark.exl3._launch import intercept_launches
+from dspark.exl3 import selection
+from dspark.exl3.launch import intercept_launches
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_the_kernels_compiled_for_sm_86_draft_as_the_cpu_does(text, load, on_cpu
 
     anchors = slice(8, 14, 5)  # one after a prompt, and one after a decode round's few rows
     expected = drafts(on_cpu, text, anchors)
-    monkeypatch.setattr(_select, "_check_device", lambda choice, device: None)
+    monkeypatch.setattr(selection, "_check_device", lambda choice, device: None)
     with intercept_launches(emulate):
         found = drafts(load("cpu", "bfloat16", exl3_backend="triton"), text, anchors)
     assert_drafts_alike(found, expected)

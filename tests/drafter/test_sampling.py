@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter, DraftSampling
-from dspark.fused._reference.sampling import sample_draft
-from dspark.fused._types import SamplingControls
+from dspark.fused.reference.sampling import sample_draft
+from dspark.fused.types import SamplingControls
 from support.drafting import assert_same_values, feed, fields, random_taps
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dspark.exl3._triton import TritonBackend, _check, _slabs, check_decoders
-from dspark.exl3._triton._plans import Plan
+from dspark.exl3.backends.triton import TritonBackend, check, check_decoders
+from dspark.exl3.backends.triton.experts import slabs
+from dspark.exl3.backends.triton.plans import Plan
 from dspark.exl3.formats import DenseMatrix, read_matrix
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import rates
@@ -55,14 +56,14 @@ def test_decoders_match_the_reference(device):
 
 
 def test_a_wrong_decoder_is_named(device, monkeypatch):
-    right = _check.codebook_values
-    monkeypatch.setattr(_check, "codebook_values", lambda name: right(name).roll(int(name == "mcg")))
+    right = check.codebook_values
+    monkeypatch.setattr(check, "codebook_values", lambda name: right(name).roll(int(name == "mcg")))
     assert check_decoders(device) == ["mcg codebook (plain)"]
 
 
 @pytest.mark.parametrize("bits", rates("mul1"))
 def test_repacked_trellis_decodes_bit_for_bit(device, bits):
-    assert _check.trellis_agrees(bits, device)
+    assert check.trellis_agrees(bits, device)
 
 
 def test_golden_layers(backend, device, dtype):  # noqa: F811
@@ -139,8 +140,8 @@ def mixed_bank(hidden=130):
 
 
 def test_experts_of_any_format(assert_agrees, monkeypatch):
-    monkeypatch.setattr(_slabs, "_AWKWARD_BYTES", range(10_000, 70_000))  # so that some share a slab
-    monkeypatch.setattr(_slabs, "_SLAB_BYTES", 100_000)
+    monkeypatch.setattr(slabs, "_AWKWARD_BYTES", range(10_000, 70_000))  # so that some share a slab
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 100_000)
     expert_ids = torch.tensor([[4, 0], [1, 2], [0, 3]])
     assert_agrees(mixed_bank(), torch.randn(3, 130), expert_ids, torch.rand(3, 2))
 

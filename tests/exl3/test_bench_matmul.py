@@ -5,7 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 import pytest
 import torch
 
-from dspark.exl3._native import NativeBackend, _tiers
+from dspark.exl3.backends.native import NativeBackend
+from dspark.exl3.backends.native import tiers as _tiers
 from dspark.tools.bench import _matmul, _peer
 from support.commands import run, run_json
 

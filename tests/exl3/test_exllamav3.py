@@ -13,17 +13,19 @@ import pytest
 import torch
 
 from dspark.drafter._recorder import record
-from dspark.exl3._launch import intercept_launches
 from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.launch import intercept_launches
 from support import exllamav3_stand_in
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 
 pytest.importorskip("triton")
 
-from dspark.exl3._exllamav3 import Exllamav3Backend, _backend, _extension, extension_is_built
-from dspark.exl3._select import built_exllamav3
-from dspark.exl3._triton import _slabs
-from dspark.exl3._triton._backend import _start_driver
+from dspark.exl3.backends.exllamav3 import Exllamav3Backend, extension_is_built
+from dspark.exl3.backends.exllamav3 import backend as _backend
+from dspark.exl3.backends.exllamav3 import extension as _extension
+from dspark.exl3.backends.triton.backend import _start_driver
+from dspark.exl3.backends.triton.experts import slabs
+from dspark.exl3.selection import built_exllamav3
 
 
 @pytest.fixture(autouse=True)
@@ -82,8 +84,8 @@ def test_linears(error_of):
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(_slabs, "_AWKWARD_BYTES", range(4096, 1 << 20))
-    monkeypatch.setattr(_slabs, "_SLAB_BYTES", 60_000)
+    monkeypatch.setattr(slabs, "_AWKWARD_BYTES", range(4096, 1 << 20))
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 60_000)
 
 
 def test_experts_share_slabs_and_nothing_else_stays(stand_in, small_slabs):

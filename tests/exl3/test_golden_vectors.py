@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.exl3 import Exl3Linear
-from dspark.exl3._native import NativeBackend
-from dspark.exl3._native._tiers import TIERS
-from dspark.exl3._native._viterbi import nearest_states
-from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.backends.native import NativeBackend
+from dspark.exl3.backends.native.tiers import TIERS
+from dspark.exl3.backends.native.viterbi import nearest_states
+from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.exl3.formats import read_matrix
 from dspark.exl3.formats.trellis import (
     CODEBOOKS,

@@ -7,32 +7,32 @@ from importlib.metadata import PackageNotFoundError
 import pytest
 import torch
 
-from dspark.exl3 import _gpu_search
-from dspark.exl3._quantize import quantize_matrix
+from dspark.exl3.quantize import gpu_search
+from dspark.exl3.quantize.quantizer import quantize_matrix
 from support import exllamav3_search_stand_in as stand_in
 from support.matrices import make_input
 
 pytest.importorskip("triton")
 
-from dspark.exl3._exllamav3 import _extension
+from dspark.exl3.backends.exllamav3 import extension
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture
 def pretend_built(monkeypatch):
-    monkeypatch.setattr(_extension, "extension_is_built", lambda: True)
-    monkeypatch.setattr(_extension, "load_extension", lambda: stand_in)
-    monkeypatch.setattr(_gpu_search, "_TILES_AT_ONCE", 2)
+    monkeypatch.setattr(extension, "extension_is_built", lambda: True)
+    monkeypatch.setattr(extension, "load_extension", lambda: stand_in)
+    monkeypatch.setattr(gpu_search, "_TILES_AT_ONCE", 2)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_whole_and_half_rates_have_their_error(device, request):
     if device == "cpu":
         request.getfixturevalue("pretend_built")
-    elif not _extension.extension_is_built():
+    elif not extension.extension_is_built():
         pytest.skip("needs exllamav3's extension")
-    search, weight = _gpu_search.GpuSearch(torch.device(device), {3.5, 6}, "mul1"), make_input(128, 128)
+    search, weight = gpu_search.GpuSearch(torch.device(device), {3.5, 6}, "mul1"), make_input(128, 128)
     for bits in (3.5, 6):
         decoded = quantize_matrix(weight, bits, search=search).dequantize()
         assert (decoded - weight).norm() < 1.15 * 2**-bits * weight.norm()
@@ -44,16 +44,16 @@ def test_wrong_and_failing_kernels_are_caught_at_the_start(pretend_built, monkey
 
     monkeypatch.setattr(stand_in, "quantize_tiles", lambda *args: None)
     with pytest.raises(ValueError, match="wrong on cpu: at 4 bits"):
-        _gpu_search.GpuSearch(CPU, {4}, "mul1")
+        gpu_search.GpuSearch(CPU, {4}, "mul1")
     monkeypatch.setattr(stand_in, "quantize_tiles", no_kernel)
     with pytest.raises(ValueError, match="no kernel image is available"):
-        _gpu_search.GpuSearch(CPU, {4}, "mul1")
+        gpu_search.GpuSearch(CPU, {4}, "mul1")
 
 
 @pytest.mark.parametrize("function", ["quantize_tiles", "quantize_tiles_frac"])
 def test_the_stand_in_takes_the_real_arguments(function):
     try:
-        sources = _extension.extension_sources()
+        sources = extension.extension_sources()
     except PackageNotFoundError:
         pytest.skip("needs exllamav3's sources: pip install --no-deps exllamav3")
     code = (sources / "quant" / "quantize.cu").read_text()

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dspark.exl3._interface import Expert
-from dspark.exl3._launch import intercept_launches
-from dspark.exl3._native import NativeBackend, _tiers
-from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.backends.native import NativeBackend, tiers
+from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import CODEBOOKS, codebook_values, hadamard, pack_states
+from dspark.exl3.interface import Expert
+from dspark.exl3.launch import intercept_launches
 from support.matrices import (
     EXL3_KINDS,
     FORMATS,
@@ -31,7 +31,7 @@ LIMITS = {torch.float32: 5e-6, torch.bfloat16: 1e-3}
 HIDDEN = 200
 
 
-@pytest.fixture(params=_tiers.TIERS)
+@pytest.fixture(params=tiers.TIERS)
 def tier(request):
     return request.param
 
@@ -133,7 +133,7 @@ def test_every_16_bit_input_is_widened_exactly(tier, half):
 
 
 @given(
-    tier=st.sampled_from(list(_tiers.TIERS)),
+    tier=st.sampled_from(list(tiers.TIERS)),
     names=st.lists(st.sampled_from(list(FORMATS)), min_size=1, max_size=3),
     in_features=st.integers(1, 300),
     out_features=st.integers(1, 300),
@@ -186,9 +186,9 @@ def test_a_rows_bits_depend_on_neither_the_row_count_nor_its_mates(backend):
         assert torch.equal(bank(x[-rows:], ids[-rows:], weights[-rows:]), sums[-rows:]), rows
 
 
-@pytest.mark.parametrize("openmp", [_tiers._OPENMP, 0], ids=["torch's threads", "own threads"])
+@pytest.mark.parametrize("openmp", [tiers._OPENMP, 0], ids=["torch's threads", "own threads"])
 def test_bits_do_not_depend_on_the_thread_count(dtype, openmp, set_threads, monkeypatch):
-    monkeypatch.setattr(_tiers, "_OPENMP", openmp)
+    monkeypatch.setattr(tiers, "_OPENMP", openmp)
     backend = NativeBackend(dtype)
     linear, bank = every_format(backend), mixed_bank(backend)
     x, routing = make_input(128, HIDDEN), make_routing(128, 5, 5)

@@ -6,10 +6,10 @@ import torch
 pytest.importorskip("triton")
 
 from dspark.drafter._synthetic import named_weights
-from dspark.exl3._launch import intercept_launches
-from dspark.exl3._triton import TritonBackend
-from dspark.exl3._triton._plans import row_class, watching_plans
+from dspark.exl3.backends.triton import TritonBackend
+from dspark.exl3.backends.triton.plans import row_class, watching_plans
 from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.launch import intercept_launches
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from dspark.tools.bench._full_size import decode_round, outline_drafter, round_traffic
 from support.products import EXACT, random_choices, random_expert, worst_row_error

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dspark.exl3 import _hessians, _quantize
-from dspark.exl3._native._tiers import TIERS
-from dspark.exl3._native._viterbi import nearest_states
-from dspark.exl3._quantize import quantize_matrix
+from dspark.exl3.backends.native.tiers import TIERS
+from dspark.exl3.backends.native.viterbi import nearest_states
 from dspark.exl3.formats import DenseMatrix, Exl3Matrix, matrix_tensors, read_matrix
 from dspark.exl3.formats.trellis import CODEBOOK_RMS, codebook_values, pack_states, unpack_states
+from dspark.exl3.quantize import hessians, quantizer
+from dspark.exl3.quantize.quantizer import quantize_matrix
 from support.matrices import EXL3_KINDS, make_input, make_matrix, relative_error, seeded
 
 # Bits per weight: (MSE over variance, best input RMS) of an exact search on Gaussian tiles with mul1.
@@ -127,22 +127,22 @@ def test_huge_inputs_that_the_weights_scale_back_do_not_drown_the_rest():
 
 
 def test_the_refit_repairs_both_scales(monkeypatch):
-    monkeypatch.setattr(_hessians, "PIECE", 128)
+    monkeypatch.setattr(hessians, "PIECE", 128)
     exact, x = make_matrix("k6", 100, 200), make_input(300, 100)
     source, hessian = DenseMatrix(exact.dequantize()), x.T @ x
     suh, svh = (s * (1 + 0.05 * make_input(1, len(s), len(s))[0]).half() for s in (exact.suh, exact.svh))
     spoiled = replace(exact, suh=suh, svh=svh)
-    refitted = _hessians.refit_scales(source, spoiled, _hessians.damped_metric(hessian, suh))
+    refitted = hessians.refit_scales(source, spoiled, hessians.damped_metric(hessian, suh))
     expected = squared_error(x @ spoiled.dequantize().T, x @ source.weight.T) ** 0.5
-    assert _hessians.relative_error(source, spoiled, hessian) == pytest.approx(expected, rel=1e-3)
-    assert _hessians.relative_error(source, refitted, hessian) < expected / 20
+    assert hessians.relative_error(source, spoiled, hessian) == pytest.approx(expected, rel=1e-3)
+    assert hessians.relative_error(source, refitted, hessian) < expected / 20
 
 
 def test_a_wide_matrix_is_never_floats_whole_and_loses_nothing_by_it(monkeypatch):
     weight, x, widths = make_input(300, 128).bfloat16(), make_input(200, 128, 1), []
     options = {"bits": 8, "hessian": x.T @ x}
     whole = quantize_matrix(weight, **options).dequantize()
-    for module in (_quantize, _hessians):
+    for module in (quantizer, hessians):
         monkeypatch.setattr(module, "PIECE", 128)
     for format in (DenseMatrix, Exl3Matrix):
         decode = format.dequantize

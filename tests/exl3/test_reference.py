@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from dspark.exl3 import Exl3Linear, _reference
-from dspark.exl3._reference import ReferenceBackend
-from dspark.exl3._select import select_backend
+from dspark.exl3 import Exl3Linear
+from dspark.exl3.backends import reference
+from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.exl3.formats import DenseMatrix, Fp4Matrix, Fp8Matrix, matrix_tensors
+from dspark.exl3.selection import select_backend
 from support.matrices import FORMATS, make_expert, make_input, make_matrix, make_routing, relative_error
 
 EXACT = ReferenceBackend("cpu", torch.float32)
@@ -14,7 +15,7 @@ SERVING = ReferenceBackend("cpu", torch.bfloat16)
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_decoding_in_chunks_changes_nothing(name, monkeypatch):
-    monkeypatch.setattr(_reference, "_CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr(reference, "_CHUNK_WEIGHTS", 1)
     matrix, x = make_matrix(name, 130, 300), make_input(3, 130)
     assert relative_error(EXACT.linear([matrix])(x), x @ matrix.dequantize().T) < 1e-5
 

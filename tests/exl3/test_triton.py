@@ -5,16 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from dspark.exl3._interface import Expert
-from dspark.exl3._launch import intercept_launches
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import rates
+from dspark.exl3.interface import Expert
+from dspark.exl3.launch import intercept_launches
 from support.interpreter import on_each_device, run_kernel_tests
 from support.products import EXACT, random_choices, random_expert, reserved_share, worst_row_error
 
 pytest.importorskip("triton")
 
-from dspark.exl3._triton import TritonBackend, _trellis
+from dspark.exl3.backends.triton import TritonBackend
+from dspark.exl3.backends.triton import trellis as _trellis
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from dspark.tools.bench._sass_loops import decoding_loops
 from support.ptx_emulator import emulate

@@ -5,8 +5,8 @@ import pytest
 pytest.importorskip("triton")
 
 from dspark.drafter import Drafter
-from dspark.exl3 import _select
-from dspark.exl3._launch import intercept_launches
+from dspark.exl3 import selection
+from dspark.exl3.launch import intercept_launches
 from support.golden import CASES, VARIANTS, check_in_process, golden_set, load_case
 from support.ptx_emulator import emulate
 
@@ -16,7 +16,7 @@ from support.ptx_emulator import emulate
     ("name", "index"), [*(("v41-exl3", index) for index in CASES), ("v41-native", 3), ("v4", 3)]
 )
 def test_compiled_kernels_match_the_golden_drafter(monkeypatch, name, index):
-    monkeypatch.setattr(_select, "_check_device", lambda choice, device: None)
+    monkeypatch.setattr(selection, "_check_device", lambda choice, device: None)
     folder = golden_set(name)
     with intercept_launches(emulate):
         drafter = Drafter.load(folder, "cpu", "bfloat16", VARIANTS[""][0], slots=2, exl3_backend="triton")

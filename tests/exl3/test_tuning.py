@@ -14,16 +14,20 @@ pytest.importorskip("triton")
 
 from dspark.drafter import Drafter
 from dspark.drafter._synthetic import named_weights
-from dspark.exl3 import _select
-from dspark.exl3._exllamav3 import Exllamav3Backend, MeasuredBackend, _backend, _products
-from dspark.exl3._launch import intercept_launches
-from dspark.exl3._triton import TritonBackend
-from dspark.exl3._triton._plans import Plan, Plans
-from dspark.exl3._tuning import _race, _tuner, tuner_for
-from dspark.exl3._tuning._products import Survey, tune_cases
-from dspark.exl3._tuning._race import race, time_on_card
-from dspark.exl3._tuning._store import Store, Verdict, describe_machine
+from dspark.exl3 import selection
+from dspark.exl3.backends.exllamav3 import Exllamav3Backend, MeasuredBackend
+from dspark.exl3.backends.exllamav3 import backend as _backend
+from dspark.exl3.backends.exllamav3 import products as _products
+from dspark.exl3.backends.triton import TritonBackend
+from dspark.exl3.backends.triton.plans import Plan, Plans
 from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.launch import intercept_launches
+from dspark.exl3.tuning import race as _race
+from dspark.exl3.tuning import tuner as _tuner
+from dspark.exl3.tuning import tuner_for
+from dspark.exl3.tuning.products import Survey, tune_cases
+from dspark.exl3.tuning.race import race, time_on_card
+from dspark.exl3.tuning.store import Store, Verdict, describe_machine
 from support import exllamav3_stand_in
 from support.commands import run, run_json
 from support.products import EXACT, random_choices, random_expert
@@ -296,7 +300,7 @@ def test_the_command_measures_afresh_and_says_what_is_left(launches, monkeypatch
     with pytest.raises(ValueError, match="only a CUDA card"):
         run_json(*arguments)
     monkeypatch.setattr(
-        "dspark.exl3._tuning.tuner_for", lambda _, seconds, afresh: clock.tuner(seconds, afresh=afresh)
+        "dspark.exl3.tuning.tuner_for", lambda _, seconds, afresh: clock.tuner(seconds, afresh=afresh)
     )
     monkeypatch.setattr(
         "dspark.drafter._loading.select_backend", lambda *_: TritonBackend(CPU, torch.float32)
@@ -351,7 +355,7 @@ def test_auto_takes_exllamav3_where_it_is_clearly_faster_and_says_so(theirs, cap
 
 
 def test_a_bank_is_judged_by_a_sample_and_then_loaded_whole(theirs, monkeypatch):
-    monkeypatch.setattr("dspark.exl3._exllamav3._measured._SAMPLE_EXPERTS", 3)
+    monkeypatch.setattr("dspark.exl3.backends.exllamav3.measured._SAMPLE_EXPERTS", 3)
     clock, routed, shared = (
         their_clock({6: 50, 24: 50, 96: 50}),
         [random_expert() for _ in range(5)],
@@ -378,13 +382,13 @@ def test_a_fast_but_wrong_exllamav3_is_passed_over(theirs, caplog):
 
 def test_auto_never_takes_exllamav3_unmeasured(theirs, monkeypatch):
     """`Exl3Linear` asks for float32."""
-    package = "dspark.exl3._exllamav3"
+    package = "dspark.exl3.backends.exllamav3"
     monkeypatch.setattr(f"{package}.Exllamav3Backend", lambda *_: theirs)
-    monkeypatch.setattr("dspark.exl3._triton.TritonBackend", lambda *_: Ours)
+    monkeypatch.setattr("dspark.exl3.backends.triton.TritonBackend", lambda *_: Ours)
     monkeypatch.setattr(_tuner, "describe_machine", lambda device: MACHINE)
-    assert _select.select_backend("cuda", torch.float32) is Ours
+    assert selection.select_backend("cuda", torch.float32) is Ours
     assert not is_theirs(
-        _select.select_backend("cuda", torch.bfloat16).linear([random_matrix("exl3", 128, 128)])
+        selection.select_backend("cuda", torch.bfloat16).linear([random_matrix("exl3", 128, 128)])
     )
 
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._triton import TRITON_OPS
-from dspark.fused._types import Context
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.triton import TRITON_OPS
+from dspark.fused.types import Context
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
 
 pytest_plugins = "support.mended_interpreter", "support.checked_memory"
@@ -52,7 +52,7 @@ def test_huge_scores_and_sinks_do_not_overflow(device, dtype):
 
 
 def test_a_request_attends_the_same_beside_any_others(device, dtype, monkeypatch):
-    monkeypatch.setattr("dspark.fused._triton.attention._PROGRAMS_WANTED", 2)  # alone, programs share tiles
+    monkeypatch.setattr("dspark.fused.triton.attention._PROGRAMS_WANTED", 2)  # alone, programs share tiles
     inputs = Inputs(replace(V41, heads=2, window=16), device, dtype)
     queries, block_kv, ring, context, positions, *weights = inputs.attention(3, [(0, 4), (7, 22), (3, 9)])
     block_kv[0, 0], ring[context.slots[2], 5, -1] = torch.nan, torch.nan

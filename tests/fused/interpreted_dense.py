@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from dspark.exl3._launch import intercept_launches
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._triton import TRITON_OPS, grouped_attention
+from dspark.exl3.launch import intercept_launches
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.triton import TRITON_OPS, grouped_attention
 from support import dense_cases
 from support.dense_cases import DenseInputs, Heads, each_attention, span
 from support.fused_cases import Inputs, assert_matches, assert_same_bits

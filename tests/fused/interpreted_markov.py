@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dspark.exl3._launch import Launch, intercept_launches
-from dspark.exl3._reference import ReferenceBackend
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._triton import markov
-from dspark.fused._triton.sampling import sample_draft
-from dspark.fused._types import CANDIDATES
+from dspark.exl3.backends.reference import ReferenceBackend
+from dspark.exl3.launch import Launch, intercept_launches
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.triton import markov
+from dspark.fused.triton.sampling import sample_draft
+from dspark.fused.types import CANDIDATES
 from support.fused_cases import (
     AWKWARD,
     GOLDEN,

@@ -5,12 +5,12 @@ import torch
 import triton
 import triton.language as tl
 
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._reference.kv import round_record
-from dspark.fused._triton import TRITON_OPS
-from dspark.fused._triton.kv import _fp8_round_trip
-from dspark.fused._triton.launching import launch
-from dspark.fused._triton.rotary import cos_sin
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.reference.kv import round_record
+from dspark.fused.triton import TRITON_OPS
+from dspark.fused.triton.kv import _fp8_round_trip
+from dspark.fused.triton.launching import launch
+from dspark.fused.triton.rotary import cos_sin
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
 from support.interpreter import INTERPRETED
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from dspark.fused._reference import sampling as reference
-from dspark.fused._triton import sampling
-from dspark.fused._types import SamplingControls
+from dspark.fused.reference import sampling as reference
+from dspark.fused.triton import sampling
+from dspark.fused.types import SamplingControls
 
 
 @pytest.mark.usefixtures("poisoned_memory")

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dspark.exl3._launch import _handler, intercept_launches
-from dspark.exl3._triton import TritonBackend
+from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.formats.random import random_matrix
-from dspark.fused._triton import TRITON_OPS as OPS
-from dspark.fused._triton import shares
+from dspark.exl3.launch import _handler, intercept_launches
+from dspark.fused.triton import TRITON_OPS as OPS
+from dspark.fused.triton import shares
 from support.fused_cases import AWKWARD, Inputs, assert_same_bits
 from support.interpreter import INTERPRETED
 from support.products import EXACT, random_choices, random_expert, worst_row_error
@@ -166,9 +166,9 @@ if INTERPRETED:
     def test_sums_read_without_a_counter_would_show(device, monkeypatch):
         from triton.runtime.errors import InterpreterError
 
-        from dspark.exl3._triton import _exl3_linear
+        from dspark.exl3.backends.triton import exl3_linear
 
-        monkeypatch.setattr(_exl3_linear, "is_last", lambda *_: True)
+        monkeypatch.setattr(exl3_linear, "is_last", lambda *_: True)
         product = TritonBackend(device, torch.bfloat16).linear([random_matrix("fp4", WIDTH, 8)])
         with pytest.raises(InterpreterError, match="race: another program"):
             product(torch.zeros(1, WIDTH, dtype=torch.bfloat16))

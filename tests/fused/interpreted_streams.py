@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._reference.streams import _mixes
-from dspark.fused._triton import TRITON_OPS
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.reference.streams import _mixes
+from dspark.fused.triton import TRITON_OPS
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, assert_matches, assert_same_bits
 
 pytest_plugins = "support.mended_interpreter", "support.checked_memory"

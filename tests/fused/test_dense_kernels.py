@@ -14,9 +14,9 @@ pytest.importorskip("triton")
 from dspark.drafter import Drafter
 from dspark.drafter._recorder import record
 from dspark.drafter._synthetic import QWEN3_8B, SyntheticWeights
-from dspark.exl3._launch import intercept_launches
-from dspark.exl3._triton import TritonBackend
-from dspark.fused._triton import TRITON_OPS
+from dspark.exl3.backends.triton import TritonBackend
+from dspark.exl3.launch import intercept_launches
+from dspark.fused.triton import TRITON_OPS
 from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.dense_cases import DenseInputs, Heads
 from support.interpreter import on_each_device, run_kernel_tests

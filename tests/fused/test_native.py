@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from dspark.fused._native import enter_sublayer
-from dspark.fused._reference import streams as reference
-from dspark.fused._types import MixSite, Norm, Streams
+from dspark.fused.native import enter_sublayer
+from dspark.fused.reference import streams as reference
+from dspark.fused.types import MixSite, Norm, Streams
 
 
 def inputs(rows, copies, hidden, dtype):

@@ -3,10 +3,10 @@ import sys
 import pytest
 import torch
 
-from dspark.exl3._native._tiers import TIERS
-from dspark.fused._native import dense
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._types import Context
+from dspark.exl3.backends.native.tiers import TIERS
+from dspark.fused.native import dense
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.types import Context
 from support import dense_cases
 from support.dense_cases import DenseInputs, Heads, each_attention, span
 from support.fused_cases import assert_same_bits
@@ -75,7 +75,7 @@ def test_keys_and_values_are_stored(dtype, heads):
 
 
 def test_the_reference_is_plain_softmax_attention(dtype):
-    from dspark.fused._reference.grouped_attention import norm_and_rotate, ring_rows
+    from dspark.fused.reference.grouped_attention import norm_and_rotate, ring_rows
 
     arguments = DenseInputs(Heads(2, 3, 32), "cpu", dtype).attention(4, [(0, 49)], 50)
     queries, kv, layer, ring, _, positions = arguments

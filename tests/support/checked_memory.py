@@ -75,7 +75,7 @@ def checked_memory(monkeypatch):
         return
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-    from dspark.exl3._triton._table import Table
+    from dspark.exl3.backends.triton.table import Table
 
     launch, build, count = GridExecutor.__call__, Table.__init__, InterpreterBuilder.create_atomic_rmw
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from dspark.fused._ops import REFERENCE_OPS
-from dspark.fused._types import Context, GroupedAttention
+from dspark.fused.ops import REFERENCE_OPS
+from dspark.fused.types import Context, GroupedAttention
 
 from .fused_cases import Inputs, assert_matches, assert_same_bits
 

@@ -3,7 +3,7 @@ their form."""
 
 import torch
 
-from dspark.exl3._native._viterbi import nearest_states
+from dspark.exl3.backends.native.viterbi import nearest_states
 from dspark.exl3.formats.trellis import codebook_values
 
 from .exllamav3_stand_in import _codebook, _expect

@@ -81,7 +81,7 @@ def exl3_moe_coop(
 
 def install(monkeypatch, folder, version="1.7.4"):
     """Makes this module the built extension of that version, and gives what stands in for it."""
-    from dspark.exl3._exllamav3 import _extension
+    from dspark.exl3.backends.exllamav3 import extension as _extension
 
     package = SimpleNamespace(version=version, locate_file=lambda path: folder / path)
     extension = SimpleNamespace(exl3_gemm=exl3_gemm, exl3_moe_coop=exl3_moe_coop)

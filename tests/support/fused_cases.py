@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dspark.fused._types import (
+from dspark.fused.types import (
     CANDIDATES,
     Context,
     Drafts,

@@ -63,7 +63,7 @@ def device():
 
 @pytest.fixture(autouse=EMULATED)
 def emulated_launches():
-    from dspark.exl3._launch import intercept_launches
+    from dspark.exl3.launch import intercept_launches
 
     from .ptx_emulator import emulate
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from dspark.exl3._interface import Expert
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import CODEBOOKS, rates
+from dspark.exl3.interface import Expert
 
 EXL3_KINDS = [(codebook, bits) for codebook in CODEBOOKS for bits in rates(codebook)]
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from dspark.exl3._interface import Expert
-from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.exl3.formats.random import random_matrix
+from dspark.exl3.interface import Expert
 
 EXACT = ReferenceBackend("cpu", torch.float32)
 

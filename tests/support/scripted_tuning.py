@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from dspark.exl3._tuning import Tuner
-from dspark.exl3._tuning._store import Store
+from dspark.exl3.tuning import Tuner
+from dspark.exl3.tuning.store import Store
 
 MACHINE = {"card": "NVIDIA GeForce RTX 3090", "driver": "580.1", "triton": "3.9.0", "kernels": "0123"}
 

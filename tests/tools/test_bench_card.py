@@ -17,7 +17,7 @@ import torch
 
 from dspark.drafter import SelfCheckError
 from dspark.drafter._parts import LoadedParts
-from dspark.exl3._reference import ReferenceBackend
+from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.tools.bench import card
 from dspark.tools.bench._card import products, results
 from dspark.tools.bench._card import run as runner
@@ -242,7 +242,7 @@ def test_a_checkout_that_was_never_built_runs_without_the_servers_packages(tmp_p
 
     # What only a card would import, and the launches that it would compile.
     script = (
-        "import dspark.exl3._exllamav3; from dspark.tools import _compile;"
+        "import dspark.exl3.backends.exllamav3; from dspark.tools import _compile;"
         "from dspark.tools.bench._card import checks, plan;"
         "print(len(_compile.distinct_launches(checks.later_launches(plan.FULL))))"
     )

@@ -16,9 +16,9 @@ from dspark.drafter import Drafter
 from dspark.drafter._buffers import Request, Rows
 from dspark.drafter._recorder import record
 from dspark.drafter._synthetic import DENSE_TINY, V41_TINY, SyntheticWeights, named_weights
-from dspark.exl3._launch import intercept_launches, launch_triton
-from dspark.exl3._triton import TritonBackend
+from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.formats import DenseMatrix
+from dspark.exl3.launch import intercept_launches, launch_triton
 from dspark.tools._compile import compile_launches, distinct_launches
 from dspark.tools.bench._full_size import count, decode_round, outline_drafter, record_step, round_traffic
 from dspark.tools.bench._traffic import count_traffic

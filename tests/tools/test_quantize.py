@@ -229,7 +229,7 @@ def test_a_full_disk_is_found_at_the_start_and_leaves_nothing(source, tmp_path, 
 
 
 def test_without_exllamav3_a_gpu_run_says_that_it_searches_on_the_cpu(caplog, monkeypatch):
-    extension = pytest.importorskip("dspark.exl3._exllamav3._extension")
+    extension = pytest.importorskip("dspark.exl3.backends.exllamav3.extension")
     monkeypatch.setattr(extension, "extension_is_built", lambda: False)
     assert _job._choose_search(torch.device("cuda"), {4}) is _job.nearest_states
     assert "none is built" in caplog.text

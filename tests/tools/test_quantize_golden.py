@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
-from dspark.exl3._quantize import quantize_matrix
+from dspark.exl3.quantize.quantizer import quantize_matrix
 from dspark.tools.quantization import _job
 from support.commands import run_json
 from support.golden import CASES, DENSE_SETS, golden_folder, golden_set, load_case

@@ -11,8 +11,8 @@ from ...drafter._recorder import Recording, record
 from ...drafter._runner import GraphKey
 from ...drafter._synthetic import named_weights
 from ...drafter._weights import Weights
-from ...exl3._launch import Launch, intercept_launches
-from ...exl3._triton import TritonBackend
+from ...exl3.backends.triton import TritonBackend
+from ...exl3.launch import Launch, intercept_launches
 from .._compile import SHARED_MEMORY_LIMITS, compile_launches, distinct_launches
 from .._progress import progress_bar
 from ._traffic import GREEDY_SURVIVORS, SAMPLED_SURVIVORS, Traffic, count_traffic, distinct_experts

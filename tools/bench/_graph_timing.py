@@ -24,9 +24,9 @@ from ...drafter._weights import Weights
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.families.deepseek.model import DeepSeekModel
 from ...drafter.families.recognition import build_model
-from ...exl3._capture import capturer_for, uncaptured
-from ...exl3._launch import Launch, intercept_launches
-from ...fused._types import CANDIDATES
+from ...exl3.capture import capturer_for, uncaptured
+from ...exl3.launch import Launch, intercept_launches
+from ...fused.types import CANDIDATES
 from .._machine import hardware_name, package_versions
 from .._progress import progress_bar
 from ._clock import milliseconds, read_bandwidth, take_turns

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ...exl3._interface import Expert
-from ...exl3._native import NativeBackend
-from ...exl3._native._tiers import TIERS, find_tier
+from ...exl3.backends.native import NativeBackend
+from ...exl3.backends.native.tiers import TIERS, find_tier
+from ...exl3.interface import Expert
 from .._progress import progress_bar
 from . import _peer
 from ._clock import milliseconds

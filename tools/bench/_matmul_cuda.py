@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...exl3._exllamav3 import extension_is_built
-from ...exl3._select import select_backend
+from ...exl3.backends.exllamav3 import extension_is_built
 from ...exl3.formats import Matrix
+from ...exl3.selection import select_backend
 from .._machine import package_versions
 from ._clock import milliseconds
 from ._matmul import Call, Contender, Plan, compare, describe, seeded_input, seeded_matrix

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...exl3._interface import Expert
-from ...exl3._native._arena import Arena
+from ...exl3.backends.native.arena import Arena
 from ...exl3.formats import Exl3Matrix
+from ...exl3.interface import Expert
 
 VERSION = "1.7.4"  # trimming depends on the source text
 RATES = (2, 5)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import triton
 
-from ...exl3._exllamav3._extension import extension_sources, installed_version
-from ...exl3._interface import Expert
-from ...exl3._launch import Launch, intercept_launches
-from ...exl3._triton import TritonBackend
+from ...exl3.backends.exllamav3.extension import extension_sources, installed_version
+from ...exl3.backends.triton import TritonBackend
 from ...exl3.formats.random import random_matrix
+from ...exl3.interface import Expert
+from ...exl3.launch import Launch, intercept_launches
 from .._compile import compile_launch, cuobjdump
 from .._progress import progress_bar
 from ._sass_loops import decoding_loops

@@ -17,11 +17,11 @@ from triton import cdiv
 from triton.runtime.jit import JITFunction
 
 from ...drafter._recorder import Recording, TorchOp
-from ...exl3._launch import Launch
-from ...exl3._triton._table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
+from ...exl3.backends.triton.table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
 from ...exl3.formats.trellis import padded
-from ...fused._triton.numerics import TILE
-from ...fused._types import CANDIDATES
+from ...exl3.launch import Launch
+from ...fused.triton.numerics import TILE
+from ...fused.types import CANDIDATES
 
 # The shares of tokens that pass the Markov screen: the bundled drafter's means, on real text.
 GREEDY_SURVIVORS, SAMPLED_SURVIVORS = 0.0012, 0.025

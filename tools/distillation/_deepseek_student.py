@@ -12,9 +12,9 @@ from ...drafter._parts import Product
 from ...drafter.families.deepseek.config import DeepSeekConfig
 from ...drafter.families.deepseek.layout import expert_names
 from ...drafter.families.deepseek.model import DeepSeekModel
-from ...fused._ops import REFERENCE_OPS
-from ...fused._reference.kv import kv_rows, rotate
-from ...fused._types import Context
+from ...fused.ops import REFERENCE_OPS
+from ...fused.reference.kv import kv_rows, rotate
+from ...fused.types import Context
 from ._student import Student
 
 

@@ -10,9 +10,9 @@ from ...drafter._model import Model
 from ...drafter.families.dense.config import DenseConfig
 from ...drafter.families.dense.layout import MARKOV_EMBEDDING
 from ...drafter.families.dense.model import DenseModel
-from ...fused._ops import REFERENCE_OPS
-from ...fused._reference.grouped_attention import norm_and_rotate, ring_rows
-from ...fused._types import Context, GroupedAttention
+from ...fused.ops import REFERENCE_OPS
+from ...fused.reference.grouped_attention import norm_and_rotate, ring_rows
+from ...fused.types import Context, GroupedAttention
 from ._student import Student
 
 

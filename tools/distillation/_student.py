@@ -13,8 +13,8 @@ from ...drafter._layout import DRAFT_TO_TARGET
 from ...drafter._model import Model
 from ...drafter._parts import Product
 from ...drafter.families.recognition import layout_of
-from ...fused._ops import Ops
-from ...fused._types import Context
+from ...fused.ops import Ops
+from ...fused.types import Context
 from ._examples import Batch
 
 _FROM_FEATURES = ".from_features"

@@ -21,12 +21,12 @@ from ...drafter._config import QUANTIZED_KEY, QUANTIZED_VERSION
 from ...drafter._layout import DRAFT_TO_TARGET
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checkpoint.saving import require_vacant
-from ...exl3._gpu_search import GpuSearch
-from ...exl3._hessians import relative_error
-from ...exl3._native._viterbi import nearest_states
-from ...exl3._quantize import Search, quantize_matrix
+from ...exl3.backends.native.viterbi import nearest_states
 from ...exl3.formats import Exl3Matrix, matrix_tensors
 from ...exl3.formats.trellis import TILE, padded
+from ...exl3.quantize.gpu_search import GpuSearch
+from ...exl3.quantize.hessians import relative_error
+from ...exl3.quantize.quantizer import Search, quantize_matrix
 from .._progress import progress_bar
 from ._calibration import Calibration
 from ._rates import CODEBOOK, Rates

@@ -19,9 +19,9 @@ from ...drafter._model import Model
 from ...drafter._parts import LoadedParts, Product, read_groups
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.families.recognition import build_model
-from ...exl3._reference import ReferenceBackend
-from ...fused._ops import REFERENCE_OPS
-from ...fused._types import Context
+from ...exl3.backends.reference import ReferenceBackend
+from ...fused.ops import REFERENCE_OPS
+from ...fused.types import Context
 from ._texts import Text
 
 _TEXTS_AT_ONCE = 8

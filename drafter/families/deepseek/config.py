@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....fused._types import CANDIDATES, KvFormat
+from ....fused.types import CANDIDATES, KvFormat
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ...errors import CheckpointError
 from ..auditing import needs, refuse, refuse_skipped_maths

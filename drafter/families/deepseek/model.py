@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ....fused._types import Context, KvFormat, KvRecord, MixSite, Norm
+from ....fused.types import Context, KvFormat, KvRecord, MixSite, Norm
 from ..._heads import FusedPicker
 from ..._model import Model, Observer, unobserved
 from ..._parts import Parts

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from ....fused._types import CANDIDATES
+from ....fused.types import CANDIDATES
 from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ..architectures import DRAFTER_SECTIONS, Architecture
 from ..auditing import need, needs, refuse, refuse_skipped_maths

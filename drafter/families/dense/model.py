@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ....fused._types import Context, GroupedAttention, KvFormat, Norm
+from ....fused.types import Context, GroupedAttention, KvFormat, Norm
 from ..._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
 from ..._model import Model, Observer, unobserved
 from ..._parts import Parts

@@ -7,7 +7,7 @@ import torch
 from ....drafter import Drafter
 from ....drafter._loading import backend_and_dtype
 from ....drafter._weights import Weights
-from ....exl3._tuning import Tuner, tuner_for
+from ....exl3.tuning import Tuner, tuner_for
 
 
 def use_device(name: str) -> torch.device:
@@ -23,7 +23,7 @@ def our_backend(device: torch.device) -> str:
     if device.type == "cuda":
         return "triton"
     try:
-        import_module("....exl3._native", __package__)
+        import_module("....exl3.backends.native", __package__)
     except ImportError:
         return "reference"
     return "native"

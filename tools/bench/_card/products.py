@@ -18,10 +18,10 @@ from ....drafter._parts import LoadedParts, Parts, Product, WrappedParts
 from ....drafter._synthetic import named_weights
 from ....drafter._weights import Weights
 from ....drafter.families.recognition import build_model
-from ....exl3._capture import capturer_for
-from ....exl3._interface import Backend, Expert
+from ....exl3.capture import capturer_for
 from ....exl3.formats import Exl3Matrix, Matrix
-from ....fused._ops import REFERENCE_OPS
+from ....exl3.interface import Backend, Expert
+from ....fused.ops import REFERENCE_OPS
 from .._clock import take_turns
 from .drafters import our_backend, use_device
 from .plan import Form, Row, SkippedError
@@ -88,7 +88,7 @@ def beside_exllamav3(device_name: str, form: Form) -> Iterator[Row]:
     device = use_device(device_name)
     if device.type != "cuda" or not find_spec("exllamav3"):
         raise SkippedError("it needs a card, and exllamav3 installed")
-    from ....exl3._exllamav3 import Exllamav3Backend, extension_is_built
+    from ....exl3.backends.exllamav3 import Exllamav3Backend, extension_is_built
     from ..._machine import package_versions
 
     name = f"exllamav3 {package_versions()['exllamav3']}"

@@ -7,7 +7,7 @@ import torch
 from ....drafter import Drafter
 from ....drafter._runner import GraphKey
 from ....drafter._synthetic import named_weights
-from ....exl3._tuning import tuner_for
+from ....exl3.tuning import tuner_for
 from .._graph_timing import Bench
 from .drafters import captured_drafter, use_device
 from .plan import Form, Row, SkippedError

@@ -1,6 +1,0 @@
-"""Matrix products as Triton kernels. They need no CUDA toolkit, and give a row the same bits in any batch."""
-
-from ._backend import TritonBackend
-from ._check import check_decoders
-
-__all__ = ["TritonBackend", "check_decoders"]

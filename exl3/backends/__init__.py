@@ -1,0 +1,1 @@
+"""The ways to multiply by a matrix. `selection.py` picks one."""

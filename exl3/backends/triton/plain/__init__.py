@@ -1,0 +1,1 @@
+"""Products with matrices that need no trellis."""

@@ -1,0 +1,67 @@
+// Grouped-query attention over a ring. `reference/grouped_attention.py` defines the results.
+#pragma once
+
+#include <cstdint>
+
+#include "../../../exl3/backends/native/csrc/team.h"
+
+namespace dspark {
+
+constexpr int kKeyTile = 32;  // keys between two updates of the running softmax
+constexpr int kPadding = 16;  // every tier's lanes, and its products' rows, divide this
+
+constexpr int64_t padded(int64_t count) { return (count + kPadding - 1) / kPadding * kPadding; }
+
+// One layer's ring [slots, window, 2 * kv_heads * head_size], and how its keys are made.
+struct Ring {
+    uint8_t* cells;
+    long long slots, window, kv_heads, head_size;
+    int bf16;
+    const float *key_gain, *frequencies;
+    float key_eps;
+
+    int64_t head_bytes() const { return head_size * (bf16 ? 2 : 4); }
+    int64_t row_bytes() const { return 2 * kv_heads * head_bytes(); }
+    uint8_t* row(int64_t slot, int64_t position) const {
+        return cells + (slot * window + (position % window + window) % window) * row_bytes();
+    }
+};
+
+struct Attention {
+    const float *queries, *kv, *query_gain;
+    const int64_t *slots, *starts, *lasts, *positions;
+    uint8_t* out;
+    long long batch, depth, heads, reach;  // reach: the most context rows that a block sees
+    float query_eps;
+    int causal;
+};
+
+// A stretch of one request's keys, for the queries of one KV head. Query q is of block row q / group.
+struct Span {
+    const Ring* ring;
+    int64_t request, slot, head, first_position, context_rows;
+    const uint8_t* block;  // its rows are laid out as the ring's, and follow the context's
+    int64_t block_rows, group;
+    bool causal;
+    const float* queries;  // [head_size, lanes]
+    int64_t lanes;
+    float scale;  // from a product to a base-2 score
+
+    // Its softmax. Weights are 2^(score - peak), and peaks are whole numbers.
+    float *peaks, *totals;  // [lanes]
+    float* sums;            // [padded(head_size), lanes]
+};
+
+struct SpanKernel {
+    int lanes;  // per vector
+    // `scratch` holds kKeyTile * (padded(head_size) + lanes) + lanes floats, for the span's lanes.
+    void (*run)(const Span& span, float* scratch);
+};
+const SpanKernel& span_kernel(int tier);
+
+// Both throw std::invalid_argument for a slot out of range.
+void store_keys_and_values(const Ring& ring, const float* kv, const int64_t* slots, const int64_t* positions,
+                           int64_t rows);
+void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attention& call);
+
+}  // namespace dspark

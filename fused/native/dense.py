@@ -1,0 +1,74 @@
+"""The dense family's ops on the CPU. Their C++ sources are in csrc/."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...exl3.backends.native.tiers import find_tier
+from ...exl3.launch import launch_native
+from ..shapes import attention_sizes, check_store
+from ..types import Context, GroupedAttention
+from . import _dense
+
+_TIER = find_tier()
+
+
+def store_keys_and_values(
+    kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor
+) -> None:
+    check_store(kv, layer, ring, slots, positions)
+    tensors = *_readable(torch.float32, kv), *_readable(torch.int64, slots, positions)
+    launch_native("store_keys_and_values", _store, *_ring(ring, layer), *tensors)
+
+
+def attend_grouped(
+    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+) -> Tensor:
+    sizes = attention_sizes(queries, kv, layer, ring, context, positions)
+    out = torch.empty(queries.shape, dtype=ring.dtype, device=ring.device)
+    floats = _readable(torch.float32, queries, kv, layer.query_norm.gain)
+    tensors = *floats, *_readable(torch.int64, *context, positions), out
+    settings = sizes.batch, sizes.depth, sizes.heads, sizes.reach, layer.query_norm.eps, layer.causal
+    launch_native("attend_grouped", _attend, *_ring(ring, layer), tensors, settings)
+    return out
+
+
+def _readable(dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+    for tensor in tensors:
+        if tensor.dtype != dtype or not tensor.is_cpu:
+            raise ValueError(f"expected {dtype} on the CPU, not {tensor.dtype} on {tensor.device}")
+    return tuple(tensor.contiguous() for tensor in tensors)
+
+
+def _ring(ring: Tensor, layer: GroupedAttention) -> tuple[tuple[Tensor, ...], tuple[float, ...]]:
+    if ring.dtype not in (torch.float32, torch.bfloat16) or not (ring.is_cpu and ring.is_contiguous()):
+        raise ValueError("the ring must be contiguous, on the CPU, and float32 or bfloat16")
+    (slots, window, width), norm = ring.shape, layer.key_norm
+    size = len(norm.gain)
+    settings = slots, window, width // (2 * size), size, ring.dtype == torch.bfloat16, norm.eps
+    return (ring, *_readable(torch.float32, norm.gain, layer.frequencies)), settings
+
+
+def _fields(tensors: tuple[Tensor, ...], settings: tuple[float, ...]) -> tuple[float, ...]:
+    return *map(Tensor.data_ptr, tensors), *settings
+
+
+def _store(
+    ring: tuple[Tensor, ...], sizes: tuple[float, ...], kv: Tensor, slots: Tensor, positions: Tensor
+) -> None:
+    _dense.store_keys_and_values(
+        _fields(ring, sizes), kv.data_ptr(), slots.data_ptr(), positions.data_ptr(), len(kv)
+    )
+
+
+def _attend(
+    ring: tuple[Tensor, ...],
+    sizes: tuple[float, ...],
+    tensors: tuple[Tensor, ...],
+    settings: tuple[float, ...],
+) -> None:
+    _dense.attend(_TIER.where(), _fields(ring, sizes), *_fields(tensors, settings))
+
+
+DENSE_OPS: dict[str, Any] = {op.__name__: op for op in (store_keys_and_values, attend_grouped)}

@@ -1,0 +1,1 @@
+"""The kernels that `markov.py` and `sampling.py` launch."""

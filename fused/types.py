@@ -1,0 +1,148 @@
+"""The values that ops pass to each other.
+
+Shapes: B requests, R = B * depth block rows, C stream copies, H hidden size, D head size,
+W window size, V target vocabulary, N draft vocabulary. "Activation" is the drafter's dtype.
+Tensors are contiguous unless an op says otherwise, and indices are int64.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..exl3.interface import Reader
+
+# The products that will read an op's normed or scaled rows. Only the Triton kernels use the hint.
+Readers = Sequence[Reader]
+KvFormat = Literal["v4", "v41", "none"]
+CANDIDATES = 32  # the most tokens that a sampled draft is drawn from
+
+
+class Streams(NamedTuple):
+    """A block's residual streams, and the fp32 mixes that will join the running sublayer to them."""
+
+    values: Tensor  # activation [R, C, H]
+    pre: Tensor  # [R, C]: collapses the streams for the NEXT sublayer
+    post: Tensor  # [R, C]: spreads the sublayer's output over the streams
+    combine: Tensor  # [R, C, C]: from the first stream index to the second
+
+
+@dataclass(frozen=True)
+class MixSite:
+    """One sublayer's hyper-connection weights, in fp32."""
+
+    fn: Tensor  # [2C + C*C, C*H]
+    base: Tensor  # [2C + C*C]
+    scale: Tensor  # [3]
+    sinkhorn_iterations: int
+    floor: float  # keeps mixes positive and Sinkhorn's divisions finite
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Tensor  # fp32 [width]
+    eps: float
+
+
+@dataclass(frozen=True)
+class KvRecord:
+    """How a normed KV vector is rotated and rounded."""
+
+    frequencies: Tensor  # fp32 [rotary channels / 2], radians per position
+    format: KvFormat
+
+
+@dataclass(frozen=True)
+class GroupedAttention:
+    """One dense layer's attention: how its heads are normed and rotated, and what a block row may see."""
+
+    query_norm: Norm  # [D]
+    key_norm: Norm  # [D]
+    frequencies: Tensor  # fp32 [D / 2], radians per position
+    sliding_window: int | None  # every block row sees this many of the newest context rows; None for all
+    causal: bool  # a block row sees no later one
+
+
+class Context(NamedTuple):
+    """Request b sees positions starts[b]..lasts[b] of its slot: at most W, and none if start > last."""
+
+    slots: Tensor  # [B]
+    starts: Tensor  # [B], at least 0
+    lasts: Tensor  # [B], at least -1
+
+
+class Drafts(NamedTuple):
+    ids: Tensor  # int64 [B, n_out], in the target's vocabulary
+    confidences: Tensor  # fp32 [B, n_out]
+    margins: Tensor  # fp32 [B, n_out]
+
+
+class SamplingControls(NamedTuple):
+    seeds: Tensor  # [B]
+    top_ks: Tensor  # [B], from 1 to CANDIDATES
+    temperatures: Tensor  # float64 [B], positive
+
+
+class Draw(NamedTuple):
+    """One block row's sampled drafts and what they were drawn from, in target ids."""
+
+    picks: Tensor  # [B]
+    candidate_ids: Tensor  # [B, CANDIDATES]
+    probabilities: Tensor  # fp32 [B, CANDIDATES], zero past top_k
+
+
+class Sampling(NamedTuple):
+    """How a block's drafts are drawn, and the tensors that get what they were drawn from."""
+
+    controls: SamplingControls
+    lasts: Tensor  # [B], as in Context: the noise depends on a draft's position
+    candidate_ids: Tensor  # [B, n_out, CANDIDATES]
+    probabilities: Tensor  # fp32 [B, n_out, CANDIDATES]
+
+    def write(self, draws: Sequence[Draw], ids: Tensor) -> None:
+        """Stores each block row's draw, with its picks in ids [B, n_out]."""
+        fields = ids, self.candidate_ids, self.probabilities
+        for field, per_row in zip(fields, zip(*draws, strict=True), strict=True):
+            torch.stack(per_row, 1, out=field)
+
+
+@dataclass(frozen=True)
+class MarkovWeights:
+    """On the CPU, in the checkpoint's float dtypes."""
+
+    embedding: Tensor  # [V, rank]
+    projection: Tensor  # [N, rank]
+    confidence: Tensor  # [H + rank]
+    target_ids: Tensor | None = None  # [N], ascending; None when the vocabulary is not pruned
+    cached_tokens: Sequence[int] = ()  # distinct target ids whose bias rows are worth keeping
+    confidence_bias: Tensor | None = None  # [1]
+
+    def confidence_with_bias(self) -> Tensor:
+        """fp32 [H + rank + 1]"""
+        bias = self.confidence.new_zeros(1) if self.confidence_bias is None else self.confidence_bias
+        return torch.cat([self.confidence.float(), bias.float()])
+
+
+class MarkovHead(Protocol):
+    """Picks a block's drafts in order, biasing each row's logits by the token before it."""
+
+    @property
+    def nbytes(self) -> int:
+        """Resident bytes, without the row cache."""
+
+    @property
+    def cache_nbytes(self) -> int: ...
+
+    def bias(self, tokens: Tensor) -> Tensor:
+        """[n] target ids to their fp32 [n, N] bias rows. A step on a card never needs them whole."""
+
+    def __call__(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        """Fills `out` from fp32 logits [B * n_out, N] and activation states [B * n_out, H].
+
+        Ties go to the lowest id. If a row has a NaN or infinite logit, its margin is NaN and its id is
+        still a valid one. With `sampling`, each id is drawn instead, as `sample_draft` draws it.
+        """
