@@ -2,8 +2,8 @@
 
 from ..protocol.arguments import DraftSampling
 from ..protocol.info import DrafterInfo
-from ._drafter import Drafter
-from ._output import DraftOutput
+from .drafter import Drafter
 from .errors import CheckpointError, SelfCheckError
+from .runtime.output import DraftOutput
 
 __all__ = ["CheckpointError", "DraftOutput", "DraftSampling", "Drafter", "DrafterInfo", "SelfCheckError"]

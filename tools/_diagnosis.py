@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from ..drafter import Drafter, SelfCheckError
-from ..drafter._loading import backend_and_dtype
-from ..drafter._recorder import record
-from ..drafter._runner import Runner, graph_keys
-from ..drafter._self_check import check_replay, compare_kernels
-from ..drafter._synthetic import (
+from ..drafter.checkpoint.weights import Weights
+from ..drafter.checks.recorder import record
+from ..drafter.checks.self_check import check_replay, compare_kernels
+from ..drafter.checks.synthetic import (
     DENSE_TINY,
     QWEN3_8B,
     V4_FLASH,
@@ -22,7 +21,8 @@ from ..drafter._synthetic import (
     V41_TINY,
     SyntheticWeights,
 )
-from ..drafter._weights import Weights
+from ..drafter.loading import backend_and_dtype
+from ..drafter.runtime.runner import Runner, graph_keys
 from ..exl3.interface import Backend
 from ..exl3.selection import built_exllamav3
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..drafter._arguments import activation_dtype
-from ..drafter._loading import passing_needs, ring_outline, sized_config
+from ..drafter.arguments import activation_dtype
 from ..drafter.checkpoint.reading import Checkpoint
+from ..drafter.loading import passing_needs, ring_outline, sized_config
 from ..exl3.formats import DenseMatrix
 
 

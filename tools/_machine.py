@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..drafter._arguments import usable_device
+from ..drafter.arguments import usable_device
 
 
 def chosen_device(name: str | None) -> torch.device:

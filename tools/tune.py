@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Measure afresh how each product is best launched on this card. Later starts use the result."""
     from ..drafter import Drafter
-    from ..drafter._loading import backend_and_dtype
+    from ..drafter.loading import backend_and_dtype
     from ..exl3.tuning import tuner_for
     from ._machine import chosen_device
     from .bench._graph_timing import open_weights

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from ...exl3.formats import DenseMatrix, Matrix, read_matrix
-from .._config import Config
-from .._layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
 from ..families.dense.logits import HEAD_DIVISOR_KEY
 from ..families.keys import Keys
 from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
+from ..model.config import Config
+from ..model.layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ._borrowing import Lender
 from .folders import ModelFolder
 from .target_config import TargetConfig

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...fused.types import KvFormat
-from .._config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
-from .._layout import Layout
-from .._model import Model
-from .._parts import Parts
+from ..model.base import Model
+from ..model.config import QUANTIZED_KEY, QUANTIZED_VERSION, Config
+from ..model.layout import Layout
+from ..model.parts import Parts
 from .architectures import architecture_of
 from .auditing import refuse_unknown_keys
 from .conventions import Conventions

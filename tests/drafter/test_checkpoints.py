@@ -12,8 +12,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._synthetic import V41_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checks.synthetic import V41_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter.families.deepseek.config import Compact, config_document
 from dspark.drafter.families.recognition import parse_config
 from dspark.exl3.formats import matrix_tensors

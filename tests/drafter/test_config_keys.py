@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.drafter.checkpoint.folders import ModelFolder
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checkpoint.target_config import TargetConfig
+from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.drafter.families.key_table import SPELLINGS
 from dspark.drafter.families.recognition import config_document, parse_config
 from support.checkpoints import DEEPSPEC, DFLASH, FULL_DENSE, tiny_tensors, write_checkpoint

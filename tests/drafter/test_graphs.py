@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from dspark.drafter import Drafter, DraftSampling, _loading
-from dspark.drafter._buffers import Request, Rows
-from dspark.drafter._recorder import NotCapturableError, record
-from dspark.drafter._synthetic import named_weights
+from dspark.drafter import Drafter, DraftSampling, loading
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checks.recorder import NotCapturableError, record
+from dspark.drafter.checks.synthetic import named_weights
+from dspark.drafter.runtime.buffers import Request, Rows
 from dspark.exl3.backends.reference import ReferenceBackend
 from support.drafting import assert_same_bits, feed, fields, random_taps
 from support.replay import capture_with_recorder
@@ -85,8 +85,8 @@ def test_the_ladder_stops_where_the_card_is_full(monkeypatch, caplog):
     weights, card = named_weights("qwen3-8b", meta=True), torch.device("cuda", 0)
     batches = []
     for free in (0, 2 << 30, 20 << 30):
-        monkeypatch.setattr(_loading, "_card_memory", lambda device, free=free: (free, 24 << 30))
-        batches.append(_loading.largest_graph_batch(weights, 1000, 7, card))
+        monkeypatch.setattr(loading, "_card_memory", lambda device, free=free: (free, 24 << 30))
+        batches.append(loading.largest_graph_batch(weights, 1000, 7, card))
     assert 4 == batches[0] < batches[1] < batches[2] == 256
     assert caplog.text.count("larger steps will be split") == 2
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from dspark.drafter import Drafter, _real_text
-from dspark.drafter._output import join_outputs
-from dspark.drafter._real_text import RealText, compare_drafts, draft_passage
+from dspark.drafter import Drafter
+from dspark.drafter.checks import real_text
+from dspark.drafter.checks.real_text import RealText, compare_drafts, draft_passage
+from dspark.drafter.runtime.output import join_outputs
 from dspark.exl3 import selection
 from dspark.exl3.launch import intercept_launches
 
@@ -59,7 +60,7 @@ def test_a_difference_is_excused_only_at_a_near_tie(text, on_cpu):
 
 def test_a_later_format_is_refused(text, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_real_text, "_FORMAT_VERSION", 2)
+        patch.setattr(real_text, "_FORMAT_VERSION", 2)
         text.write(tmp_path / "later.safetensors")
     with pytest.raises(ValueError, match="has format 2"):
         RealText.read(tmp_path / "later.safetensors")

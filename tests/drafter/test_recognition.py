@@ -11,9 +11,9 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._synthetic import DENSE_TINY, QWEN3_8B, V4_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checkpoint.tensor_files import Shard
+from dspark.drafter.checks.synthetic import DENSE_TINY, QWEN3_8B, V4_FLASH, V41_TINY, SyntheticWeights
 from dspark.drafter.families.conventions import Conventions
 from dspark.drafter.families.recognition import config_document, parse_config
 from support.checkpoints import DEEPSPEC, DFLASH, FULL_DENSE, LAYERS, tiny_tensors, write_checkpoint

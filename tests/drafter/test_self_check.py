@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter, SelfCheckError
-from dspark.drafter._loading import require_room
-from dspark.drafter._runner import GraphKey
+from dspark.drafter.loading import require_room
+from dspark.drafter.runtime.runner import GraphKey
 from support.drafting import assert_same_bits, feed, fields, random_taps
 from support.replay import capture_with_recorder
 

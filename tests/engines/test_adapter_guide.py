@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dspark.client import Client
-from dspark.drafter._synthetic import V41_FLASH
+from dspark.drafter.checks.synthetic import V41_FLASH
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, FakeDrafter, Output
 from support.logs import read_log
 from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint

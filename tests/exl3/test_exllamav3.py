@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dspark.drafter._recorder import record
+from dspark.drafter.checks.recorder import record
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.launch import intercept_launches
 from support import exllamav3_stand_in

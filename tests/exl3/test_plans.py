@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from dspark.drafter._synthetic import named_weights
+from dspark.drafter.checks.synthetic import named_weights
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.backends.triton.plans import row_class, watching_plans
 from dspark.exl3.formats.random import random_matrix

@@ -13,7 +13,7 @@ import torch
 pytest.importorskip("triton")
 
 from dspark.drafter import Drafter
-from dspark.drafter._synthetic import named_weights
+from dspark.drafter.checks.synthetic import named_weights
 from dspark.exl3 import selection
 from dspark.exl3.backends.exllamav3 import Exllamav3Backend, MeasuredBackend
 from dspark.exl3.backends.exllamav3 import backend as _backend
@@ -302,9 +302,7 @@ def test_the_command_measures_afresh_and_says_what_is_left(launches, monkeypatch
     monkeypatch.setattr(
         "dspark.exl3.tuning.tuner_for", lambda _, seconds, afresh: clock.tuner(seconds, afresh=afresh)
     )
-    monkeypatch.setattr(
-        "dspark.drafter._loading.select_backend", lambda *_: TritonBackend(CPU, torch.float32)
-    )
+    monkeypatch.setattr("dspark.drafter.loading.select_backend", lambda *_: TritonBackend(CPU, torch.float32))
     first, second = run_json(*arguments), run_json(*arguments)
     assert (first, len(first["choices"]), clock.races) == (second, 3, 6)
     assert first["untimed"]

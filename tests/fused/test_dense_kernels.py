@@ -12,8 +12,8 @@ import torch
 pytest.importorskip("triton")
 
 from dspark.drafter import Drafter
-from dspark.drafter._recorder import record
-from dspark.drafter._synthetic import QWEN3_8B, SyntheticWeights
+from dspark.drafter.checks.recorder import record
+from dspark.drafter.checks.synthetic import QWEN3_8B, SyntheticWeights
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.triton import TRITON_OPS

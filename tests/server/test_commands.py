@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dspark.client import Client, Step
-from dspark.drafter._synthetic import DENSE_TINY
+from dspark.drafter.checks.synthetic import DENSE_TINY
 from dspark.server import Server
 from dspark.server.monitor import Monitor
 from dspark.server.process import replica, supervisor

@@ -6,7 +6,7 @@ import pytest
 
 from dspark.client import Client, Step
 from dspark.drafter import Drafter
-from dspark.drafter._synthetic import DENSE_TINY
+from dspark.drafter.checks.synthetic import DENSE_TINY
 from support.checkpoints import tiny_tensors, write_checkpoint
 from support.drafting import random_taps
 from support.sidecar import PATIENCE, ThreadSidecar

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
+from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
 from dspark.drafter.families.dense.attention import AttentionSpec
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors

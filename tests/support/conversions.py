@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from dspark.drafter import Drafter
-from dspark.drafter._synthetic import V4_TINY, SyntheticWeights
+from dspark.drafter.checks.synthetic import V4_TINY, SyntheticWeights
 from dspark.exl3.formats import matrix_tensors
 
 from .checkpoints import write_checkpoint

@@ -2,7 +2,7 @@
 
 import torch
 
-from dspark.drafter._synthetic import V41_TINY
+from dspark.drafter.checks.synthetic import V41_TINY
 
 WINDOW = V41_TINY.window
 

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from dspark.drafter import _drafter
-from dspark.drafter._recorder import record
+from dspark.drafter import drafter as _drafter
+from dspark.drafter.checks.recorder import record
 
 
 def capture_with_recorder(drafter, **sizes):

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from dspark.drafter import SelfCheckError
-from dspark.drafter._parts import LoadedParts
+from dspark.drafter.model.parts import LoadedParts
 from dspark.exl3.backends.reference import ReferenceBackend
 from dspark.tools.bench import card
 from dspark.tools.bench._card import products, results

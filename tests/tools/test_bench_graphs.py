@@ -1,6 +1,6 @@
 import pytest
 
-from dspark.drafter._synthetic import V41_TINY, SyntheticWeights
+from dspark.drafter.checks.synthetic import V41_TINY, SyntheticWeights
 from support.commands import run, run_json
 
 QUICK = [

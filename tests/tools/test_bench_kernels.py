@@ -13,9 +13,9 @@ pytest.importorskip("triton")
 import triton
 
 from dspark.drafter import Drafter
-from dspark.drafter._buffers import Request, Rows
-from dspark.drafter._recorder import record
-from dspark.drafter._synthetic import DENSE_TINY, V41_TINY, SyntheticWeights, named_weights
+from dspark.drafter.checks.recorder import record
+from dspark.drafter.checks.synthetic import DENSE_TINY, V41_TINY, SyntheticWeights, named_weights
+from dspark.drafter.runtime.buffers import Request, Rows
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.formats import DenseMatrix
 from dspark.exl3.launch import intercept_launches, launch_triton

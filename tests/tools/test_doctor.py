@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dspark.drafter._parts import LoadedParts
+from dspark.drafter.model.parts import LoadedParts
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
 

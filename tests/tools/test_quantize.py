@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter._synthetic import DENSE_TINY
 from dspark.drafter.checkpoint import saving as _saving
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checks.synthetic import DENSE_TINY
 from dspark.tools.quantization import _job, _workspace
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json

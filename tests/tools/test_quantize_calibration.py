@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from dspark.drafter import Drafter
-from dspark.drafter._synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.tools.distillation._corpus import CorpusSettings, write_shard
 from dspark.tools.distillation._writer import Writer
 from dspark.tools.quantization import _calibration, _job, _texts

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ...drafter import Drafter
-from ...drafter._recorder import Recording, record
-from ...drafter._runner import GraphKey
-from ...drafter._synthetic import named_weights
-from ...drafter._weights import Weights
+from ...drafter.checkpoint.weights import Weights
+from ...drafter.checks.recorder import Recording, record
+from ...drafter.checks.synthetic import named_weights
+from ...drafter.runtime.runner import GraphKey
 from ...exl3.backends.triton import TritonBackend
 from ...exl3.launch import Launch, intercept_launches
 from .._compile import SHARED_MEMORY_LIMITS, compile_launches, distinct_launches

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 
 from ...drafter import Drafter
-from ...drafter._buffers import Request, Rows
-from ...drafter._layout import EXPERT_MATRICES, MARKOV_HEAD
-from ...drafter._loading import backend_and_dtype
-from ...drafter._parts import WrappedParts
-from ...drafter._recorder import record
-from ...drafter._runner import GraphKey, Runner
-from ...drafter._synthetic import named_weights
-from ...drafter._weights import Weights
 from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.checkpoint.weights import Weights
+from ...drafter.checks.recorder import record
+from ...drafter.checks.synthetic import named_weights
 from ...drafter.families.deepseek.model import DeepSeekModel
 from ...drafter.families.recognition import build_model
+from ...drafter.loading import backend_and_dtype
+from ...drafter.model.layout import EXPERT_MATRICES, MARKOV_HEAD
+from ...drafter.model.parts import WrappedParts
+from ...drafter.runtime.buffers import Request, Rows
+from ...drafter.runtime.runner import GraphKey, Runner
 from ...exl3.capture import capturer_for, uncaptured
 from ...exl3.launch import Launch, intercept_launches
 from ...fused.types import CANDIDATES

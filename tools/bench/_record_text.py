@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ...drafter._real_text import BUNDLED_RECORDING, Passage, RealText
 from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.checks.real_text import BUNDLED_RECORDING, Passage, RealText
 
 _TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LICENCE = "Apache-2.0"

@@ -13,7 +13,7 @@ import torch
 import zmq
 
 from ...client import Client, Status, Step
-from ...drafter._arguments import usable_device
+from ...drafter.arguments import usable_device
 from ...protocol.messages import VERSION, Entry, StepHeader, pack_header
 from . import _rpc_peer
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton import cdiv
 from triton.runtime.jit import JITFunction
 
-from ...drafter._recorder import Recording, TorchOp
+from ...drafter.checks.recorder import Recording, TorchOp
 from ...exl3.backends.triton.table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
 from ...exl3.formats.trellis import padded
 from ...exl3.launch import Launch

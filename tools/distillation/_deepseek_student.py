@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ...drafter._layout import EXPERT_MATRICES
-from ...drafter._model import Model
-from ...drafter._parts import Product
 from ...drafter.families.deepseek.config import DeepSeekConfig
 from ...drafter.families.deepseek.layout import expert_names
 from ...drafter.families.deepseek.model import DeepSeekModel
+from ...drafter.model.base import Model
+from ...drafter.model.layout import EXPERT_MATRICES
+from ...drafter.model.parts import Product
 from ...fused.ops import REFERENCE_OPS
 from ...fused.reference.kv import kv_rows, rotate
 from ...fused.types import Context

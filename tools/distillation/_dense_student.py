@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...drafter._layout import DRAFT_TO_TARGET, KEPT_TOKENS
-from ...drafter._model import Model
 from ...drafter.families.dense.config import DenseConfig
 from ...drafter.families.dense.layout import MARKOV_EMBEDDING
 from ...drafter.families.dense.model import DenseModel
+from ...drafter.model.base import Model
+from ...drafter.model.layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from ...fused.ops import REFERENCE_OPS
 from ...fused.reference.grouped_attention import norm_and_rotate, ring_rows
 from ...fused.types import Context, GroupedAttention

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...drafter._arguments import activation_dtype, usable_device, whole_numbers
+from ...drafter.arguments import activation_dtype, usable_device, whole_numbers
 from ...drafter.checkpoint._borrowing import Lender
 from ...drafter.checkpoint.folders import ModelFolder
 from ...drafter.checkpoint.saving import require_vacant, save_checkpoint

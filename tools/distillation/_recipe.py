@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...drafter._config import Config
-from ...drafter._synthetic import V41_FLASH
+from ...drafter.checks.synthetic import V41_FLASH
 from ...drafter.families.deepseek import config as deepseek
 from ...drafter.families.dense import config as dense
 from ...drafter.families.dense.attention import AttentionSpec
 from ...drafter.families.dense.rotary import plain_rotary
+from ...drafter.model.config import Config
 from ._deepseek_student import DeepSeekStudent
 from ._dense_student import DenseStudent
 from ._examples import Example

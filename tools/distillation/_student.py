@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...drafter._config import Config
-from ...drafter._layout import DRAFT_TO_TARGET
-from ...drafter._model import Model
-from ...drafter._parts import Product
 from ...drafter.families.recognition import layout_of
+from ...drafter.model.base import Model
+from ...drafter.model.config import Config
+from ...drafter.model.layout import DRAFT_TO_TARGET
+from ...drafter.model.parts import Product
 from ...fused.ops import Ops
 from ...fused.types import Context
 from ._examples import Batch

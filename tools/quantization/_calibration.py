@@ -8,9 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...drafter._layout import EXPERT_MATRICES, Bank
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checkpoint.saving import flush
+from ...drafter.model.layout import EXPERT_MATRICES, Bank
 from .._progress import progress_bar
 from ._recording import expert_activation, record_inputs
 from ._texts import Text, Texts

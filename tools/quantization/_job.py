@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...drafter._arguments import usable_device
-from ...drafter._config import QUANTIZED_KEY, QUANTIZED_VERSION
-from ...drafter._layout import DRAFT_TO_TARGET
+from ...drafter.arguments import usable_device
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checkpoint.saving import require_vacant
+from ...drafter.model.config import QUANTIZED_KEY, QUANTIZED_VERSION
+from ...drafter.model.layout import DRAFT_TO_TARGET
 from ...exl3.backends.native.viterbi import nearest_states
 from ...exl3.formats import Exl3Matrix, matrix_tensors
 from ...exl3.formats.trellis import TILE, padded

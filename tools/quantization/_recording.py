@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ...drafter._config import Config
-from ...drafter._layout import EXPERT_MATRICES, slice_names
-from ...drafter._model import Model
-from ...drafter._parts import LoadedParts, Product, read_groups
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.families.recognition import build_model
+from ...drafter.model.base import Model
+from ...drafter.model.config import Config
+from ...drafter.model.layout import EXPERT_MATRICES, slice_names
+from ...drafter.model.parts import LoadedParts, Product, read_groups
 from ...exl3.backends.reference import ReferenceBackend
 from ...fused.ops import REFERENCE_OPS
 from ...fused.types import Context

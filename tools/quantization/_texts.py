@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ...drafter._config import Config
 from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.model.config import Config
 from .._prompts import read_prompts
 
 _Item = TypeVar("_Item")

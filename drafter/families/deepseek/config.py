@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....fused.types import CANDIDATES, KvFormat
-from ..._config import MAX_DEPTH, MAX_SIZE, Config
 from ...errors import CheckpointError
+from ...model.config import MAX_DEPTH, MAX_SIZE, Config
 from ..auditing import needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions
 from ..key_table import REFUSED, SPELLINGS

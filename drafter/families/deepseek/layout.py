@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ....exl3.formats.trellis import BLOCK
-from ..._layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
+from ...model.layout import DRAFT_TO_TARGET, Bank, Layout, MarkovNames, slice_names
 from .config import V4, DeepSeekConfig
 
 EMBEDDING, HEAD = "embed.weight", "head"

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ....fused.types import Context, KvFormat, KvRecord, MixSite, Norm
-from ..._heads import FusedPicker
-from ..._model import Model, Observer, unobserved
-from ..._parts import Parts
+from ...model.base import Model, Observer, unobserved
+from ...model.heads import FusedPicker
+from ...model.parts import Parts
 from .config import DeepSeekConfig
 from .layout import HEAD
 

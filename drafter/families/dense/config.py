@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ....fused.types import CANDIDATES
-from ..._config import MAX_DEPTH, MAX_SIZE, Config
+from ...model.config import MAX_DEPTH, MAX_SIZE, Config
 from ..architectures import DRAFTER_SECTIONS, Architecture
 from ..auditing import need, needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions

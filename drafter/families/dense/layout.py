@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..._layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
+from ...model.layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
 from .config import DenseConfig
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head"

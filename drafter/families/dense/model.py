@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ....fused.types import Context, GroupedAttention, KvFormat, Norm
-from ..._heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
-from ..._model import Model, Observer, unobserved
-from ..._parts import Parts
+from ...model.base import Model, Observer, unobserved
+from ...model.heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
+from ...model.parts import Parts
 from .config import DenseConfig
 from .layout import CONFIDENCE, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dspark.client import Client
 from dspark.drafter import Drafter
-from dspark.drafter._synthetic import DENSE_TINY
+from dspark.drafter.checks.synthetic import DENSE_TINY
 from dspark.engines import AcceptanceLog, Shadow
 from dspark.engines.transformers import Engine
 from support.checkpoints import tiny_tensors, write_checkpoint

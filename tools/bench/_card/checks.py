@@ -8,9 +8,9 @@ from itertools import chain
 import torch
 
 from ....drafter import Drafter, SelfCheckError
-from ....drafter._real_text import RealText, compare_drafts, draft_passage
-from ....drafter._synthetic import named_weights
 from ....drafter.checkpoint.reading import Checkpoint
+from ....drafter.checks.real_text import RealText, compare_drafts, draft_passage
+from ....drafter.checks.synthetic import named_weights
 from ....exl3.launch import Launch
 from ..._diagnosis import CARD_BATCH_SIZES, diagnose, probe_weights
 from ..._machine import card_details, chosen_device, hardware_name, package_versions

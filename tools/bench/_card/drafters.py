@@ -5,8 +5,8 @@ from importlib import import_module
 import torch
 
 from ....drafter import Drafter
-from ....drafter._loading import backend_and_dtype
-from ....drafter._weights import Weights
+from ....drafter.checkpoint.weights import Weights
+from ....drafter.loading import backend_and_dtype
 from ....exl3.tuning import Tuner, tuner_for
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....drafter._loading import backend_and_dtype
-from ....drafter._parts import LoadedParts, Parts, Product, WrappedParts
-from ....drafter._synthetic import named_weights
-from ....drafter._weights import Weights
+from ....drafter.checkpoint.weights import Weights
+from ....drafter.checks.synthetic import named_weights
 from ....drafter.families.recognition import build_model
+from ....drafter.loading import backend_and_dtype
+from ....drafter.model.parts import LoadedParts, Parts, Product, WrappedParts
 from ....exl3.capture import capturer_for
 from ....exl3.formats import Exl3Matrix, Matrix
 from ....exl3.interface import Backend, Expert

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from ....drafter import Drafter
-from ....drafter._runner import GraphKey
-from ....drafter._synthetic import named_weights
+from ....drafter.checks.synthetic import named_weights
+from ....drafter.runtime.runner import GraphKey
 from ....exl3.tuning import tuner_for
 from .._graph_timing import Bench
 from .drafters import captured_drafter, use_device

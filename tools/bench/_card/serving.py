@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ....drafter._synthetic import named_weights
+from ....drafter.checks.synthetic import named_weights
 from .drafters import captured_drafter, use_device
 from .plan import Form, Row, SkippedError
 

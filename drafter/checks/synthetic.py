@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
-from ..exl3.formats.random import Format, random_matrix
-from ..exl3.formats.trellis import TILE, padded
-from ._config import Config
-from .families.deepseek.config import V4, DeepSeekConfig
-from .families.dense.config import DenseConfig
-from .families.dense.rotary import plain_rotary
-from .families.recognition import layout_of
+from ...exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ...exl3.formats.random import Format, random_matrix
+from ...exl3.formats.trellis import TILE, padded
+from ..families.deepseek.config import V4, DeepSeekConfig
+from ..families.dense.config import DenseConfig
+from ..families.dense.rotary import plain_rotary
+from ..families.recognition import layout_of
+from ..model.config import Config
 
 V41_FLASH = DeepSeekConfig(
     vocab_size=129280,

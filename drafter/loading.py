@@ -13,9 +13,9 @@ from ..exl3.interface import Backend
 from ..exl3.selection import select_backend
 from ..exl3.tuning import Tuner
 from ..protocol.arguments import whole_number
-from ._arguments import activation_dtype
-from ._config import MAX_GRAPH_BATCH, MAX_WINDOW, Config
-from ._weights import Weights
+from .arguments import activation_dtype
+from .checkpoint.weights import Weights
+from .model.config import MAX_GRAPH_BATCH, MAX_WINDOW, Config
 
 log = logging.getLogger("dspark.drafter")
 

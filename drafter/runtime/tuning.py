@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..exl3.capture import uncaptured
-from ..exl3.tuning import Tuner
-from ..fused.types import KvFormat
-from ._buffers import Request, Rows
-from ._config import Config
-from ._parts import Parts, Product, WrappedParts
-from ._runner import GraphKey, Runner
-from .families.recognition import build_model
+from ...exl3.capture import uncaptured
+from ...exl3.tuning import Tuner
+from ...fused.types import KvFormat
+from ..families.recognition import build_model
+from ..model.config import Config
+from ..model.parts import Parts, Product, WrappedParts
+from .buffers import Request, Rows
+from .runner import GraphKey, Runner
 
 
 def tune_products(
@@ -30,7 +30,7 @@ def tune_products(
     """Runs the steps on the scratch slot, to learn each product's row counts and get inputs for it."""
     if tuner.seconds_left <= 0 and tuner.store.is_empty:
         return
-    from ..exl3.tuning.products import Survey, tune_cases  # it imports Triton
+    from ...exl3.tuning.products import Survey, tune_cases  # it imports Triton
 
     survey = Survey()
 

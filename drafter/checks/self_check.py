@@ -13,19 +13,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..exl3.backends.reference import ReferenceBackend
-from ..fused.ops import REFERENCE_OPS
-from ..fused.reference.sampling import choose
-from ..fused.types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
-from ._buffers import Request, Rows
-from ._config import Config
-from ._model import Anchors, Model
-from ._output import planes, unpack_candidates, unpack_drafts
-from ._parts import LoadedParts, Parts, Product, WrappedParts, read_expert
-from ._runner import GraphKey, Runner
-from ._weights import Weights
-from .errors import SelfCheckError
-from .families.recognition import build_model
+from ...exl3.backends.reference import ReferenceBackend
+from ...fused.ops import REFERENCE_OPS
+from ...fused.reference.sampling import choose
+from ...fused.types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
+from ..checkpoint.weights import Weights
+from ..errors import SelfCheckError
+from ..families.recognition import build_model
+from ..model.base import Anchors, Model
+from ..model.config import Config
+from ..model.parts import LoadedParts, Parts, Product, WrappedParts, read_expert
+from ..runtime.buffers import Request, Rows
+from ..runtime.output import planes, unpack_candidates, unpack_drafts
+from ..runtime.runner import GraphKey, Runner
 
 # Relative L2 error. A wrong kernel is off by about 1; these allow for rounding, fp16 sums included.
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}

@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ._drafter import Drafter
-from ._output import DraftOutput, join_outputs
+from ..drafter import Drafter
+from ..runtime.output import DraftOutput, join_outputs
 
-BUNDLED_RECORDING = Path(__file__).with_name("recorded") / "smollm2.safetensors"
+BUNDLED_RECORDING = Path(__file__).parents[1] / "recorded" / "smollm2.safetensors"
 NEAR_TIE = 0.25  # logits: two steps of bfloat16 at the size of a best logit, 16 to 32
 _FORMAT_VERSION = 1
 

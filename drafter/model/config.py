@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from ..fused.types import KvFormat
+from ...fused.types import KvFormat
 
 MarkovKind = Literal["vanilla", "gated", "rnn", "none"]
 

@@ -9,12 +9,12 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ..exl3.formats import Matrix, split_outputs
-from ..exl3.interface import Backend, Expert, ExpertBank, Linear
-from ..fused.ops import Ops
-from ..fused.types import MarkovHead, MarkovWeights
-from ._layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names
-from ._weights import Weights
+from ...exl3.formats import Matrix, split_outputs
+from ...exl3.interface import Backend, Expert, ExpertBank, Linear
+from ...fused.ops import Ops
+from ...fused.types import MarkovHead, MarkovWeights
+from ..checkpoint.weights import Weights
+from .layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names
 
 _Part = TypeVar("_Part", bound=Tensor | Linear | ExpertBank | MarkovHead)
 Product = Callable[..., Tensor]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..exl3.capture import Capturer, Step
-from ._buffers import Inputs, Request, Rows
-from ._config import MAX_DEPTH, Config
-from ._model import Model, Observer
-from ._output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts
+from ...exl3.capture import Capturer, Step
+from ..model.base import Model, Observer
+from ..model.config import MAX_DEPTH, Config
+from .buffers import Inputs, Request, Rows
+from .output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts
 
 _EAGER_BATCH = 16
 _EAGER_ROWS = 128

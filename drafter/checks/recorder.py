@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..exl3.launch import Launch, intercept_launches
+from ...exl3.launch import Launch, intercept_launches
 
 _HOST_READS = frozenset(
     ("item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "__array__")

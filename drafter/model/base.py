@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..fused.types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
-from ._heads import Picker, biased
-from ._parts import Parts, Product
+from ...fused.types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
+from .heads import Picker, biased
+from .parts import Parts, Product
 
 Observer = Callable[[str, Tensor], None]
 

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..exl3.formats import Matrix
-from ._config import Config
-from ._layout import Layout
+from ...exl3.formats import Matrix
+from ..model.config import Config
+from ..model.layout import Layout
 
 
 class Weights(Protocol):

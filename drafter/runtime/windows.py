@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ..protocol.window import held_after
+from ...protocol.window import held_after
 
 
 class Windows:

@@ -15,11 +15,13 @@ from ..exl3.tuning import DEFAULT_SECONDS, Tuner, tuner_for
 from ..fused.ops import select_ops
 from ..protocol.arguments import DraftSampling, whole_number
 from ..protocol.info import DrafterInfo
-from . import _arguments as arguments
-from ._arguments import Indices, Taps, whole_numbers
-from ._buffers import Request, Rows
-from ._config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
-from ._loading import (
+from . import arguments
+from .arguments import Indices, Taps, whole_numbers
+from .checkpoint.reading import Checkpoint
+from .checkpoint.weights import Weights
+from .checks.self_check import check_kernels, check_replay
+from .families.recognition import build_model
+from .loading import (
     backend_and_dtype,
     largest_graph_batch,
     passing_needs,
@@ -28,16 +30,14 @@ from ._loading import (
     showing_progress,
     sized_config,
 )
-from ._output import DraftOutput
-from ._parts import LoadedParts
-from ._runner import GraphKey, Runner, batch_ladder, graph_keys
-from ._sampling import with_sampling
-from ._self_check import check_kernels, check_replay
-from ._tuning import tune_products
-from ._weights import Weights
-from ._windows import Windows
-from .checkpoint.reading import Checkpoint
-from .families.recognition import build_model
+from .model.config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
+from .model.parts import LoadedParts
+from .runtime.buffers import Request, Rows
+from .runtime.output import DraftOutput
+from .runtime.runner import GraphKey, Runner, batch_ladder, graph_keys
+from .runtime.sampling import with_sampling
+from .runtime.tuning import tune_products
+from .runtime.windows import Windows
 
 
 class Drafter:

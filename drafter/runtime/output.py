@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..fused.types import CANDIDATES, Drafts
+from ...fused.types import CANDIDATES, Drafts
 
 _GREEDY_PLANES = 4  # two for the int64 ids, then confidences and margins
 

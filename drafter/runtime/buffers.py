@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..fused.types import Context, SamplingControls
-from ._model import Anchors
+from ...fused.types import Context, SamplingControls
+from ..model.base import Anchors
 
 
 class Request(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..fused.reference.markov import picks_and_margins
-from ..fused.types import Drafts, Draw, Sampling
-from ._parts import Parts, Product
+from ...fused.reference.markov import picks_and_margins
+from ...fused.types import Drafts, Draw, Sampling
+from .parts import Parts, Product
 
 Chooser = Callable[[int, Tensor], Tensor]  # from a block row and its bias to that row's tokens [B]
 

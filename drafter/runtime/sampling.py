@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
-from ..protocol.arguments import DraftSampling
-from ._buffers import Request
+from ...protocol.arguments import DraftSampling
+from .buffers import Request
 
 _GREEDY_BELOW = 1e-6  # a colder temperature could round to zero in fp32
 

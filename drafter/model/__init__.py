@@ -1,0 +1,1 @@
+"""What the families' models are made of."""

@@ -1,0 +1,1 @@
+"""What runs a model: windows, static buffers and graphs."""
