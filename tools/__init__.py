@@ -1,1 +1,1 @@
-"""The `dspark` command line: one module per command."""
+"""The `dspark` command line, and the work behind it."""

@@ -20,13 +20,15 @@ def _collect_commands(package_name: str, summary: str) -> typer.Typer:
         help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
     for entry in iter_modules(import_module(package_name).__path__):
-        if not entry.name.startswith("_") and not entry.ispkg and entry.name != "cli":
+        if not entry.ispkg:
             app.command(entry.name)(import_module(f"{package_name}.{entry.name}").command)
     return app
 
 
-app = _collect_commands("dspark.tools", "A DSpark speculative-decoding drafter that runs as a sidecar.")
-app.add_typer(_collect_commands("dspark.tools.bench", "Benchmarks."), name="bench")
+app = _collect_commands(
+    "dspark.tools.commands", "A DSpark speculative-decoding drafter that runs as a sidecar."
+)
+app.add_typer(_collect_commands("dspark.tools.commands.bench", "Benchmarks."), name="bench")
 
 
 def _show_version(wanted: bool) -> None:

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("triton")
 
 from dspark.exl3.launch import Launch
-from dspark.tools.bench._full_size import decode_round, record_default_graphs
+from dspark.tools.bench.full_size import decode_round, record_default_graphs
 from support.commands import run_json
 
 FULL_SIZE = ["v41", "v41-native", "v4", "v4-native", "qwen3-8b", "qwen3-8b-native"]

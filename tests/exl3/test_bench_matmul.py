@@ -7,13 +7,13 @@ import torch
 
 from dspark.exl3.backends.native import NativeBackend
 from dspark.exl3.backends.native import tiers as _tiers
-from dspark.tools.bench import _matmul, _peer
+from dspark.tools.bench.matmul import common, peer
 from support.commands import run, run_json
 
 
 @pytest.fixture(autouse=True)
 def _small_expert(monkeypatch):
-    monkeypatch.setattr(_matmul, "Plan", partial(_matmul.Plan, hidden=512, inner=256, row_counts=(5,)))
+    monkeypatch.setattr(common, "Plan", partial(common.Plan, hidden=512, inner=256, row_counts=(5,)))
 
 
 @pytest.fixture
@@ -21,9 +21,9 @@ def _without_the_peer(monkeypatch):
     def missing(name):
         raise PackageNotFoundError(name)
 
-    monkeypatch.setattr(_peer, "distribution", missing)
-    _peer._build.cache_clear()
-    _peer._load.cache_clear()
+    monkeypatch.setattr(peer, "distribution", missing)
+    peer._build.cache_clear()
+    peer._load.cache_clear()
 
 
 QUICK = ("bench", "matmul", "--rounds", 1, "--rotate-mib", 1)
@@ -66,8 +66,8 @@ def test_the_table_names_each_case_and_says_when_one_core_is_all_there_is(monkey
 @pytest.mark.slow
 def test_the_peer_computes_the_same_expert_on_every_tier():
     try:
-        tiers = _peer.available_tiers()
-    except _peer.PeerUnavailable as reason:
+        tiers = peer.available_tiers()
+    except peer.PeerUnavailable as reason:
         pytest.skip(f"exllamav3's CPU kernel: {reason}")
     results = run_json(*QUICK, "--device", "cpu")["results"]
     peers = [result for result in results if result["kernel"].startswith("exllamav3")]

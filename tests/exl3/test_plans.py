@@ -10,8 +10,8 @@ from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.backends.triton.plans import row_class, watching_plans
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.launch import intercept_launches
-from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
-from dspark.tools.bench._full_size import decode_round, outline_drafter, round_traffic
+from dspark.tools.bench.full_size import decode_round, outline_drafter, round_traffic
+from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 from support.ptx_emulator import emulate
 

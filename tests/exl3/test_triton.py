@@ -16,8 +16,8 @@ pytest.importorskip("triton")
 
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.backends.triton import trellis as _trellis
-from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
-from dspark.tools.bench._sass_loops import decoding_loops
+from dspark.tools.bench.sass.loops import decoding_loops
+from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.ptx_emulator import emulate
 
 META = TritonBackend("meta", torch.bfloat16)

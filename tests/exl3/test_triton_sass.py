@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from dspark.tools.bench._sass_loops import decoding_loops
+from dspark.tools.bench.sass.loops import decoding_loops
 from dspark.tools.cli import app
 
 
@@ -49,5 +49,5 @@ def test_the_command_compares_or_says_why_not(monkeypatch, tmp_path):
     assert (len(results["loops"]) == len(ours)) == bool(results["exllamav3_missing"])
 
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr("dspark.tools.bench._sass_kernels.shutil.which", lambda *_, **__: None)
+    monkeypatch.setattr("dspark.tools.bench.sass.kernels.shutil.which", lambda *_, **__: None)
     assert "exllamav3 is left out" in CliRunner().invoke(app, ["bench", "sass"]).stdout

@@ -17,7 +17,7 @@ from dspark.drafter.checks.synthetic import QWEN3_8B, SyntheticWeights
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.triton import TRITON_OPS
-from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.dense_cases import DenseInputs, Heads
 from support.interpreter import on_each_device, run_kernel_tests
 

@@ -14,7 +14,7 @@ from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.ops import REFERENCE_OPS, Ops
 from dspark.fused.triton import TRITON_OPS
-from dspark.tools._compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, run_every_op, run_markov, run_sampled
 from support.products import random_expert
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from dspark.drafter import Drafter
-from dspark.tools.distillation._corpus import CorpusSettings, read_corpus
+from dspark.tools.distillation.corpus import CorpusSettings, read_corpus
 from support.commands import run_json
 
 FILES = Path(__file__).with_name("files")

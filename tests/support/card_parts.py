@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from dspark.tools.bench._card.plan import SkippedError
+from dspark.tools.bench.card.plan import SkippedError
 
 
 def machine(device, form):

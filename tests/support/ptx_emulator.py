@@ -20,7 +20,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from dspark.tools._compile import _bind, compile_launch
+from dspark.tools.compile import _bind, compile_launch
 
 _TYPES = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},

@@ -3,9 +3,9 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from dspark.tools.bench import acceptance
-from dspark.tools.bench._prompt_lookup import replay_prompt_lookup
+from dspark.tools.bench.prompt_lookup import replay_prompt_lookup
 from dspark.tools.cli import app
+from dspark.tools.commands.bench import acceptance
 from support.targets import write_tiny_pair
 
 

@@ -18,13 +18,13 @@ import torch
 from dspark.drafter import SelfCheckError
 from dspark.drafter.model.parts import LoadedParts
 from dspark.exl3.backends.reference import ReferenceBackend
-from dspark.tools.bench import card
-from dspark.tools.bench._card import products, results
-from dspark.tools.bench._card import run as runner
-from dspark.tools.bench._card.checks import real_text
-from dspark.tools.bench._card.page import render_page
-from dspark.tools.bench._card.plan import MACHINE, PARTS, SHORT, Part
-from dspark.tools.bench._card.supervisor import run_part
+from dspark.tools.bench.card import products, results
+from dspark.tools.bench.card import run as runner
+from dspark.tools.bench.card.checks import real_text
+from dspark.tools.bench.card.page import render_page
+from dspark.tools.bench.card.plan import MACHINE, PARTS, SHORT, Part
+from dspark.tools.bench.card.supervisor import run_part
+from dspark.tools.commands.bench import card
 from support.commands import run
 
 CHECKOUT = Path(__file__).parents[2]

@@ -19,9 +19,9 @@ from dspark.drafter.runtime.buffers import Request, Rows
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.formats import DenseMatrix
 from dspark.exl3.launch import intercept_launches, launch_triton
-from dspark.tools._compile import compile_launches, distinct_launches
-from dspark.tools.bench._full_size import count, decode_round, outline_drafter, record_step, round_traffic
-from dspark.tools.bench._traffic import count_traffic
+from dspark.tools.bench.full_size import count, decode_round, outline_drafter, record_step, round_traffic
+from dspark.tools.bench.traffic import count_traffic
+from dspark.tools.compile import compile_launches, distinct_launches
 from support import ptx_emulator
 from support.commands import run
 

@@ -3,8 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from dspark.tools.bench import scheduler, shadow
 from dspark.tools.cli import app
+from dspark.tools.commands.bench import scheduler, shadow
 from support.targets import write_tiny_pair
 
 pytestmark = pytest.mark.slow  # each starts a sidecar process

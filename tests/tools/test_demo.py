@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 from dspark.engines.transformers import Engine
 from dspark.engines.transformers.loading import load_target
 from dspark.engines.transformers.text import encode_prompt
-from dspark.tools import demo
 from dspark.tools.cli import app
+from dspark.tools.commands import demo
 from support.sidecar import PATIENCE, wait_until
 from support.targets import (
     SMOLLM,

@@ -8,10 +8,10 @@ import torch
 from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.saving import save_checkpoint
 from dspark.drafter.families.recognition import config_document
-from dspark.tools.distillation import _pipeline, _recipe, _training
-from dspark.tools.distillation._examples import make_batch, make_example
-from dspark.tools.distillation._openings import Opening, draw_opening
-from dspark.tools.distillation._writer import Writer
+from dspark.tools.distillation import pipeline, recipe, training
+from dspark.tools.distillation.examples import make_batch, make_example
+from dspark.tools.distillation.openings import Opening, draw_opening
+from dspark.tools.distillation.writer import Writer
 from support.commands import run, run_json
 from support.targets import byte_tokenizer, greedy_reference, tiny_target
 
@@ -32,7 +32,7 @@ def writer(target):
 
 
 def tiny_config(*args):
-    config = _recipe.small_config(*args)
+    config = recipe.small_config(*args)
     if config.family == "dense":
         return replace(config, mlp_size=32, window=48, sliding_windows=(48, 48), pruned_vocab_size=200)
     sizes = {
@@ -48,8 +48,8 @@ def tiny_config(*args):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(_pipeline, "small_config", tiny_config)
-    monkeypatch.setattr(_training, "TEXTS_PER_STEP", 2)
+    monkeypatch.setattr(pipeline, "small_config", tiny_config)
+    monkeypatch.setattr(training, "TEXTS_PER_STEP", 2)
     return ["--no-compile", "--dtype", "float32", "--max-new-tokens", 12]
 
 
@@ -67,7 +67,7 @@ def test_the_student_computes_what_its_checkpoint_serves(family, writer, target,
     config, target_ids = tiny_config(family, target, writer.model, (0, 2)), torch.arange(30, 230)
     [text] = writer.write([list(range(40, 50))], 12, tap_layers=(0, 2))
     example = make_example(text, writer.model.lm_head.weight.detach()[target_ids], config.window)
-    student = _recipe.new_student(config, writer.model, target_ids, [example], seed=0)
+    student = recipe.new_student(config, writer.model, target_ids, [example], seed=0)
     with torch.no_grad():
         for parameter in student.parameters.values():
             parameter += 0.05 * torch.randn_like(parameter)  # many start at zero, which would hide them

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dspark.tools._prompts import Prompt, read_prompts
+from dspark.tools.prompts import Prompt, read_prompts
 
 ENTRIES = [{"prompt": "Café?\r\nA line\u2028separator 🙂", "source": "chat"}, {"prompt": "2 + 2"}]
 EXPECTED = [Prompt(ENTRIES[0]["prompt"], "chat"), Prompt("2 + 2", "")]

@@ -14,7 +14,8 @@ from dspark.drafter import CheckpointError, Drafter
 from dspark.drafter.checkpoint import saving as _saving
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checks.synthetic import DENSE_TINY
-from dspark.tools.quantization import _job, _workspace
+from dspark.tools.quantization import job as _job
+from dspark.tools.quantization import workspace
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
 
@@ -174,7 +175,7 @@ def test_another_run_cannot_resume_it_and_costs_it_nothing(source, partial, tmp_
     ]:
         with pytest.raises(ValueError, match=f"differs in its {reason};"):
             run("quantize", *arguments)
-    with _workspace._locked(partial), pytest.raises(OSError, match="another `dspark quantize`"):
+    with workspace._locked(partial), pytest.raises(OSError, match="another `dspark quantize`"):
         run("quantize", source, dest, *ONLY_MLP)
     assert contents(partial) == before
 

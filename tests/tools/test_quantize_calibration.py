@@ -7,11 +7,13 @@ from safetensors.torch import save_file
 from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
-from dspark.tools.distillation._corpus import CorpusSettings, write_shard
-from dspark.tools.distillation._writer import Writer
-from dspark.tools.quantization import _calibration, _job, _texts
-from dspark.tools.quantization._calibration import Calibration
-from dspark.tools.quantization._texts import Text, open_texts
+from dspark.tools.distillation.corpus import CorpusSettings, write_shard
+from dspark.tools.distillation.writer import Writer
+from dspark.tools.quantization import calibration as _calibration
+from dspark.tools.quantization import job
+from dspark.tools.quantization import texts as _texts
+from dspark.tools.quantization.calibration import Calibration
+from dspark.tools.quantization.texts import Text, open_texts
 from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint
 from support.commands import run, run_json
 from support.matrices import make_input
@@ -111,7 +113,7 @@ def test_calibration_lowers_the_output_error_and_is_not_repeated_on_resuming(fol
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(_job, "quantize_matrix", interrupt)
+        patch.setattr(job, "quantize_matrix", interrupt)
         assert run("quantize", folder / "drafter", tmp_path / "b", *options).exit_code
     monkeypatch.setattr(_calibration, "record_inputs", None)
     assert run_json("quantize", folder / "drafter", tmp_path / "b", *options) == report

@@ -5,7 +5,7 @@ import torch
 
 from dspark.drafter import Drafter
 from dspark.exl3.quantize.quantizer import quantize_matrix
-from dspark.tools.quantization import _job
+from dspark.tools.quantization import job
 from support.commands import run_json
 from support.golden import CASES, DENSE_SETS, golden_folder, golden_set, load_case
 
@@ -24,7 +24,7 @@ def each_matrix_once():
         return known[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_job, "quantize_matrix", remembered)
+        patch.setattr(job, "quantize_matrix", remembered)
         yield
 
 

@@ -1,0 +1,1 @@
+"""A module for each command, with its options. Torch is imported only when one runs."""

@@ -1,0 +1,146 @@
+"""What `dspark generate` does with a sidecar: shadow or live, which log, and how many drafts to verify."""
+
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .generation import describe_missed_rounds, summarise
+
+if TYPE_CHECKING:
+    from ..engines import AcceptanceLog, CostTable, Shadow, VerifyPolicy
+    from ..engines.transformers import Completion, Engine, Sampling
+
+_LIVE_SECONDS, _SHADOW_SECONDS = 1.0, 10.0  # a study would rather wait than go without drafts
+_AUTO = "auto"
+
+
+class Speculation:
+    """Checks the options before anything slow is loaded."""
+
+    def __init__(
+        self,
+        endpoint: str | None,
+        shadow: Path | None,
+        log: Path | None,
+        token_ids: bool,
+        length: str | None,
+        threshold: float | None,
+        costs: Path | None,
+    ) -> None:
+        from ..engines import CostTable
+
+        given = {
+            "--shadow": shadow,
+            "--log": log,
+            "--verify-length": length,
+            "--verify-threshold": threshold,
+            "--costs": costs,
+        }
+        _check_combination([flag for flag, value in given.items() if value is not None], endpoint)
+        if token_ids and not (shadow or log):
+            raise ValueError("--log-token-ids needs --shadow or --log")
+        self._endpoint, self._is_shadow, self._token_ids = endpoint, shadow is not None, token_ids
+        self._log_path, self._costs_path = shadow or log, costs
+        if costs and self._log_path and costs.resolve() == self._log_path.resolve():
+            raise ValueError(f"the log and the cost table are the same file, {costs}")
+        self._is_scheduled = length is not None and length.strip().lower() == _AUTO
+        self._policy = None if self._is_scheduled else _simple_policy(length, threshold)
+        self._costs: CostTable | None = CostTable.load(costs) if costs and costs.exists() else None
+        self._log: AcceptanceLog | None = None
+        self._shadow: Shadow | None = None
+
+    @contextmanager
+    def connect(self, timeout: float | None) -> Iterator[dict[str, Any]]:
+        """Yields the engine's options. Leaving drains the shadow and the log."""
+        from ..client import Client
+        from ..engines import AcceptanceLog, Shadow
+
+        if self._endpoint is None:
+            yield {}
+            return
+        default = _SHADOW_SECONDS if self._is_shadow else _LIVE_SECONDS
+        with ExitStack() as stack:
+            client = stack.enter_context(Client(self._endpoint, default if timeout is None else timeout))
+            self._client = client
+            if self._log_path:
+                log = AcceptanceLog(self._log_path, token_ids=self._token_ids, wait=True)
+                self._log = stack.enter_context(log)
+            if self._log and self._is_shadow:
+                self._shadow = stack.enter_context(Shadow(client, self._log, wait=True))
+                yield {"shadow": self._shadow}
+            else:
+                yield {"client": client, "log": self._log, "policy": self._policy}
+
+    def prepare(self, engine: "Engine", sampling: "Sampling") -> None:
+        from ..engines import Scheduler
+
+        if not self._costs and (self._is_scheduled or self._costs_path):
+            # A scheduler needs the call's time too, which only a live engine measures.
+            self._costs = _measure(type(engine)(engine.model, client=self._client), sampling=sampling)
+            if self._costs and self._costs_path:
+                self._costs.save(self._costs_path)
+        if self._costs:
+            engine.record_costs(self._costs)
+        if self._is_scheduled and self._costs:
+            engine.policy = Scheduler(self._costs)
+
+    def log_costs(self, engine: "Engine", sampling: "Sampling", completions: Sequence["Completion"]) -> None:
+        """Afterwards, when the run's typical context is known."""
+        contexts = [each.prompt_tokens + at for each in completions for at in range(len(each.token_ids))]
+        if self._log and not self._costs:
+            _measure(engine, sampling=sampling, context=statistics.median_low(contexts))
+
+    def print_summary(self, completions: Sequence["Completion"]) -> None:
+        summary = summarise(completions)
+        if self._shadow:
+            counts = self._shadow.counts
+            missed = {status: count for status, count in counts.items() if status not in ("ok", "partial")}
+            summary = {"rounds": counts.total(), "rounds_without_drafts": missed}
+            _say(f"scored {counts.total()} positions; `dspark report {self._log_path}` reads them")
+        elif self._endpoint:
+            _say(f"accepted length {summary['accepted_length']:.2f}")
+        if self._endpoint and summary["rounds_without_drafts"]:
+            _say(f"WARNING: {describe_missed_rounds(summary)}")
+        if self._log and self._log.lost:
+            raise OSError(f"{self._log.lost} lines could not be written to {self._log_path}")
+
+
+def _check_combination(flags: list[str], endpoint: str | None) -> None:
+    if flags and endpoint is None:
+        raise ValueError(f"{flags[0]} needs a sidecar: give its endpoint with --drafter")
+    for first, second, reason in (
+        ("--shadow", "--log", "a run is either shadowed or live"),
+        ("--shadow", "--verify-length", "shadow mode verifies no drafts"),
+        ("--shadow", "--verify-threshold", "shadow mode verifies no drafts"),
+        ("--verify-length", "--verify-threshold", "each sets how many drafts are verified"),
+    ):
+        if first in flags and second in flags:
+            raise ValueError(f"give {first} or {second}, not both: {reason}")
+
+
+def _simple_policy(length: str | None, threshold: float | None) -> "VerifyPolicy | None":
+    from ..engines import FixedLength, Threshold
+
+    if threshold is not None:
+        return Threshold(threshold)
+    if length is None or length.strip().lower() == "all":
+        return None
+    if not length.strip().isdecimal():
+        raise ValueError(f"--verify-length takes a number from 0, `{_AUTO}` or `all`, not {length!r}")
+    return FixedLength(int(length))
+
+
+def _measure(engine: "Engine", **options: Any) -> "CostTable | None":
+    """An absent sidecar costs no answer."""
+    try:
+        return engine.measure_costs(**options)
+    except ValueError as error:
+        _say(f"WARNING: no cost table: {error}")
+        return None
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
