@@ -18,7 +18,7 @@ from ....exl3.backends.native.tiers import TIERS, find_tier
 from ....exl3.interface import Expert
 from ...progress import progress_bar
 from ..clock import milliseconds
-from . import peer as _peer
+from . import peer
 from .common import Call, Contender, Plan, compare, describe, seeded_input, seeded_matrix
 
 _LIMIT = 10.0  # V4.1's SwiGLU clamp
@@ -39,9 +39,9 @@ def measure(plan: Plan) -> dict[str, Any]:
         print(
             "Loading exllamav3's CPU kernel; the first run compiles it, in a minute or two.", file=sys.stderr
         )
-        peer_tiers = _peer.available_tiers()
-        lacking += [f"exllamav3-{tier}" for tier in _peer.TIERS if tier not in peer_tiers]
-    except _peer.PeerUnavailable as reason:
+        peer_tiers = peer.available_tiers()
+        lacking += [f"exllamav3-{tier}" for tier in peer.TIERS if tier not in peer_tiers]
+    except peer.PeerUnavailable as reason:
         peer_tiers = []
         notes.append(f"exllamav3's CPU kernel was left out: {reason}.")
     if lacking:
@@ -140,9 +140,9 @@ def _native(expert: Expert, copies: range, tier: str, dtype: torch.dtype) -> Con
 
 
 def _exllamav3(expert: Expert, copies: range, tier: str) -> Contender:
-    peer = _peer.PeerExperts(tier, [expert] * len(copies), _LIMIT)
+    experts = peer.PeerExperts(tier, [expert] * len(copies), _LIMIT)
     return Contender(
-        f"exllamav3-{tier}", "int8", lambda x: [peer.bind(x, copy) for copy in copies], _peer.VERSION
+        f"exllamav3-{tier}", "int8", lambda x: [experts.bind(x, copy) for copy in copies], peer.VERSION
     )
 
 

@@ -15,16 +15,16 @@ import zmq
 from ....client import Client, Status, Step
 from ....drafter.arguments import usable_device
 from ....protocol.messages import VERSION, Entry, StepHeader, pack_header
-from . import peer as _rpc_peer
+from . import peer as far_side
 
 _BLOCK = 50  # exchanges of one kind in a row: each runs warm, and drift hits all kinds alike
 _PATIENCE = 30.0
 
 
 def measure(*, rounds: int, rows: int, batch: int, device: str) -> dict[str, Any]:
-    taps = torch.randn(batch, rows, _rpc_peer.INFO.tap_width).to(usable_device(device), torch.bfloat16)
+    taps = torch.randn(batch, rows, far_side.INFO.tap_width).to(usable_device(device), torch.bfloat16)
     with tempfile.TemporaryDirectory(prefix="dspark") as folder:
-        command = [sys.executable, "-P", "-m", _rpc_peer.__name__, folder]
+        command = [sys.executable, "-P", "-m", far_side.__name__, folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
             assert peer.stdout
             if not (line := peer.stdout.readline()):

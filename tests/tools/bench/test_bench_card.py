@@ -27,7 +27,7 @@ from dspark.tools.bench.card.supervisor import run_part
 from dspark.tools.commands.bench import card
 from support.commands import run
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 
 
 def stand_in(function, *arguments, name=None):
@@ -118,7 +118,7 @@ def test_a_part_that_overruns_leaves_the_later_ones_their_shares(use_parts, monk
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_part_ends_with_the_command_and_the_results_so_far_stay(tmp_path, number):
     script = (
-        "import pathlib, signal; from dspark.tools.bench._card import run, plan;"
+        "import pathlib, signal; from dspark.tools.bench.card import run, plan;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "run.MACHINE, hangs = (plan.Part(n, 1, f'support.card_parts:{n}') for n in ('machine', 'hangs'));"
         "run.run([hangs], None, True, 200, pathlib.Path('out.json'))"
@@ -242,9 +242,9 @@ def test_a_checkout_that_was_never_built_runs_without_the_servers_packages(tmp_p
 
     # What only a card would import, and the launches that it would compile.
     script = (
-        "import dspark.exl3.backends.exllamav3; from dspark.tools import _compile;"
-        "from dspark.tools.bench._card import checks, plan;"
-        "print(len(_compile.distinct_launches(checks.later_launches(plan.FULL))))"
+        "import dspark.exl3.backends.exllamav3; from dspark.tools import compile;"
+        "from dspark.tools.bench.card import checks, plan;"
+        "print(len(compile.distinct_launches(checks.later_launches(plan.FULL))))"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     assert int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)) > 40
