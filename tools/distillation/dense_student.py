@@ -1,7 +1,5 @@
 """A student of the dense, Qwen3-style family."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -49,7 +47,7 @@ def attend_grouped_by_text(
 
 class DenseStudent(Student):
     config: DenseConfig
-    ops = replace(REFERENCE_OPS, attend_grouped=attend_grouped_by_text)
+    ops = REFERENCE_OPS.replacing(attend_grouped=attend_grouped_by_text)
     _TAP_PROJECTION, _WRITERS = "fc", ("o_proj", "down_proj")
 
     def export(self) -> dict[str, Tensor]:
@@ -63,7 +61,7 @@ class DenseStudent(Student):
         return tensors | {KEPT_TOKENS: kept}
 
     def _model_and_context(self, taps: Tensor, positions: Tensor) -> tuple[Model, Tensor]:
-        model = DenseModel(self.config, self)
+        model = DenseModel(self.config, self, "none")
         x = model.main_x(taps)
         rows = [
             ring_rows(each.keys_and_values(x), each.attention, positions, self.dtype) for each in model.layers
