@@ -43,11 +43,12 @@ test-vllm: $(READY) .venv-vllm/.installed
 soak: $(READY)
 	$(BIN)/pytest -m slow tests/server
 
-# mypy needs to see the folders under their installed names, so it runs beside a link called dspark.
+# import-linter and mypy need to see the folders under their installed names, so they run beside a link called dspark.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/dspark" && cd "$$links" && \
+		"$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache --no-logo && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" \
 		$(foreach folder,client drafter engines exl3 fused protocol server tools,-p dspark.$(folder))
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from ..exl3.capture import capturer_for, uncaptured
 from ..exl3.interface import Backend
 from ..exl3.tuning import DEFAULT_SECONDS, Tuner, tuner_for
-from ..fused.ops import select_ops
+from ..fused.selection import select_ops
 from ..protocol.arguments import DraftSampling, whole_number
 from ..protocol.info import DrafterInfo
 from . import arguments
 from .arguments import Indices, Taps, whole_numbers
 from .checkpoint.reading import Checkpoint
 from .checkpoint.weights import Weights
+from .checks.probe import Probe
 from .checks.self_check import check_kernels, check_replay
 from .families.recognition import build_model
 from .loading import (
@@ -158,6 +159,19 @@ class Drafter:
     @property
     def info(self) -> DrafterInfo:
         return self._info
+
+    @property
+    def probe(self) -> Probe:
+        return Probe(
+            self._weights,
+            self._config,
+            self._kv_format,
+            self._parts,
+            self._model,
+            self._ring,
+            self._last_position,
+            self._runner,
+        )
 
     @property
     def depths(self) -> tuple[int, ...]:

@@ -79,20 +79,22 @@ def _checks(
         wrong = check_decoders(device)
         yield "PTX decoders, all 65,536 states", not wrong, ", ".join(wrong) or "same bits"
     drafter = Drafter(weights, backend, device, dtype, slots=1)
-    for check in compare_kernels(weights, drafter._parts, drafter._kv_format):
+    for check in compare_kernels(weights, drafter.probe.parts, drafter.probe.kv_format):
         yield check.name, check.passed, f"error {check.error:.1e}, limit {check.limit:.0e}"
 
-    config = drafter._config
+    config = drafter.probe.config
     if device.type == "cuda":
         drafter.capture(CARD_BATCH_SIZES, depths=(config.block_size,), insert_rows=(8, 128), sampled=True)
-        runner, name = drafter._runner, "CUDA graphs against eager"
+        runner, name = drafter.probe.runner, "CUDA graphs against eager"
     else:
         block = (config.block_size,)
         keys = graph_keys((1, 2), block, block, (8,), True, config.first_draft_row)
-        runner = Runner(drafter._model, config, drafter._ring, drafter._last_position, keys, record)
+        runner = Runner(
+            drafter.probe.model, config, drafter.probe.ring, drafter.probe.last_position, keys, record
+        )
         name = "recorded steps against eager"
     try:
-        check_replay(runner, drafter._ring, config)
+        check_replay(runner, drafter.probe.ring, config)
     except SelfCheckError as error:
         yield name, False, str(error)
     else:

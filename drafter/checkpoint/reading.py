@@ -19,7 +19,7 @@ from ..families.keys import Keys
 from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
 from ..model.config import Config
 from ..model.layout import DRAFT_TO_TARGET, KEPT_TOKENS
-from ._borrowing import Lender
+from .borrowing import Lender
 from .folders import ModelFolder
 from .target_config import TargetConfig
 from .tensor_files import StoredTensor, raw_bytes

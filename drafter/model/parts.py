@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...exl3.formats import Matrix, split_outputs
 from ...exl3.interface import Backend, Expert, ExpertBank, Linear
-from ...fused.ops import Ops
+from ...fused.ops import OP_NAMES, Ops
 from ...fused.types import MarkovHead, MarkovWeights
 from ..checkpoint.weights import Weights
 from .layout import DRAFT_TO_TARGET, EXPERT_MATRICES, MARKOV_HEAD, slice_names
@@ -168,9 +168,7 @@ class WrappedParts:
         self.device, self.dtype = inner.device, inner.dtype
         self.tensor, self.table, self.target_ids = inner.tensor, inner.table, inner.target_ids
         self.embedding = inner.embedding
-        names = (field.name for field in fields(Ops) if field.name not in ("name", "markov_head"))
-        wrapped: dict[str, Any] = {name: self._op(name) for name in names}
-        self.ops = replace(inner.ops, **wrapped)
+        self.ops = inner.ops.replacing(**{name: self._op(name) for name in OP_NAMES if name != "markov_head"})
 
     def linear(self, *names: str, wide_sums: bool = False) -> Product:
         return self._part(" + ".join(names), lambda parts: parts.linear(*names, wide_sums=wide_sums))

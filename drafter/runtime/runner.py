@@ -46,7 +46,7 @@ class Runner:
         batch = max([_EAGER_BATCH, *(key.batch for key in self.keys)])
         rows = max([_EAGER_ROWS, *(key.insert_rows for key in self.keys)])
         self.inputs = Inputs(batch, rows, config.tap_width, model.embedding, ring)
-        self._outputs = torch.zeros(
+        self.outputs = torch.zeros(
             planes(sampled=True) * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device
         )
         self._insert_keys = [key for key in self.keys if not key.batch]
@@ -58,7 +58,7 @@ class Runner:
 
     @property
     def nbytes(self) -> int:
-        return self.inputs.nbytes + self._outputs.nbytes
+        return self.inputs.nbytes + self.outputs.nbytes
 
     @torch.inference_mode()
     def run_eagerly(self, key: GraphKey, observe: Observer | None = None) -> None:
@@ -120,7 +120,7 @@ class Runner:
         return DraftOutput(self._packed(key).clone(), batch, n_out)
 
     def clear_outputs(self) -> None:
-        self._outputs.zero_()
+        self.outputs.zero_()
 
     def _run(self, key: GraphKey, requests: Sequence[Request], rows: Rows) -> None:
         self.inputs.fill(key.batch, requests, rows)
@@ -131,7 +131,7 @@ class Runner:
 
     def _packed(self, key: GraphKey) -> Tensor:
         shape = planes(key.sampled), key.batch, key.n_out
-        return self._outputs[: math.prod(shape)].view(shape)
+        return self.outputs[: math.prod(shape)].view(shape)
 
 
 def batch_ladder(most: int) -> list[int]:

@@ -1,15 +1,12 @@
 """The ops that go with the native CPU products: the references, but for the one that torch does slowly."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ...exl3.launch import launch_native
-from ..ops import REFERENCE_OPS
+from ..ops import Ops
 from ..types import MixSite, Norm, Readers, Streams
-from . import _streams
-from .dense import DENSE_OPS
+from . import _streams, dense
 
 
 def enter_sublayer(
@@ -37,4 +34,11 @@ def _call(tensors: tuple[Tensor, ...], settings: tuple[float, ...]) -> None:
     _streams.enter_sublayer(*(tensor.data_ptr() for tensor in tensors), *settings)
 
 
-NATIVE_OPS = replace(REFERENCE_OPS, name="native", enter_sublayer=enter_sublayer, **DENSE_OPS)
+class NativeOps(Ops):
+    name = "native"
+    enter_sublayer = staticmethod(enter_sublayer)
+    store_keys_and_values = staticmethod(dense.store_keys_and_values)
+    attend_grouped = staticmethod(dense.attend_grouped)
+
+
+NATIVE_OPS = NativeOps()

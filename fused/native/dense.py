@@ -1,7 +1,5 @@
 """The dense family's ops on the CPU. Their C++ sources are in csrc/."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -69,6 +67,3 @@ def _attend(
     settings: tuple[float, ...],
 ) -> None:
     _dense.attend(_TIER.where(), _fields(ring, sizes), *_fields(tensors, settings))
-
-
-DENSE_OPS: dict[str, Any] = {op.__name__: op for op in (store_keys_and_values, attend_grouped)}

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..types import Norm, Readers
 
-_TAP_LIMIT_LOG2 = 14  # 16384 leaves fp16 room for a Hadamard transform
+TAP_LIMIT_LOG2 = 14  # 16384 leaves fp16 room for a Hadamard transform
 
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, readers: Readers = ()) -> Tensor:
@@ -26,4 +26,4 @@ def fp16_shift(x: Tensor) -> Tensor:
     """int32 [rows, 1]: how often each row must be halved to come within 16384."""
     peak_bits = x.detach().abs().amax(-1, keepdim=True).float().view(torch.int32)
     ceil_log2 = (((peak_bits & 0x7FFFFFFF) - 1) >> 23) - 126
-    return (ceil_log2 - _TAP_LIMIT_LOG2).clamp(min=0)
+    return (ceil_log2 - TAP_LIMIT_LOG2).clamp(min=0)

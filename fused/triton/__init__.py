@@ -3,22 +3,25 @@
 from ..ops import Ops
 from . import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
 
-TRITON_OPS = Ops(
-    name="triton",
-    prescale_taps=norms.prescale_taps,
-    rms_norm=norms.rms_norm,
-    store_context=kv.store_context,
-    open_block=streams.open_block,
-    enter_sublayer=streams.enter_sublayer,
-    split_query_and_kv=kv.split_query_and_kv,
-    attend=attention.attend,
-    route=routing.route,
-    close_block=streams.close_block,
-    embed_block=residual.embed_block,
-    add_and_norm=residual.add_and_norm,
-    swiglu=residual.swiglu,
-    store_keys_and_values=grouped_attention.store_keys_and_values,
-    attend_grouped=grouped_attention.attend_grouped,
-    sample_draft=sampling.sample_draft,
-    markov_head=markov.MarkovHead,
-)
+
+class TritonOps(Ops):
+    name = "triton"
+    prescale_taps = staticmethod(norms.prescale_taps)
+    rms_norm = staticmethod(norms.rms_norm)
+    store_context = staticmethod(kv.store_context)
+    open_block = staticmethod(streams.open_block)
+    enter_sublayer = staticmethod(streams.enter_sublayer)
+    split_query_and_kv = staticmethod(kv.split_query_and_kv)
+    attend = staticmethod(attention.attend)
+    route = staticmethod(routing.route)
+    close_block = staticmethod(streams.close_block)
+    embed_block = staticmethod(residual.embed_block)
+    add_and_norm = staticmethod(residual.add_and_norm)
+    swiglu = staticmethod(residual.swiglu)
+    store_keys_and_values = staticmethod(grouped_attention.store_keys_and_values)
+    attend_grouped = staticmethod(grouped_attention.attend_grouped)
+    sample_draft = staticmethod(sampling.sample_draft)
+    markov_head = staticmethod(markov.MarkovHead)
+
+
+TRITON_OPS = TritonOps()

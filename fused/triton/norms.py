@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...exl3.backends.triton.transforms import power_of_two
-from ..reference.norms import _TAP_LIMIT_LOG2
+from ..reference.norms import TAP_LIMIT_LOG2
 from ..shapes import check_shape
 from ..types import Norm, Readers
 from .launching import empty
 from .numerics import inverse_rms, rounded
 from .shares import launch_rows, own_channels, store_and_stage
 
-_LIMIT_LOG2 = tl.constexpr(_TAP_LIMIT_LOG2)
+_LIMIT_LOG2 = tl.constexpr(TAP_LIMIT_LOG2)
 
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, readers: Readers = ()) -> Tensor:

@@ -31,13 +31,13 @@ def decode_round(drafter: Drafter, batch: int = 1, sampled: bool = False) -> Gra
 
 
 def record_step(drafter: Drafter, key: GraphKey) -> Recording:
-    return record(partial(drafter._runner.run_eagerly, key), run_launches=False)
+    return record(partial(drafter.probe.runner.run_eagerly, key), run_launches=False)
 
 
 def record_default_graphs(synthetic: str) -> tuple[Drafter, dict[GraphKey, Recording]]:
     drafter = outline_drafter(named_weights(synthetic, meta=True))
     drafter.capture(sampled=True)
-    return drafter, {key: record_step(drafter, key) for key in drafter._runner.keys}
+    return drafter, {key: record_step(drafter, key) for key in drafter.probe.runner.keys}
 
 
 def audit(synthetic: str, architecture: int, batch_sizes: Sequence[int]) -> dict[str, Any]:
@@ -66,14 +66,14 @@ def audit(synthetic: str, architecture: int, batch_sizes: Sequence[int]) -> dict
 
 def count(drafter: Drafter, batch_sizes: Sequence[int]) -> dict[str, Any]:
     """All that needs no compiler. The drafter comes with its default graphs, and gains these batch sizes."""
-    weights = drafter._weights
+    weights = drafter.probe.weights
     defaults = {
         "round_launches": len(record_step(drafter, decode_round(drafter)).work),
         "memory_bytes": drafter.memory_table(),
         "host_memory_bytes": {
             "embedding": weights.tensor_outline(weights.layout.embedding).nbytes
             - drafter.memory_table().get("embedding", 0),
-            "buffers": drafter._runner.inputs.nbytes,
+            "buffers": drafter.probe.runner.inputs.nbytes,
         },
         "full_step": {
             kind: _graphs_of_full_step(drafter, sampled)
@@ -87,14 +87,14 @@ def count(drafter: Drafter, batch_sizes: Sequence[int]) -> dict[str, Any]:
 
 
 def round_traffic(drafter: Drafter, key: GraphKey) -> Traffic:
-    top_k = getattr(drafter._config, "top_k", 0)
+    top_k = getattr(drafter.probe.config, "top_k", 0)
     return count_traffic(record_step(drafter, key), record_step(drafter, key), key.batch, top_k)
 
 
 def _count_rounds(drafter: Drafter, batch: int, guessed: set[str]) -> dict[str, Any]:
-    config: Any = drafter._config
+    config: Any = drafter.probe.config
     result: dict[str, Any] = {"batch": batch, "distinct_experts": None}
-    if drafter._weights.layout.banks:
+    if drafter.probe.weights.layout.banks:
         result["distinct_experts"] = distinct_experts(config.experts, config.top_k, batch * config.block_size)
     for kind, sampled in (("greedy", False), ("sampled", True)):
         key = decode_round(drafter, batch, sampled)
@@ -114,7 +114,7 @@ def _count_rounds(drafter: Drafter, batch: int, guessed: set[str]) -> dict[str, 
 
 def _graphs_of_full_step(drafter: Drafter, sampled: bool) -> dict[str, int]:
     """Takes a real step for every slot, with counters in place of the graphs."""
-    runner, slots = drafter._runner, range(drafter.info.slots)
+    runner, slots = drafter.probe.runner, range(drafter.info.slots)
     rows = decode_round(drafter).insert_rows
     replayed: list[GraphKey] = []
     eager: list[Launch] = []
@@ -147,7 +147,7 @@ def _assumptions(drafter: Drafter) -> list[str]:
         "drafts, as on real text with the bundled drafter. Requests' survivors are independent.",
         "Products run with their default tiles, untuned. Writes are not counted.",
     ]
-    if drafter._weights.layout.banks:
+    if drafter.probe.weights.layout.banks:
         assumptions.append(
             "Rows choose their experts independently and evenly, which gives `distinct_experts`."
         )

@@ -1,7 +1,5 @@
 """A student with V4.1's architecture."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
@@ -46,7 +44,7 @@ def attend_by_text(
 
 class DeepSeekStudent(Student):
     config: DeepSeekConfig
-    ops = replace(REFERENCE_OPS, attend=attend_by_text)
+    ops = REFERENCE_OPS.replacing(attend=attend_by_text)
     _TAP_PROJECTION, _WRITERS = "mtp.0.main_proj", ("wo_b", "w2")
 
     def grouped_linear(self, name: str, groups: int) -> Product:

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from ...drafter.arguments import activation_dtype, usable_device, whole_numbers
-from ...drafter.checkpoint._borrowing import Lender
+from ...drafter.checkpoint.borrowing import Lender
 from ...drafter.checkpoint.folders import ModelFolder
 from ...drafter.checkpoint.saving import require_vacant, save_checkpoint
 from ...drafter.families.recognition import config_document, layout_of

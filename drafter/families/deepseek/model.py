@@ -38,8 +38,8 @@ class _Stage:
         self.attention_entry = *entry("attn"), [self._query_and_kv]
         self._latent_norms = norm("attn.q_norm"), norm("attn.kv_norm")
         self._queries = parts.linear(f"{prefix}.attn.wq_b")
-        query_eps = (config.norm_eps,) if config.norms_query_heads else ()
-        self._attention = record.frequencies, parts.tensor(f"{prefix}.attn.attn_sink"), *query_eps
+        query_eps = config.norm_eps if config.norms_query_heads else None
+        self._attention = record.frequencies, parts.tensor(f"{prefix}.attn.attn_sink"), query_eps
         self._reduce_groups = parts.grouped_linear(f"{prefix}.attn.wo_a", config.output_groups)
         self._output = parts.linear(f"{prefix}.attn.wo_b")
 

@@ -1,7 +1,5 @@
 """The self-check passes a sound drafter, and names the kernel of a broken one."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -45,7 +43,7 @@ def test_a_wrong_product_is_named(tiny, name, factor):
 def test_a_wrong_op_is_named(tiny, name, spoil):
     drafter = Drafter.load(tiny)
     ops = drafter._parts.ops
-    drafter._parts.ops = replace(ops, **{name: spoil(getattr(ops, name))})
+    drafter._parts.ops = ops.replacing(**{name: spoil(getattr(ops, name))})
     with pytest.raises(SelfCheckError, match=f"cpu: {name} is off by"):
         drafter.self_check()
 
@@ -58,7 +56,7 @@ def test_an_op_that_stages_a_wrong_input_is_named_instead_of_the_product(tiny):
         staged[:] = ops.close_block(*args)
         return tuple(staged)
 
-    drafter._parts.ops = replace(ops, close_block=close_block)
+    drafter._parts.ops = ops.replacing(close_block=close_block)
     drafter._parts.built["head"] = lambda x: head(x) * (2 if x is staged[1] else 1)
     with pytest.raises(SelfCheckError, match=r"cpu: close_block \(staging for head\) is off by"):
         drafter.self_check()

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
-from dspark.fused.ops import REFERENCE_OPS, Ops
+from dspark.fused.ops import OP_NAMES, REFERENCE_OPS
 from dspark.fused.triton import TRITON_OPS
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.fused_cases import AWKWARD, GOLDEN, SMALL, V41, Inputs, run_every_op, run_markov, run_sampled
@@ -42,8 +42,9 @@ def full_size():
     return inputs, markov_head(inputs)
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(Ops) if field.name != "name"])
+@pytest.mark.parametrize("name", OP_NAMES)
 def test_signatures_are_the_references(name):
+    assert getattr(TRITON_OPS, name) is not getattr(REFERENCE_OPS, name)
     assert inspect.signature(getattr(TRITON_OPS, name)) == inspect.signature(getattr(REFERENCE_OPS, name))
 
 

@@ -59,7 +59,7 @@ def later_launches(form: Form) -> Iterator[Launch]:
         ):
             drafter = outline_drafter(weights, slots=max(batch_sizes))
             capture_rounds(drafter, batch_sizes)
-            for key in drafter._runner.keys:
+            for key in drafter.probe.runner.keys:
                 if key.insert_rows:  # a draft alone has the same launches
                     yield from record_step(drafter, key).launches
 

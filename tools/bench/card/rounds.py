@@ -44,7 +44,7 @@ def tuned_rounds(device_name: str, form: Form, name: str) -> Iterator[Row]:
 
 
 def _rounds_of(drafter: Drafter) -> list[GraphKey]:
-    return [key for key in drafter._runner.keys if key.batch and key.insert_rows]
+    return [key for key in drafter.probe.runner.keys if key.batch and key.insert_rows]
 
 
 def _describe(drafter: Drafter, weights: str) -> Row:

@@ -26,6 +26,7 @@ from ....drafter.runtime.buffers import Request, Rows
 from ....drafter.runtime.runner import GraphKey, Runner
 from ....exl3.capture import capturer_for, uncaptured
 from ....exl3.launch import Launch, intercept_launches
+from ....fused.ops import OP_NAMES
 from ....fused.types import CANDIDATES
 from ...machine import hardware_name, package_versions
 from ...progress import progress_bar
@@ -92,8 +93,8 @@ def benchmark(
         drafter.capture(workload.batch_sizes, depths, n_outs, workload.insert_rows)
         bench = Bench(drafter, workload.seconds, workload.context)
         keys = []
-        with progress_bar("Timing", len(drafter._runner.keys)) as advance:
-            for key in drafter._runner.keys:
+        with progress_bar("Timing", len(drafter.probe.runner.keys)) as advance:
+            for key in drafter.probe.runner.keys:
                 keys.append(bench.measure(key, bandwidth))
                 advance(1)
         ratios = bench.ratios()
@@ -119,23 +120,22 @@ class Bench:
     """Every timed step gets a random context and fresh anchors, so routing varies as it does in service."""
 
     def __init__(self, drafter: Drafter, seconds: float, context: int) -> None:
-        self._drafter, self._runner, self._seconds = drafter, drafter._runner, seconds
-        self._config, self._device = drafter._config, drafter._device
+        probe = self._probe = drafter.probe
+        self._drafter, self._runner, self._seconds = drafter, probe.runner, seconds
+        self._config, self._device = probe.config, probe.ring.device
         self._rng, generator = random.Random(0), torch.Generator(self._device).manual_seed(0)
         self.context = min(context, self._config.window)
-        drafter._ring.normal_(generator=generator)
-        if isinstance(drafter._model, DeepSeekModel):  # its synthetic gains are what scatters the routing
-            drafter._ring.mul_(drafter._model.context_norm.gain[:, None, None])
+        probe.ring.normal_(generator=generator)
+        if isinstance(probe.model, DeepSeekModel):  # its synthetic gains are what scatters the routing
+            probe.ring.mul_(probe.model.context_norm.gain[:, None, None])
         self._taps = torch.randn(
             self._runner.inputs.rows, self._config.tap_width, generator=torch.Generator()
         )
 
         self._calls: list[_Call] = []
-        model = build_model(self._config, WrappedParts(drafter._parts, self._noting), drafter._kv_format)
-        self._noting_runner = Runner(
-            model, self._config, drafter._ring, drafter._last_position, (), uncaptured
-        )
-        self._noting_runner.inputs, self._noting_runner._outputs = self._runner.inputs, self._runner._outputs
+        model = build_model(self._config, WrappedParts(probe.parts, self._noting), probe.kv_format)
+        self._noting_runner = Runner(model, self._config, probe.ring, probe.last_position, (), uncaptured)
+        self._noting_runner.inputs, self._noting_runner.outputs = self._runner.inputs, self._runner.outputs
 
     def measure(self, key: GraphKey, bandwidth: float) -> dict[str, Any]:
         result = self.time_step(key) | self.break_down(key)
@@ -216,9 +216,9 @@ class Bench:
         """Each component's calls from one step, captured and replayed by themselves."""
         groups: dict[str, list[_Call]] = defaultdict(list)
         for call in self._calls:
-            is_part = call.name in self._drafter._parts.built
+            is_part = call.name in self._probe.parts.built
             groups[
-                self._drafter._weights.layout.component_of(call.name)
+                self._probe.weights.layout.component_of(call.name)
                 if is_part
                 else _OP_COMPONENTS.get(call.name, "small ops")
             ].append(call)
@@ -235,7 +235,7 @@ class Bench:
 
     def _bytes_read(self, call: _Call, key: GraphKey) -> int:
         """Weights and windows, each counted once a call. A screened Markov head counts as its sketch."""
-        config, weights, parts = self._config, self._drafter._weights, self._drafter._parts.built
+        config, weights, parts = self._config, self._probe.weights, self._probe.parts.built
         if call.name.endswith(".experts"):
             routed, shared, _ = weights.layout.banks[call.name.removesuffix(".experts")]
             used = [shared, *(routed[index] for index in call.args[1].unique().tolist())]
@@ -246,7 +246,7 @@ class Bench:
             return key.n_out * (sum(tensor.nbytes for tensor in sketch) if sketch else whole)
         if call.name in ("attend", "attend_grouped"):
             rows = min(self.context, getattr(call.args[2], "sliding_window", None) or self.context)
-            return key.batch * self._drafter._ring[0, 0, :rows].nbytes
+            return key.batch * self._probe.ring[0, 0, :rows].nbytes
         if call.name == "enter_sublayer":
             return call.args[2].fn.nbytes
         return parts[call.name].nbytes if call.name in parts else 0
@@ -257,7 +257,7 @@ class Bench:
 
         def timed(launch: Launch) -> None:
             spent = milliseconds(launch.run, self._device)
-            if launch.name not in vars(self._drafter._parts.ops):
+            if launch.name not in OP_NAMES:
                 in_kernels.append(spent)
 
         with intercept_launches(timed):
