@@ -64,6 +64,7 @@ class DenseStudent(Student):
         model = DenseModel(self.config, self, "none")
         x = model.main_x(taps)
         rows = [
-            ring_rows(each.keys_and_values(x), each.attention, positions, self.dtype) for each in model.layers
+            ring_rows(each.attention.keys_and_values(x), each.attention.heads, positions, self.dtype)
+            for each in model.layers
         ]
         return model, torch.stack(rows)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from ...model.layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
 from .config import DenseConfig
+from .self_attention import attention_shapes
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head"
 MARKOV_EMBEDDING, MARKOV_PROJECTION = "markov_head.markov_w1.weight", "markov_head.markov_w2"
@@ -22,7 +23,6 @@ _COMPONENTS = (
 
 def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
     hidden, rank, kind = config.hidden_size, config.markov_rank, config.markov_kind
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     tensors: dict[str, tuple[int, ...]] = {
         EMBEDDING: (config.vocab_size, hidden),
         "hidden_norm.weight": (hidden,),
@@ -30,17 +30,14 @@ def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
     }
     linears = {"fc": (config.tap_width, hidden), HEAD: (hidden, config.draft_vocab_size)}
     for layer in (f"layers.{index}" for index in range(config.stages)):
+        attention = attention_shapes(config, f"{layer}.self_attn")
         tensors |= {
             f"{layer}.input_layernorm.weight": (hidden,),
             f"{layer}.post_attention_layernorm.weight": (hidden,),
-            f"{layer}.self_attn.q_norm.weight": (config.head_size,),
-            f"{layer}.self_attn.k_norm.weight": (config.head_size,),
+            **attention.tensors,
         }
         linears |= {
-            f"{layer}.self_attn.q_proj": (hidden, queries),
-            f"{layer}.self_attn.k_proj": (hidden, keys),
-            f"{layer}.self_attn.v_proj": (hidden, keys),
-            f"{layer}.self_attn.o_proj": (queries, hidden),
+            **attention.linears,
             f"{layer}.mlp.gate_proj": (hidden, config.mlp_size),
             f"{layer}.mlp.up_proj": (hidden, config.mlp_size),
             f"{layer}.mlp.down_proj": (config.mlp_size, hidden),

@@ -3,59 +3,42 @@
 import torch
 from torch import Tensor
 
-from ....fused.types import Context, GroupedAttention, KvFormat, Norm
+from ....fused.types import Context, KvFormat, Norm
 from ...model.base import Model, Observer, unobserved
 from ...model.heads import Affine, FusedPicker, Picker, StatefulMarkov, StepwisePicker
 from ...model.parts import Parts
 from .config import DenseConfig
 from .layout import CONFIDENCE, HEAD, MARKOV_EMBEDDING, MARKOV_MIXERS, MARKOV_PROJECTION
+from .self_attention import SelfAttention
 
 
 class _Layer:
-    def __init__(self, index: int, config: DenseConfig, parts: Parts, frequencies: Tensor) -> None:
-        prefix, sliding_window = f"layers.{index}", config.sliding_windows[index]
+    def __init__(self, index: int, config: DenseConfig, parts: Parts) -> None:
+        prefix = f"layers.{index}"
 
         def norm(name: str) -> Norm:
             return Norm(parts.tensor(f"{prefix}.{name}.weight"), config.norm_eps)
 
-        def head_norm(name: str) -> Norm:
-            """Rotation is linear, so scaled RoPE's magnitude can ride on the gain."""
-            return Norm(norm(f"self_attn.{name}").gain * config.rotary.magnitude, config.norm_eps)
-
         self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
-        self.queries = parts.linear(f"{prefix}.self_attn.q_proj")
-        self.keys_and_values = parts.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj")
-        self.attention = GroupedAttention(
-            head_norm("q_norm"),
-            head_norm("k_norm"),
-            frequencies,
-            sliding_window,
-            causal=config.attention.sliding_causal if sliding_window else config.attention.full_causal,
-        )
-        self.output = parts.linear(f"{prefix}.self_attn.o_proj")
+        self.attention = SelfAttention(index, config, parts)
         self.gate_and_up = parts.linear(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
         self.down = parts.linear(f"{prefix}.mlp.down_proj")
 
 
 class DenseModel(Model):
-    """A ring row holds a position's keys, head by head, and then its values."""
-
     def __init__(self, config: DenseConfig, parts: Parts, kv_format: KvFormat) -> None:
         super().__init__(parts, HEAD, "fc", Norm(parts.tensor("hidden_norm.weight"), config.norm_eps))
         self._config = config
         self.embedding = parts.embedding()
         self._noise_row = self.embed(torch.tensor([config.noise_token]))[0]
-        frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=parts.device)
-        self.layers = [_Layer(index, config, parts, frequencies) for index in range(config.stages)]
+        self.layers = [_Layer(index, config, parts) for index in range(config.stages)]
         self._final_norm = Norm(parts.tensor("norm.weight"), config.norm_eps)
         self.picker = _picker(config, parts)
 
     def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
-        x = self.main_x(taps, [layer.keys_and_values for layer in self.layers])
+        x = self.main_x(taps, [reader for layer in self.layers for reader in layer.attention.context_readers])
         for layer, layer_ring in zip(self.layers, ring, strict=True):
-            self._ops.store_keys_and_values(
-                layer.keys_and_values(x), layer.attention, layer_ring, slots, positions
-            )
+            layer.attention.store(x, layer_ring, slots, positions)
 
     def run_block(
         self,
@@ -69,7 +52,7 @@ class DenseModel(Model):
     ) -> tuple[Tensor, Tensor]:
         config, ops = self._config, self._ops
         norms = [*(layer.attention_norm for layer in self.layers), self._final_norm]
-        readers = [*([layer.queries, layer.keys_and_values] for layer in self.layers), []]
+        readers = [*(layer.attention.block_readers for layer in self.layers), []]
         residual, x, positions = ops.embed_block(
             anchor_rows,
             self._noise_row,
@@ -81,10 +64,7 @@ class DenseModel(Model):
             readers[0],
         )
         for index, (layer, layer_ring) in enumerate(zip(self.layers, ring, strict=True)):
-            heads = ops.attend_grouped(
-                layer.queries(x), layer.keys_and_values(x), layer.attention, layer_ring, context, positions
-            )
-            attended = layer.output(heads)
+            attended = layer.attention(x, layer_ring, context, positions)
             residual, x = ops.add_and_norm(residual, attended, None, layer.mlp_norm, [layer.gate_and_up])
             inner, scales = ops.swiglu(layer.gate_and_up(x), self._dtype, [layer.down])
             output = layer.down(inner)
