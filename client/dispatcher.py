@@ -23,6 +23,7 @@ _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a 
 _ON_ITS_WAY = "a window is still on its way to the server"
 _SAME_DRAFTER = (
     "identity",
+    "fingerprint",
     "hidden_size",
     "vocab_size",
     "tap_layers",

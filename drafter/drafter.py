@@ -32,6 +32,7 @@ from .loading import (
     sized_config,
 )
 from .model.config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
+from .model.fingerprint import fingerprint
 from .model.parts import LoadedParts
 from .runtime.buffers import Request, Rows
 from .runtime.output import DraftOutput
@@ -136,9 +137,11 @@ class Drafter:
             self._last_position = torch.tensor([length - 1], device=device)
             self._runner = self._new_runner(())
         self._windows = Windows(slots, config.window)
+        identity = weights.identity()
         self._info = DrafterInfo(
             family=config.family,
-            identity=weights.identity(),
+            identity=identity,
+            fingerprint=fingerprint(identity, config, self._kv_format),
             target=weights.target,
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,

@@ -40,6 +40,8 @@ class DrafterInfo:
     """deepseek_v41, deepseek_v4 or dense."""
     identity: str
     """A hash of the weights, in hex. It doesn't depend on sharding or location."""
+    fingerprint: str | None = None
+    """A hash of the weights, the config's maths and the KV format. None from a server of release 0.1."""
     target: str | None = None
     """The model it was trained for, if the checkpoint names one."""
     hidden_size: int

@@ -21,16 +21,22 @@ class Calibration:
     drafter: Annotated[str, Meta(pattern=r"\S")]  # its identity
     temperatures: tuple[Annotated[float, Meta(ge=LEAST_TEMPERATURE, le=MOST_TEMPERATURE)], ...]
     biases: tuple[Annotated[float, Meta(ge=-MOST_BIAS, le=MOST_BIAS)], ...]
+    fingerprint: str | None = None  # None if its logs had none; it then applies to these weights in any maths
 
     def __post_init__(self) -> None:
         if not len(self.temperatures) == len(self.biases) > 0:
             raise ValueError("it needs temperatures, and one of its biases for each temperature")
 
-    def check_drafter(self, identity: str) -> None:
+    def check_drafter(self, identity: str, fingerprint: str | None) -> None:
         if identity != self.drafter:
             raise ValueError(
                 f"the calibration was fitted for drafter {self.drafter[:12]!r}, not for {identity[:12]!r}; "
                 "fit another with `dspark calibrate`"
+            )
+        if self.fingerprint and fingerprint and fingerprint != self.fingerprint:
+            raise ValueError(
+                "the calibration was fitted for these weights under another config or KV format (fingerprint "
+                f"{self.fingerprint[:12]!r}, not {fingerprint[:12]!r}); fit another with `dspark calibrate`"
             )
 
     def to_json(self) -> dict[str, Any]:
@@ -47,7 +53,8 @@ def read_calibration(path: PathLike) -> Calibration:
             text = file.read(_MOST_BYTES).decode("utf-8-sig")
         if (version := msgspec.json.decode(text, type=_Versioned).format_version) == VERSION:
             stored = msgspec.json.decode(text, type=Calibration)
-            return replace(stored, drafter=stored.drafter.strip().lower())
+            fingerprint = (stored.fingerprint or "").strip().lower() or None
+            return replace(stored, drafter=stored.drafter.strip().lower(), fingerprint=fingerprint)
     except OSError as error:
         raise OSError(f"cannot read the calibration {path}: {error.strerror}") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -118,9 +118,9 @@ class Metrics:
         }
 
     def collect(self) -> Iterator[Metric]:
-        names = ("family", "identity", "device", "dtype", "kv_format", "backend")
+        names = ("family", "identity", "fingerprint", "device", "dtype", "kv_format", "backend")
         yield InfoMetricFamily(
-            "dspark_drafter", "What is served.", {name: getattr(self._info, name) for name in names}
+            "dspark_drafter", "What is served.", {name: getattr(self._info, name) or "" for name in names}
         )
         yield _by_status("dspark_rounds", "Entries that asked for drafts or failed.", self.rounds)
         yield _by_status("dspark_refusals", "Messages refused whole.", self.refusals)

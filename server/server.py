@@ -198,7 +198,7 @@ def _describe(
     check_idle_timeout(idle_timeout)
     calibration = None if calibration_file is None else read_calibration(calibration_file)
     if calibration:
-        calibration.check_drafter(drafter.info.identity)
+        calibration.check_drafter(drafter.info.identity, drafter.info.fingerprint)
     depths = tuple(drafter.depths) or (drafter.info.block_size,)
     info = ServerInfo(
         **{field.name: getattr(drafter.info, field.name) for field in fields(DrafterInfo)},

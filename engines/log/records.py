@@ -43,7 +43,9 @@ class RunRecords:
     def follow(self, info: ServerInfo) -> None:
         """After each call: a sidecar may come back with another calibration, which a later fit must undo."""
         block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _CALIBRATION}
-        run = structs.replace(self._run, drafter=info.identity, block=block, **fit)
+        run = structs.replace(
+            self._run, drafter=info.identity, fingerprint=info.fingerprint, block=block, **fit
+        )
         if run != self._run:
             self._run = run
             self._log.write(run.as_fields())

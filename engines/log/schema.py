@@ -48,6 +48,7 @@ class RunLine(_Line, tag="run"):
     block: int | None = None
     calibration: tuple[_Temperature, ...] | None = None
     calibration_biases: tuple[_Bias, ...] | None = None
+    fingerprint: str | None = None
 
 
 class CostsLine(_Line, tag="costs"):

@@ -27,7 +27,8 @@ def leaves(value, place=()):
 def test_its_log_gives_its_report(monkeypatch):
     monkeypatch.chdir(FILES)
     released = json.loads(Path("report.json").read_text())
-    assert leaves(run_json("report", "acceptance.jsonl")) == pytest.approx(leaves(released))
+    report = run_json("report", "acceptance.jsonl")
+    assert leaves({key: report[key] for key in released}) == pytest.approx(leaves(released))
 
 
 def test_the_schema_writes_its_lines_back_unchanged(tmp_path):

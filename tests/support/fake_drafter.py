@@ -94,6 +94,7 @@ class FakeDrafter:
         self.info = SimpleNamespace(
             family="fake",
             identity=identity,
+            fingerprint=None,
             target=None,
             hidden_size=width // 2,
             vocab_size=VOCAB,

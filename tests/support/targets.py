@@ -84,6 +84,7 @@ class ScriptedClient:
         self.handshake = SimpleNamespace(
             **{
                 "identity": "scripted",
+                "fingerprint": None,
                 "calibration": None,
                 "calibration_biases": None,
                 "first_draft_row": 0,

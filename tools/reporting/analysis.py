@@ -32,8 +32,9 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
                 totals.add(batch)
     if calibration:
         log.check_logits()
-        for drafter in log.distinct("drafter"):
-            calibration.check_drafter(drafter)
+        for run in log.runs.values():
+            if run.drafter:
+                calibration.check_drafter(run.drafter, run.fingerprint)
 
     by_position, latency = positions.summary(), latencies.summary()
     modes = {
@@ -47,7 +48,7 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     report = {
         "format_version": VERSION,
         "logs": [str(path) for path in log.paths],
-        **{f"{name}s": log.distinct(name) for name in ("engine", "target", "drafter")},
+        **{f"{name}s": log.distinct(name) for name in ("engine", "target", "drafter", "fingerprint")},
         "runs": len(log.runs),
         "requests": log.requests,
         "unfinished_requests": log.unfinished_requests,

@@ -31,12 +31,18 @@ def fit_log(log: Log, with_bias: bool) -> Fit:
         raise ValueError(
             f"a fit needs at least {LEAST_DRAFTS} scored rounds, and the logs have {len(offered)}"
         )
-    drafters = log.distinct("drafter")
+    drafters, fingerprints = log.distinct("drafter"), log.distinct("fingerprint")
     if not drafters:
         raise ValueError("the logs do not name their drafter, so a calibration cannot be tied to it")
     if len(drafters) > 1:
         found = ", ".join(repr(identity[:12]) for identity in drafters)
         raise ValueError(f"the logs hold several drafters ({found}); choose one with --drafter")
+    if len(fingerprints) > 1:
+        found = ", ".join(repr(each[:12]) for each in fingerprints)
+        raise ValueError(
+            f"the logs hold the same weights under several configs or KV formats (fingerprints {found}); "
+            "choose one with --drafter"
+        )
     raw, fitted = np.ones(len(offered)), np.ones(len(offered))  # the running products
     positions = []
     for index, column in enumerate(logits.T):
@@ -59,7 +65,7 @@ def fit_log(log: Log, with_bias: bool) -> Fit:
             }
         )
     temperatures, biases = (tuple(row[name] for row in positions) for name in ("temperature", "bias"))
-    return Fit(Calibration(drafters[0], temperatures, biases), len(offered), positions)
+    return Fit(Calibration(drafters[0], temperatures, biases, *fingerprints), len(offered), positions)
 
 
 def _sample(log: Log) -> list[np.ndarray]:

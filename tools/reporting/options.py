@@ -9,5 +9,6 @@ Logs = Annotated[
     list[Path], typer.Argument(help="Shadow or live logs, plain or gzipped; - is standard input.")
 ]
 OnlyDrafter = Annotated[
-    str | None, typer.Option(metavar="IDENTITY", help="Keep only the runs of this drafter; a prefix will do.")
+    str | None,
+    typer.Option(metavar="IDENTITY", help="Keep only this identity or fingerprint; a prefix will do."),
 ]

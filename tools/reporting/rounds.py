@@ -29,6 +29,7 @@ class Run:
     engine: str | None = None
     target: str | None = None
     drafter: str | None = None
+    fingerprint: str | None = None
     applied: RunLine | None = None  # the latest line, if it says that the server is calibrated
     costs: CostsLine | None = None
     rounds: int = 0
@@ -84,7 +85,7 @@ class Log:
     """Read `batches()` to the end; the other fields are then complete."""
 
     paths: Sequence[Path]
-    drafter: str | None = None  # a prefix of an identity; runs of other drafters are left out
+    drafter: str | None = None  # a prefix of an identity or a fingerprint; other drafters are left out
     skipped: Skipped = field(default_factory=Skipped)
     runs: dict[str, Run] = field(default_factory=dict)
     statuses: Counter[str] = field(default_factory=Counter)
@@ -147,7 +148,8 @@ class Log:
         ]
 
     def _take_round(self, line: RoundLine, run: Run) -> _Row | None:
-        if self.drafter and not (run.drafter or "").startswith(self.drafter):
+        hashes = run.drafter or "", run.fingerprint or ""
+        if self.drafter and not any(each.startswith(self.drafter) for each in hashes):
             self.skipped.add("rounds_of_other_drafters", f"run {line.run}")
             return None
         key, position, status = (line.run, line.request), line.position, line.status
@@ -213,7 +215,7 @@ class Log:
 
 
 def _describe(run: Run, line: RunLine) -> None:
-    for name in ("mode", "engine", "target", "drafter"):
+    for name in ("mode", "engine", "target", "drafter", "fingerprint"):
         setattr(run, name, getattr(line, name) or getattr(run, name))
     if line.drafter or line.calibration:
         run.applied = line if line.calibration else None

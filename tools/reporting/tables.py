@@ -30,9 +30,11 @@ def printable(text: str, limit: int | None = None) -> str:
 def describe_source(report: Report) -> list[tuple[str, str]]:
     modes = " and ".join(report["modes"]) or "shadow"
     counts = ", ".join(_count(report[f"{name}s"], name) for name in ("round", "request", "run"))
+    drafters, fingerprints = ([each[:12] for each in report[name]] for name in ("drafters", "fingerprints"))
+    maths = f" (fingerprint {_names(fingerprints)})" if fingerprints else ""
     return [
         ("Target", _names(report["targets"])),
-        ("Drafter", _names([identity[:12] for identity in report["drafters"]])),
+        ("Drafter", _names(drafters) + maths),
         ("Logs", _names(report["logs"])),
         ("Read", f"{counts} ({modes}; {_names(report['engines'])})"),
     ]

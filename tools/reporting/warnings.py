@@ -118,7 +118,7 @@ def _of_evidence(report: dict[str, Any], log: Log) -> Found:
             "small_sample",
             "There are under 10 requests or 500 rounds. Log more, of the traffic you expect.",
         )
-    if len(report["drafters"]) > 1 or len(report["targets"]) > 1:
+    if any(len(report[name]) > 1 for name in ("drafters", "fingerprints", "targets")):
         yield "mixed_models", "The figures pool several drafters or targets. Choose one with `--drafter`."
     if 0.05 < report["sampled_rounds"] / report["rounds"] < 0.95:
         yield "mixed_sampling", "The figures pool greedy and sampled requests, and hold for this mix alone."

@@ -28,9 +28,11 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...] = field(repr=False)  # radians per position, for each pair that turns
-    magnitude: float  # multiplies queries and keys
-    parameters: dict[str, Any] = field(compare=False)  # as a config's `rope_parameters`
+    # Radians per position, for each pair that turns.
+    frequencies: tuple[float, ...] = field(repr=False, metadata={"fingerprint": False})
+    magnitude: float = field(metadata={"fingerprint": False})  # multiplies queries and keys
+    # As a config's `rope_parameters`.
+    parameters: dict[str, Any] = field(compare=False, metadata={"fingerprint": True})
     interleaved: bool = False  # channel 2j pairs with 2j + 1, and not j with j + the number of pairs
 
 

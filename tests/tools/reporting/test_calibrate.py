@@ -132,3 +132,15 @@ def test_shadow_modes_own_log_of_a_calibrated_server_can_be_undone(tmp_path):
     plain, calibrated = shadowed("plain"), shadowed("calibrated", calibration=tmp_path / "served")
     assert calibrated[0] != pytest.approx(plain[0], rel=0.01)
     assert calibrated[1] == pytest.approx(plain[1], rel=1e-4)
+
+
+def test_one_drafters_weights_under_two_configs_are_told_apart(fit, tmp_path):
+    other = [line | {"run": "other"} for line in (run_line(fingerprint="bb"), *drawn(3, seed=1))]
+    lines = [run_line(fingerprint="aa"), *drawn(3), *other]
+    with pytest.raises(ValueError, match="several configs or KV formats"):
+        fit(lines)
+    assert "mixed_models" in [each["code"] for each in run_json("report", tmp_path / "log")["warnings"]]
+    assert fit(lines, "--drafter", "b")["rounds"] == 300
+    assert read_calibration(tmp_path / "out").fingerprint == "bb"
+    with pytest.raises(ValueError, match="another config or KV format"):
+        run_json("report", tmp_path / "log", "--calibration", tmp_path / "out")
