@@ -1,9 +1,10 @@
 """The connection to one server: its socket, its session, and the messages that await a reply."""
 
+import errno
 import logging
 from collections.abc import Sequence
 from math import inf
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import zmq
 from msgspec import Struct
@@ -23,6 +24,7 @@ from ..protocol.messages import (
     pack_header,
     unpack_header,
 )
+from ..protocol.socket_files import GuardedSocket, find_planted
 from ..protocol.statuses import OK, PARTIAL, Status
 from .breaker import Breaker
 from .replies import read_detail, read_hello, read_status
@@ -40,7 +42,7 @@ _RESEND_RELEASES_AFTER = 1.0
 
 
 def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> zmq.Socket:
-    socket = context.socket(zmq.DEALER)
+    socket = cast(GuardedSocket, context.socket(zmq.DEALER, socket_class=GuardedSocket))
     socket.linger = 0
     socket.sndhwm = socket.rcvhwm = 256
     socket.maxmsgsize = _MAX_REPLY_BYTES
@@ -50,9 +52,11 @@ def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> z
         socket.curve_serverkey = keys.server
         socket.curve_publickey, socket.curve_secretkey = keys.own
     try:
-        socket.connect(str(endpoint))
+        socket.reach(endpoint)
     except zmq.ZMQError as error:
         socket.close()
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         raise ValueError(f"bad endpoint {str(endpoint)!r}: {error.strerror}") from None
     return socket
 
@@ -60,9 +64,9 @@ def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> z
 def no_answer(endpoints: Sequence[Endpoint], timeout: float) -> TimeoutError:
     """ZeroMQ tells a client with the wrong keys nothing, so the two causes look the same."""
     names = " or ".join(map(str, endpoints))
-    return TimeoutError(
-        f"no answer from {names} in {timeout:g} s: is `dspark serve` running, with matching keys if any?"
-    )
+    planted = "; ".join(filter(None, map(find_planted, endpoints)))
+    cause = planted or "is `dspark serve` running, with matching keys if any?"
+    return TimeoutError(f"no answer from {names} in {timeout:g} s: {cause}")
 
 
 class Message(Struct):

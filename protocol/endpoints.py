@@ -28,10 +28,14 @@ class Endpoint(NamedTuple):
         return self.port is not None and self.address.startswith("[")
 
     @property
+    def is_file(self) -> bool:
+        return self.port is None and not self.address.startswith("@")
+
+    @property
     def is_private(self) -> bool:
         """Loopback, or a socket file. An abstract socket (@name) has no owner to restrict it to."""
         if self.port is None:
-            return not self.address.startswith("@")
+            return self.is_file
         try:
             return ip_address(self.address.strip("[]")).is_loopback
         except ValueError:
@@ -51,7 +55,7 @@ def parse_endpoint(text: str, *, to_bind: bool = False) -> Endpoint:
     if text.startswith("ipc://"):
         path = os.path.expanduser(text.removeprefix("ipc://"))
         if path in ("", "*", "@") or "\0" in path:
-            raise ValueError(f"bad endpoint {text!r}: give the socket's path, as in ipc:///tmp/dspark.sock")
+            raise ValueError(f"bad endpoint {text!r}: give the socket's path, as in ipc://~/.dspark/drafter")
         if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
             raise ValueError(f"bad endpoint {text!r}: the path is over {zmq.IPC_PATH_MAX_LEN} bytes long")
         return Endpoint(path, None)

@@ -15,6 +15,7 @@ import zmq
 from ..protocol.endpoints import Endpoint, parse_endpoint
 from ..protocol.info import Limits
 from ..protocol.keys import PathLike, read_key_pair, read_public_keys
+from ..protocol.socket_files import check_owners
 
 log = logging.getLogger("dspark.server")
 
@@ -85,7 +86,7 @@ class Listener:
 
     def _bind(self, endpoint: Endpoint) -> str:
         try:
-            if endpoint.port is None and endpoint.is_private:
+            if endpoint.is_file:
                 self.socket.setsockopt(zmq.USE_FD, self._listen_owner_only(endpoint.address))
             self.socket.bind(str(endpoint))
         except (OSError, zmq.ZMQError) as error:
@@ -99,6 +100,9 @@ class Listener:
 
     def _listen_owner_only(self, path: str) -> int:
         """libzmq would delete whatever is at the path, even a live server's socket, and obey the umask."""
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path) or ".", 0o700)
+        check_owners(path)
         _remove_if_abandoned(path)
         with sockets.socket(sockets.AF_UNIX) as listening:
             listening.bind(path)
