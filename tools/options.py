@@ -1,7 +1,10 @@
 """Command-line options that several commands share."""
 
+import inspect
+import json
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -39,6 +42,26 @@ IgnoreKeys = Annotated[
 
 # The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
 _MOST = {"--batch-sizes": 256, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}
+
+
+def opens_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command, as its `**opening`, the options of `Checkpoint` that it doesn't declare itself."""
+    signature = inspect.signature(command)
+    *own, _ = signature.parameters.values()
+    shared = {"target": Target, "block_layout": BlockLayout, "tap_ids": TapIds, "ignore_keys": IgnoreKeys}
+    for name in (name for name in shared if name not in signature.parameters):
+        own.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=shared[name])
+        )
+    vars(command)["__signature__"] = signature.replace(parameters=own)
+    return command
+
+
+def print_result(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show(result)
 
 
 def parse_counts(text: str, option: str) -> list[int]:

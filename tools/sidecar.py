@@ -25,7 +25,7 @@ TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the
 # Settings meant for a deployed sidecar, which would lock or misplace this one.
 _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE", "CALIBRATION")
 # These describe a checkpoint of the user's, which the bundled one is not.
-_CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "DEPTHS", "N_OUTS")
+_CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "IGNORE_KEYS", "DEPTHS", "N_OUTS")
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
 SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 

@@ -81,7 +81,7 @@ def exl3_moe_coop(
 
 def install(monkeypatch, folder, version="1.7.4"):
     """Makes this module the built extension of that version, and gives what stands in for it."""
-    from dspark.exl3.backends.exllamav3 import extension as _extension
+    from dspark.exl3.backends.exllamav3 import extension as extension_module
 
     package = SimpleNamespace(version=version, locate_file=lambda path: folder / path)
     extension = SimpleNamespace(exl3_gemm=exl3_gemm, exl3_moe_coop=exl3_moe_coop)
@@ -89,7 +89,7 @@ def install(monkeypatch, folder, version="1.7.4"):
         at = list(inspect.signature(exl3_moe_coop).parameters).index("act_limit2")
         extension.exl3_moe_coop = lambda *args: exl3_moe_coop(*args[:at], 0.0, *args[at:])
     monkeypatch.setenv("EXL3_INT8_GEMV", "2")
-    monkeypatch.setattr(_extension, "distribution", lambda name: package)
+    monkeypatch.setattr(extension_module, "distribution", lambda name: package)
     monkeypatch.setitem(sys.modules, "exllamav3_ext", extension)
     return extension
 

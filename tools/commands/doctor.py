@@ -1,13 +1,14 @@
 """`dspark doctor`: checks this machine's kernels."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ..options import AsJson, BlockLayout, Device, Dtype, IgnoreKeys, TapIds, Target
+from ..options import AsJson, Device, Dtype, opens_checkpoint
 
 
+@opens_checkpoint
 def command(
     checkpoint: Annotated[
         str | None,
@@ -15,11 +16,8 @@ def command(
     ] = None,
     device: Device = None,
     dtype: Dtype = None,
-    target: Target = None,
-    block_layout: BlockLayout = None,
-    tap_ids: TapIds = None,
-    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
+    **opening: Any,
 ) -> None:
     """Compare each kernel with its reference, and graph replay with eager steps, on this machine."""
     from rich.console import Console
@@ -32,9 +30,7 @@ def command(
 
     chosen = chosen_device(device)
     if checkpoint:
-        opened = Checkpoint(
-            checkpoint, target=target, block_layout=block_layout, tap_ids=tap_ids, ignore_keys=ignore_keys
-        )
+        opened = Checkpoint(checkpoint, **opening)
     findings = diagnose([opened] if checkpoint else probe_weights(chosen), chosen, dtype)
     failed = [finding for finding in findings if not finding.passed]
     machine = {"device": str(chosen), "hardware": hardware_name(chosen), "versions": package_versions()}

@@ -1,15 +1,15 @@
 """`dspark inspect`: what a checkpoint is and what it needs, from its headers alone."""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
-from ..options import AsJson, BlockLayout, IgnoreKeys, TapIds, Target, Window
+from ..options import AsJson, Window, opens_checkpoint, print_result
 
 _MIB = 1 << 20
 
 
+@opens_checkpoint
 def command(
     checkpoint: Annotated[str, typer.Argument(help="A folder, a hub id, or `demo`.")],
     slots: Annotated[int, typer.Option(min=1, help="The requests to size the windows for.")] = 16,
@@ -17,29 +17,16 @@ def command(
     dtype: Annotated[
         str, typer.Option(help="Of the windows: bfloat16, as on CUDA, or float32.")
     ] = "bfloat16",
-    target: Target = None,
-    block_layout: BlockLayout = None,
-    tap_ids: TapIds = None,
-    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
+    **opening: Any,
 ) -> None:
     """Show a checkpoint's family, taps, block, formats and memory. No weights are read or downloaded."""
     from ...drafter.checkpoint.reading import Checkpoint
     from ..inspection import describe
 
-    opened = Checkpoint(
-        checkpoint,
-        target=target,
-        block_layout=block_layout,
-        tap_ids=tap_ids,
-        ignore_keys=ignore_keys,
-        headers_only=True,
-    )
+    opened = Checkpoint(checkpoint, headers_only=True, **opening)
     facts = describe(opened, slots, window, dtype)
-    if as_json:
-        print(json.dumps(facts))
-    else:
-        _show(facts)
+    print_result(facts, as_json, _show)
 
 
 def _show(facts: dict[str, Any]) -> None:

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ..options import AsJson, BlockLayout, Device, IgnoreKeys, TapIds
+from ..options import AsJson, Device, opens_checkpoint
 
 
 def _bits_for(part: str) -> Any:
     return typer.Option(help=f"For {part}.", show_default="--bits")
 
 
+@opens_checkpoint
 def command(
     source: Annotated[str, typer.Argument(help="A checkpoint: a folder or a hub id.")],
     dest: Annotated[Path, typer.Argument(help="The new folder. Nothing is overwritten.")],
@@ -36,11 +37,9 @@ def command(
             show_default="the one in config.json",
         ),
     ] = None,
-    block_layout: BlockLayout = None,
-    tap_ids: TapIds = None,
-    ignore_keys: IgnoreKeys = None,
     device: Device = None,
     as_json: AsJson = False,
+    **opening: Any,
 ) -> None:
     """Write an EXL3 copy of a drafter. After an interruption, the same command continues."""
     from ...drafter.checkpoint.reading import Checkpoint
@@ -51,9 +50,7 @@ def command(
     if calibration is not None:
         configure_output()
     rates = Rates(bits, tap_bits, attention_bits, mlp_bits, expert_bits, head_bits)
-    checkpoint = Checkpoint(
-        source, target=target, block_layout=block_layout, tap_ids=tap_ids, ignore_keys=ignore_keys
-    )
+    checkpoint = Checkpoint(source, target=target, **opening)
     report = quantize_checkpoint(checkpoint, dest, Plan(rates, calibration, calibration_count, device))
     if as_json:
         print(json.dumps(report))

@@ -1,16 +1,24 @@
 """`dspark tune`: times a drafter's products on this card, and saves the fastest launches."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..options import SYNTHETIC_NAMES, AsJson, BlockLayout, Device, Dtype, IgnoreKeys, TapIds, Target, Window
+from ..options import (
+    SYNTHETIC_NAMES,
+    AsJson,
+    Device,
+    Dtype,
+    Window,
+    opens_checkpoint,
+)
 
 if TYPE_CHECKING:
     from ...exl3.tuning import Tuner
 
 
+@opens_checkpoint
 def command(
     checkpoint: Annotated[
         str | None, typer.Argument(help="A folder or a hub id.", show_default="the bundled drafter")
@@ -22,11 +30,8 @@ def command(
     seconds: Annotated[float, typer.Option(min=1, help="Start no new comparison after so long.")] = 600,
     exl3_backend: Annotated[str, typer.Option(help="auto, triton or exllamav3.")] = "auto",
     window: Window = None,
-    target: Target = None,
-    block_layout: BlockLayout = None,
-    tap_ids: TapIds = None,
-    ignore_keys: IgnoreKeys = None,
     as_json: AsJson = False,
+    **opening: Any,
 ) -> None:
     """Measure afresh how each product is best launched on this card. Later starts use the result."""
     from ...drafter import Drafter
@@ -38,14 +43,7 @@ def command(
     chosen = chosen_device(device)
     if (tuner := tuner_for(chosen, seconds, afresh=True)) is None:
         raise ValueError(f"only a CUDA card has launches to tune, and the device is {chosen}")
-    weights = open_weights(
-        checkpoint,
-        synthetic,
-        target=target,
-        block_layout=block_layout,
-        tap_ids=tap_ids,
-        ignore_keys=ignore_keys,
-    )
+    weights = open_weights(checkpoint, synthetic, **opening)
     backend, activations = backend_and_dtype(chosen, dtype, exl3_backend, tuner)
     drafter = Drafter(
         weights, backend, chosen, activations, slots=slots, window=window, tuner=tuner, progress=True

@@ -21,8 +21,8 @@ from support.products import EXACT, random_choices, random_expert, worst_row_err
 pytest.importorskip("triton")
 
 from dspark.exl3.backends.exllamav3 import Exllamav3Backend, extension_is_built
-from dspark.exl3.backends.exllamav3 import backend as _backend
-from dspark.exl3.backends.exllamav3 import extension as _extension
+from dspark.exl3.backends.exllamav3 import backend as backend_module
+from dspark.exl3.backends.exllamav3 import extension as extension_module
 from dspark.exl3.backends.triton.backend import _start_driver
 from dspark.exl3.backends.triton.experts import slabs
 from dspark.exl3.selection import built_exllamav3
@@ -41,7 +41,7 @@ def extension(monkeypatch, tmp_path):
 
 @pytest.fixture
 def stand_in(extension, monkeypatch):
-    monkeypatch.setattr(_backend, "probe", lambda *_: None)  # it has tests of its own
+    monkeypatch.setattr(backend_module, "probe", lambda *_: None)  # it has tests of its own
     return Exllamav3Backend("cpu", torch.bfloat16)
 
 
@@ -185,14 +185,14 @@ def test_loading_keeps_no_original(stand_in):
 @pytest.mark.parametrize("function", ["exl3_gemm", "exl3_moe_coop"])
 def test_the_stand_in_has_the_installed_signature(function):
     try:
-        sources = _extension.extension_sources()
+        sources = extension_module.extension_sources()
     except PackageNotFoundError:
         pytest.skip("needs exllamav3's sources: pip install --no-deps exllamav3")
     [declaration] = re.findall(
         rf" {function}\s*\((.*?)\)\s*{{", (sources / "quant" / f"{function}.cu").read_text(), re.S
     )
     parameters = list(inspect.signature(getattr(exllamav3_stand_in, function)).parameters)
-    if _extension.installed_version().startswith("1.6.") and function == "exl3_moe_coop":
+    if extension_module.installed_version().startswith("1.6.") and function == "exl3_moe_coop":
         parameters.remove("act_limit2")
     assert [argument.split()[-1] for argument in declaration.split(",")] == parameters
     assert f'm.def("{function}", &{function},' in (sources / "bindings.cpp").read_text()
@@ -204,7 +204,7 @@ def sources_alone(monkeypatch, tmp_path):
     exllamav3_stand_in.install(monkeypatch, tmp_path)
     for name in ("exllamav3", "exllamav3_ext"):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    monkeypatch.setattr(_extension, "find_spec", lambda name: None)
+    monkeypatch.setattr(extension_module, "find_spec", lambda name: None)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "builds"))
     library = tmp_path / "builds/exllamav3_ext/exllamav3_ext.so"
     for path in (library, tmp_path / "exllamav3/exllamav3_ext/bindings.cpp"):

@@ -16,14 +16,14 @@ from dspark.drafter import Drafter
 from dspark.drafter.checks.synthetic import named_weights
 from dspark.exl3 import selection
 from dspark.exl3.backends.exllamav3 import Exllamav3Backend, MeasuredBackend
-from dspark.exl3.backends.exllamav3 import backend as _backend
-from dspark.exl3.backends.exllamav3 import products as _products
+from dspark.exl3.backends.exllamav3 import backend as exllamav3_backend
+from dspark.exl3.backends.exllamav3 import products as exllamav3_products
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.backends.triton.plans import Plan, Plans
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.launch import intercept_launches
-from dspark.exl3.tuning import race as _race
-from dspark.exl3.tuning import tuner as _tuner
+from dspark.exl3.tuning import race as race_module
+from dspark.exl3.tuning import tuner as tuner_module
 from dspark.exl3.tuning import tuner_for
 from dspark.exl3.tuning.products import Survey, tune_cases
 from dspark.exl3.tuning.race import race, time_on_card
@@ -237,7 +237,7 @@ def pretend_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch, "zeros", zeros)
-    monkeypatch.setattr(_race, "capturer_for", lambda device: lambda work: lambda: queue.append(work()))
+    monkeypatch.setattr(race_module, "capturer_for", lambda device: lambda work: lambda: queue.append(work()))
     return queue
 
 
@@ -321,14 +321,14 @@ class Ours:
 @pytest.fixture
 def theirs(monkeypatch, tmp_path):
     exllamav3_stand_in.install(monkeypatch, tmp_path)
-    monkeypatch.setattr(_backend, "probe", lambda *_: None)
+    monkeypatch.setattr(exllamav3_backend, "probe", lambda *_: None)
     backend = Exllamav3Backend(CPU, torch.bfloat16)
     backend.triton = Ours()
     return backend
 
 
 def is_theirs(product):
-    return isinstance(product, _products.Gemms | _products.Bank)
+    return isinstance(product, exllamav3_products.Gemms | exllamav3_products.Bank)
 
 
 def their_clock(cost_by_rows):
@@ -383,7 +383,7 @@ def test_auto_never_takes_exllamav3_unmeasured(theirs, monkeypatch):
     package = "dspark.exl3.backends.exllamav3"
     monkeypatch.setattr(f"{package}.Exllamav3Backend", lambda *_: theirs)
     monkeypatch.setattr("dspark.exl3.backends.triton.TritonBackend", lambda *_: Ours)
-    monkeypatch.setattr(_tuner, "describe_machine", lambda device: MACHINE)
+    monkeypatch.setattr(tuner_module, "describe_machine", lambda device: MACHINE)
     assert selection.select_backend("cuda", torch.float32) is Ours
     assert not is_theirs(
         selection.select_backend("cuda", torch.bfloat16).linear([random_matrix("exl3", 128, 128)])

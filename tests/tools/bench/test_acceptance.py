@@ -3,9 +3,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from dspark.tools.bench import acceptance
 from dspark.tools.bench.prompt_lookup import replay_prompt_lookup
 from dspark.tools.cli import app
-from dspark.tools.commands.bench import acceptance
+from dspark.tools.commands.bench import acceptance as command
 from support.targets import write_tiny_pair
 
 
@@ -44,6 +45,6 @@ def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypa
     assert overall["rounds"] == sum(row["rounds"] for row in report["sources"].values()) > 0
     assert overall["rounds_without_drafts"] == {}
     assert overall["speed_ratio"] == overall["tokens_per_second"] / overall["plain_tokens_per_second"]
-    acceptance._print_report(report)
+    command._print_report(report)
     table = capsys.readouterr().out
     assert all(part in table for part in ("[a]", "2/3", "inexact answers to prompts [3]"))

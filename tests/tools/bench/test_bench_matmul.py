@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dspark.exl3.backends.native import NativeBackend
-from dspark.exl3.backends.native import tiers as _tiers
+from dspark.exl3.backends.native import tiers as tiers_module
 from dspark.tools.bench.matmul import common, peer
 from support.commands import run, run_json
 
@@ -50,7 +50,7 @@ def test_without_the_peer_the_report_says_so_and_still_measures():
 @pytest.mark.usefixtures("_without_the_peer")
 def test_the_report_names_the_tiers_that_the_processor_lacks(monkeypatch):
     for tier in ("avx2", "avx512"):
-        monkeypatch.delitem(_tiers.TIERS, tier, raising=False)
+        monkeypatch.delitem(tiers_module.TIERS, tier, raising=False)
     notes = run_json(*QUICK, "--device", "cpu")["notes"]
     assert "This processor lacks the instructions for native-avx2, native-avx512." in notes
 

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dspark.drafter import CheckpointError, Drafter
-from dspark.drafter.checkpoint import saving as _saving
+from dspark.drafter.checkpoint import saving
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checks.synthetic import DENSE_TINY
-from dspark.tools.quantization import job as _job
+from dspark.tools.quantization import job as job_module
 from dspark.tools.quantization import workspace
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
@@ -123,7 +123,7 @@ def test_the_copy_needs_neither_its_sources_flags_nor_its_targets_folder(source,
 
 
 def test_one_matrix_is_in_memory_at_a_time(source, tmp_path, monkeypatch):
-    seen, read, quantize = [], Checkpoint.matrix, _job.quantize_matrix
+    seen, read, quantize = [], Checkpoint.matrix, job_module.quantize_matrix
 
     def watched_read(self, name):
         assert not any(reference() is not None for reference in seen)
@@ -135,7 +135,7 @@ def test_one_matrix_is_in_memory_at_a_time(source, tmp_path, monkeypatch):
         return matrix
 
     monkeypatch.setattr(Checkpoint, "matrix", watched_read)
-    monkeypatch.setattr(_job, "quantize_matrix", watched_quantize)
+    monkeypatch.setattr(job_module, "quantize_matrix", watched_quantize)
     run("quantize", source, tmp_path / "exl3", "--bits", 16, "--head-bits", 8, "--tap-bits", 8)
     assert len(seen) == len(Checkpoint(source).layout.linears) + 2
 
@@ -225,12 +225,12 @@ def test_a_full_disk_is_found_at_the_start_and_leaves_nothing(source, tmp_path, 
     with pytest.raises(OSError, match="0 MB free"):
         run("quantize", source, tmp_path / "exl3", "--bits", 4)
     with pytest.raises(OSError, match="0 MB free"):
-        _saving.save_checkpoint(tmp_path / "exl3", {"a": torch.ones(9)}, {"config.json": {}})
+        saving.save_checkpoint(tmp_path / "exl3", {"a": torch.ones(9)}, {"config.json": {}})
     assert list(tmp_path.iterdir()) == []
 
 
 def test_without_exllamav3_a_gpu_run_says_that_it_searches_on_the_cpu(caplog, monkeypatch):
     extension = pytest.importorskip("dspark.exl3.backends.exllamav3.extension")
     monkeypatch.setattr(extension, "extension_is_built", lambda: False)
-    assert _job._choose_search(torch.device("cuda"), {4}) is _job.nearest_states
+    assert job_module._choose_search(torch.device("cuda"), {4}) is job_module.nearest_states
     assert "none is built" in caplog.text

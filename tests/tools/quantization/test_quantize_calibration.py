@@ -9,9 +9,9 @@ from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.tools.distillation.corpus import CorpusSettings, write_shard
 from dspark.tools.distillation.writer import Writer
-from dspark.tools.quantization import calibration as _calibration
+from dspark.tools.quantization import calibration as calibration_module
 from dspark.tools.quantization import job
-from dspark.tools.quantization import texts as _texts
+from dspark.tools.quantization import texts as texts_module
 from dspark.tools.quantization.calibration import Calibration
 from dspark.tools.quantization.texts import Text, open_texts
 from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
-    monkeypatch.setattr(_texts, "_ANSWER_TOKENS", 12)
+    monkeypatch.setattr(texts_module, "_ANSWER_TOKENS", 12)
 
 
 def random_text(config, length, answer):
@@ -77,7 +77,7 @@ def test_the_recorded_inputs_are_those_of_serving(base, tmp_path, monkeypatch):
             logits.append(drafter.trace([slot], text.tokens[last + 1][None], [last])["base_logits"][0])
     served = torch.cat(logits)
 
-    monkeypatch.setattr(_calibration, "_DOUBT", 0)
+    monkeypatch.setattr(calibration_module, "_DOUBT", 0)
     calibration = Calibration(checkpoint, texts, CPU, tmp_path / "calibration")
     head = checkpoint.matrix(checkpoint.layout.head).weight.float()
     expected = served.T @ served / len(served)
@@ -115,7 +115,7 @@ def test_calibration_lowers_the_output_error_and_is_not_repeated_on_resuming(fol
     with monkeypatch.context() as patch:
         patch.setattr(job, "quantize_matrix", interrupt)
         assert run("quantize", folder / "drafter", tmp_path / "b", *options).exit_code
-    monkeypatch.setattr(_calibration, "record_inputs", None)
+    monkeypatch.setattr(calibration_module, "record_inputs", None)
     assert run_json("quantize", folder / "drafter", tmp_path / "b", *options) == report
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "ab"}) == 1
 

@@ -1,25 +1,23 @@
 """`dspark bench graphs`: what each captured step costs, and where the time goes."""
 
-import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ...options import (
     SYNTHETIC_NAMES,
     AsJson,
-    BlockLayout,
     Device,
     Dtype,
-    IgnoreKeys,
-    TapIds,
-    Target,
     Window,
+    opens_checkpoint,
     parse_counts,
+    print_result,
 )
 
 
+@opens_checkpoint
 def command(
     checkpoint: Annotated[
         str | None, typer.Argument(help="A folder, a hub id, or `demo`.", show_default="demo")
@@ -37,13 +35,10 @@ def command(
     markov_cache_mib: Annotated[int, typer.Option(min=0, help="Memory for precomputed Markov rows.")] = 0,
     window: Window = None,
     context: Annotated[int, typer.Option(min=1, help="Context rows per request, up to the window.")] = 1024,
-    target: Target = None,
-    block_layout: BlockLayout = None,
-    tap_ids: TapIds = None,
-    ignore_keys: IgnoreKeys = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each key.")] = 2.0,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this PNG, SVG or PDF file.")] = None,
     as_json: AsJson = False,
+    **opening: Any,
 ) -> None:
     """Time graph replay against eager steps, key by key."""
     from ...bench.graphs.report import check_plot_path, draw, show
@@ -61,19 +56,9 @@ def command(
         context=context,
         seconds=seconds,
     )
-    weights = open_weights(
-        checkpoint,
-        synthetic,
-        target=target,
-        block_layout=block_layout,
-        tap_ids=tap_ids,
-        ignore_keys=ignore_keys,
-    )
+    weights = open_weights(checkpoint, synthetic, **opening)
     results = benchmark(weights, chosen_device(device), dtype, exl3_backend, markov_cache_mib, workload)
     results["weights"] = f"synthetic {synthetic}" if synthetic else checkpoint or "demo"
-    if as_json:
-        print(json.dumps(results))
-    else:
-        show(results)
+    print_result(results, as_json, show)
     if plot:
         draw(results, plot)

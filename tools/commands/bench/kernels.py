@@ -1,11 +1,10 @@
 """`dspark bench kernels`: what a full-size round asks of a card, found without one."""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
-from ...options import SYNTHETIC_NAMES, AsJson, parse_counts
+from ...options import SYNTHETIC_NAMES, AsJson, parse_counts, print_result
 
 
 def command(
@@ -23,10 +22,7 @@ def command(
     from ...bench.full_size import audit
 
     results = audit(synthetic, architecture, sizes)
-    if as_json:
-        print(json.dumps(results))
-    else:
-        _show(results)
+    print_result(results, as_json, _show)
 
 
 def _show(results: dict[str, Any]) -> None:

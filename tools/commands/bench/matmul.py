@@ -1,11 +1,10 @@
 """`dspark bench matmul`: our EXL3 kernels beside exllamav3's and torch's dense product."""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
-from ...options import AsJson, Device
+from ...options import AsJson, Device, print_result
 
 
 def command(
@@ -25,10 +24,7 @@ def command(
     plan = Plan(rounds=rounds, rotate_bytes=rotate_mib << 20)
     report = cuda.measure(plan, chosen) if chosen.type == "cuda" else cpu.measure(plan)
     report |= {"device": str(chosen), "hardware": hardware_name(chosen), "versions": package_versions()}
-    if as_json:
-        print(json.dumps(report))
-    else:
-        _show(report)
+    print_result(report, as_json, _show)
 
 
 def _show(report: dict[str, Any]) -> None:

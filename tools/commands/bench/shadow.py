@@ -1,6 +1,5 @@
 """`dspark bench shadow`: what non-blocking shadow mode costs an engine, even with its sidecar frozen."""
 
-import json
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ from rich.table import Table
 
 from ...bench.lockstep import PromptsOption, chosen_prompts
 from ...generation import MaxNewTokens, configure_output
-from ...options import AsJson
+from ...options import AsJson, print_result
 from ...sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 
 
@@ -31,10 +30,7 @@ def command(
         target = target or sidecar.default_target()
         report = {"target": target, "drafter": drafter}
         report |= measure(sidecar, target, texts, max_new_tokens, seconds, flood)
-    if as_json:
-        print(json.dumps(report))
-    else:
-        _print_report(report)
+    print_result(report, as_json, _print_report)
 
 
 def _print_report(report: dict[str, Any]) -> None:

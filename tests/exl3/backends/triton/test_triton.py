@@ -15,7 +15,7 @@ from support.products import EXACT, random_choices, random_expert, reserved_shar
 pytest.importorskip("triton")
 
 from dspark.exl3.backends.triton import TritonBackend
-from dspark.exl3.backends.triton import trellis as _trellis
+from dspark.exl3.backends.triton import trellis as trellis_kernels
 from dspark.tools.bench.sass.loops import decoding_loops
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.ptx_emulator import emulate
@@ -105,9 +105,9 @@ def test_a_bank_reserves_little_more_than_its_size(format):
 
 def test_repacking_in_chunks_changes_nothing(monkeypatch):
     trellis = random_matrix("exl3", 640, 256, bits=3.5).trellis
-    original, whole = trellis.clone(), _trellis.repack_trellis(trellis, "cpu")
-    monkeypatch.setattr(_trellis, "_REPACK_BYTES", 2 * whole[:, 0].nbytes)
-    assert torch.equal(_trellis.repack_trellis(trellis, "cpu"), whole)
+    original, whole = trellis.clone(), trellis_kernels.repack_trellis(trellis, "cpu")
+    monkeypatch.setattr(trellis_kernels, "_REPACK_BYTES", 2 * whole[:, 0].nbytes)
+    assert torch.equal(trellis_kernels.repack_trellis(trellis, "cpu"), whole)
     assert torch.equal(trellis, original)
 
 
