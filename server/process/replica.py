@@ -28,21 +28,10 @@ _ORPHAN_GRACE = 5.0
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     checkpoint: str
-    dtype: str | None
-    kv_format: str | None
-    slots: int
+    loading: dict[str, Any]  # keywords of `Drafter.load`
     batch_sizes: Sequence[int] | None
     depths: Sequence[int] | None
     n_outs: Sequence[int] | None
-    max_model_len: int | None
-    window: int | None
-    target: str | None
-    block_layout: str | None
-    tap_ids: str | None
-    ignore_keys: str | None
-    exl3_backend: str
-    tune_seconds: float
-    markov_cache_mib: int
     calibration: str | None
     self_check: bool
     key: str | None
@@ -143,23 +132,8 @@ def _load(settings: Settings) -> "Drafter":
     started = time.monotonic()
     device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     log.info("loading %s on %s", settings.checkpoint, device)
-    drafter = Drafter.load(
-        settings.checkpoint,
-        device=device,
-        dtype=getattr(torch, settings.dtype) if settings.dtype else None,
-        kv_format=settings.kv_format,
-        slots=settings.slots,
-        max_model_len=settings.max_model_len,
-        window=settings.window,
-        target=settings.target,
-        block_layout=settings.block_layout,
-        tap_ids=settings.tap_ids,
-        ignore_keys=settings.ignore_keys,
-        exl3_backend=settings.exl3_backend,
-        tune_seconds=settings.tune_seconds,
-        markov_cache_mib=settings.markov_cache_mib,
-        progress=sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO),
-    )
+    progress = sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO)
+    drafter = Drafter.load(settings.checkpoint, device, progress=progress, **settings.loading)
     # A client may ask for a whole block whatever --n-outs says, and must not get an eager step.
     block = drafter.info.block_size
     n_outs = settings.n_outs and (*settings.n_outs, *(settings.depths or (max(block - 1, 1), block)))

@@ -170,7 +170,7 @@ class FakeDrafter:
 def _load_for_serving(settings):
     """The checkpoint's name is the row width, or `faulty` for a drafter whose device fails."""
     if settings.checkpoint != "faulty":
-        return FakeDrafter(slots=settings.slots, width=int(settings.checkpoint))
+        return FakeDrafter(slots=settings.loading["slots"], width=int(settings.checkpoint))
     drafter = FakeDrafter()
     drafter.before_draft = lambda slots: 1 / 0
     return drafter

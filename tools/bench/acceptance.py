@@ -1,8 +1,9 @@
 """A drafter's accepted length, exactness and speed on a file of prompts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -16,7 +17,7 @@ from ..prompts import Prompt
 from ..sidecar import PrivateSidecar
 from .prompt_lookup import RULE, replay_prompt_lookup
 
-_Item = TypeVar("_Item")
+_track = partial(track, console=Console(stderr=True), transient=True, refresh_per_second=1)
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,6 @@ def measure(sidecar: PrivateSidecar, target: str, entries: Sequence[Prompt], tok
         [undrafted] = plain.generate([prompt], max_new_tokens=tokens)
         trials.append(_Trial(entry.source or "unlabelled", prompt, reference, drafted, undrafted))
     return {"backend": info.backend, **_report(trials)}
-
-
-def _track(items: Sequence[_Item], description: str) -> Iterable[_Item]:
-    return track(items, description, console=Console(stderr=True), transient=True, refresh_per_second=1)
 
 
 def _reference(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
