@@ -23,6 +23,7 @@ def test_a_round_is_few_launches_and_all_are_ours(name):
         assert 4200 < sum(drafter.memory_table().values()) / 2**20 <= 4400
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [86, 90])
 @pytest.mark.parametrize("name", FULL_SIZE)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dspark.drafter import Drafter
+from dspark.drafter import Drafter, DraftSampling
 from support.checkpoints import FAMILIES, write_family
 from support.conversions import FORMS, check_against_twin
 from support.fused_cases import assert_same_bits
@@ -70,6 +70,17 @@ def test_drafts_have_the_same_bits_alone_in_a_batch_and_in_replay(drafter, devic
         [2], [8], [70_003], tap_slots=[2] * 4, tap_positions=positions, taps=taps[3:], n_out=2
     )
     assert_same_bits(drafts(alone), drafts(together, slice(3, 4), 2))
+
+
+@pytest.mark.slow
+def test_a_sampled_request_has_the_same_bits_alone_and_changes_no_greedy_mate(drafter):
+    taps = torch.randn(4, 384, generator=torch.Generator().manual_seed(0))
+    drafter.insert([0, 0, 1, 1], [0, 1, 8, 9], taps)
+    sampling = DraftSampling(temperature=0.9, seed=3)
+    together = drafter.draft([0, 1], [5, 6], [1, 9], n_out=2, sampling=[None, sampling])
+    alone = drafter.draft([1], [6], [9], n_out=2, sampling=[sampling])
+    assert_same_bits(drafts(alone), drafts(together, slice(1, 2)))
+    assert_same_bits(drafts(drafter.draft([0], [5], [1], n_out=2)), drafts(together, slice(1)))
 
 
 @pytest.mark.slow

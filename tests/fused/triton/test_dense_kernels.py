@@ -91,6 +91,7 @@ def compile_all(launches, architecture):
     return kernels
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [86, 90])
 @pytest.mark.parametrize("model", MODELS)
@@ -108,6 +109,7 @@ def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(mod
         assert kernel.registers * kernel.warps <= 1024
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [86, 90])
 def test_the_float32_kernels_fit(architecture):

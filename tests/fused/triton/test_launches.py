@@ -130,6 +130,7 @@ def compile_all(sizes, dtype, architecture):
     return kernels
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [86, 90])
 def test_the_serving_kernels_use_tensor_cores_and_no_local_memory(architecture):

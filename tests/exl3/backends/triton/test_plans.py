@@ -106,6 +106,7 @@ def test_every_candidate_gives_the_same_bits(name, dtype, device):
     assert_same_bits(name, list(cases.values()), device, dtype)
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
 @pytest.mark.parametrize("name", ["dense", "fp8", *PACKED, *BANKS])

@@ -136,6 +136,7 @@ def test_the_next_weights_are_fetched_before_these_are_decoded():
     assert sorted(sum(name.startswith("LDG") for name in names) for names in early) == [3, 6, 7]
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [5, 20])
 def test_the_fp4_and_fp8_loops_stay_in_registers(rows):
@@ -162,6 +163,7 @@ def test_no_rate_spills_on_a_3090(codebook, bits):
             assert compile_launch(launches[1], 86).local_bytes == 0, (launches[1].name, rows)
 
 
+@pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
