@@ -103,7 +103,7 @@ def test_the_examples_of_an_engine(examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ThreadSidecar(Drafter.load(drafter)) as sidecar:
         for page in ("docs/transformers.md", "docs/shadow.md"):
-            code = examples(page)[0].replace("ipc://~/.dspark/drafter", sidecar.endpoint)
+            code = examples(page)[0].replace("ipc:///tmp/drafter", sidecar.endpoint)
             code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(target))
             exec(code.replace("timeout=1.0", f"timeout={PATIENCE}"), names := {})
             assert "answer" not in names or names["answer"].accepted_length >= 1
