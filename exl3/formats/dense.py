@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from ._base import OutByIn, Shape, check_tensor
+from ._base import FLOATS, OutByIn, Shape, check_tensor
 
 
 @dataclass(frozen=True)
@@ -18,11 +17,10 @@ class DenseMatrix(OutByIn):
     ) -> Self | None:
         if weight is None:
             return None
-        check_tensor(f"{name}.weight", weight, (torch.bfloat16, torch.float16, torch.float32), shape)
-        if f"{name}.scale" in tensors:
-            raise ValueError(
-                f"{name}.weight is {weight.dtype}, but {name}.scale goes with FP8 or FP4 weights"
-            )
+        check_tensor(key := f"{name}.weight", weight, FLOATS, shape)
+        for scale in (f"{name}.scale", f"{name}.weight_scale", f"{name}.weight_scale_inv"):
+            if scale in tensors:
+                raise ValueError(f"{key} is {weight.dtype}, but {scale} goes with quantised weights")
         return cls(weight)
 
     @property

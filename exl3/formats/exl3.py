@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ._base import Format, Shape, check_cut, check_tensor, fetch
+from ._base import Format, Shape, check_cut, check_finite, check_tensor, fetch
 from .trellis import BLOCK, MULTIPLIERS, TILE, Codebook, check_rate, decode_inner, hadamard, padded
 
 _MARKED_CODEBOOKS: tuple[Codebook, ...] = ("mcg", "mul1")
@@ -48,7 +48,7 @@ class Exl3Matrix(Format):
         bias = None
         if f"{name}.bias" in tensors:
             bias = fetch(tensors, f"{name}.bias", (torch.float16, torch.float32), (n,)).half()
-            _check_finite(f"{name}.bias", bias)
+            check_finite(f"{name}.bias", bias)
         return cls(trellis, suh, svh, codebook, in_features or k, out_features or n, bias)
 
     @property
@@ -106,10 +106,5 @@ def _read_scales(tensors: Mapping[str, Tensor], legacy_key: str, size: int) -> T
             negative = (words.int()[:, None] >> torch.arange(16, device=words.device)) & 1
             return (1 - 2 * negative).flatten().half()
     scales = fetch(tensors, key, (torch.float16,), (size,))
-    _check_finite(key, scales)
+    check_finite(key, scales)
     return scales
-
-
-def _check_finite(key: str, tensor: Tensor) -> None:
-    if not tensor.is_meta and not tensor.isfinite().all():
-        raise ValueError(f"{key} holds NaN or infinity")

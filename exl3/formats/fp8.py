@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ._base import OutByIn, Shape, check_cut, check_tensor, decode_bytes, read_exponents
+from ._base import OutByIn, Shape, check_cut, check_tensor, decode_bytes, e4m3_bytes, read_exponents
 
 _BLOCKS = (32, 128)
 
@@ -28,16 +28,15 @@ class Fp8Matrix(OutByIn):
         if weight is None or weight.dtype != torch.float8_e4m3fn:
             return None
         check_tensor(f"{name}.weight", weight, (weight.dtype,), shape)
-        weight, scale = weight.view(torch.uint8), read_exponents(tensors, f"{name}.scale", (None, None))
+        if f"{name}.scale" not in tensors:
+            raise ValueError(f"{name}.weight is FP8, but {name}.scale or {name}.weight_scale is missing")
+        scale = read_exponents(tensors, f"{name}.scale", (None, None))
         shapes = [[-(-size // block) for size in weight.shape] for block in _BLOCKS]
         if list(scale.shape) not in shapes:
             raise ValueError(
                 f"{name}.scale has shape {list(scale.shape)}; expected {shapes[0]} or {shapes[1]}"
             )
-        # 0x7F and 0xFF are e4m3's only NaNs. Refusing them here spares every kernel a special case.
-        if not weight.is_meta and (weight.max() == 0xFF or weight.view(torch.int8).max() == 0x7F):
-            raise ValueError(f"{name}.weight holds NaN")
-        return cls(weight, scale, _BLOCKS[shapes.index(list(scale.shape))])
+        return cls(e4m3_bytes(f"{name}.weight", weight), scale, _BLOCKS[shapes.index(list(scale.shape))])
 
     def stored(self) -> dict[str, Tensor]:
         return {

@@ -17,7 +17,8 @@ from triton import cdiv
 from triton.runtime.jit import JITFunction
 
 from ...drafter.checks.recorder import Recording, TorchOp
-from ...exl3.backends.triton.table import BF16, FP4, FP8, FP16, FP32, Entry, Table, blocks, weights_of
+from ...exl3.backends.triton.kinds import run_words
+from ...exl3.backends.triton.table import Entry, Table, blocks, weights_of
 from ...exl3.formats.trellis import padded
 from ...exl3.launch import Launch
 from ...fused.triton.numerics import TILE
@@ -26,7 +27,6 @@ from ...fused.types import CANDIDATES
 # The shares of tokens that pass the Markov screen: the bundled drafter's means, on real text.
 GREEDY_SURVIVORS, SAMPLED_SURVIVORS = 0.0012, 0.025
 _LARGE_BYTES = 1 << 20
-_PLAIN_BITS = {FP4.value: 4, FP8.value: 8, BF16.value: 16, FP16.value: 16, FP32.value: 32}
 
 
 class Bytes(NamedTuple):
@@ -192,7 +192,7 @@ def _matrix_bytes(table: Table) -> list[float]:
     """The table's bytes, shared out by its matrices' sizes and rates."""
 
     def bits(row: Entry) -> float:
-        return row.in_blocks * blocks(row.out_features) * _PLAIN_BITS.get(row.format, row.format % 32 / 2)
+        return row.in_blocks * blocks(row.out_features) * run_words(row.format) / 2
 
     total = sum(map(bits, table.rows))
     return [table.nbytes * bits(row) / total for row in table.rows]

@@ -67,7 +67,7 @@ class Exllamav3Backend:
         if self._dtype == torch.float32:
             return "float32 activations"
         if not all(isinstance(matrix, Exl3Matrix) for matrix in matrices):
-            return "FP4, FP8 and dense matrices"
+            return "integer, FP4, FP8 and dense matrices"
         return None
 
     def bank_objection(self, routed: Sequence[Expert], shared: Expert, swiglu_limit: float) -> str | None:

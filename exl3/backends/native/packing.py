@@ -1,19 +1,23 @@
 """Lays matrices out in the order in which the kernels read them: one panel of outputs after another."""
 
 import math
+import struct
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...formats import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ...formats import Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix, NvFp4Matrix, ScaledMatrix
+from ...formats.nvfp4 import NVFP4_GROUP
+from ...formats.scaled import CODE_BITS
 from ...formats.trellis import TILE, check_rate, padded
 from .arena import Arena
 from .tiers import Tier
 
-_RUN = 32  # but for EXL3, inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN
+_RUN = 32  # but for EXL3 and NVFP4, inputs are padded to a multiple of this; FP8 scales cover _RUN x _RUN
 
 
 class Kind(IntEnum):
@@ -24,15 +28,36 @@ class Kind(IntEnum):
     BFLOAT16 = 2
     FP8 = 3
     FP4 = 4
-    THREE_INST = 5
-    MCG = 6
-    MUL1 = 7
-    MUL1_INTEGER = 8
-    MUL1_HALFWORDS = 9
+    NVFP4 = 5
+    SCALED_FP8 = 6
+    INT4 = 7
+    INT8 = 8
+    THREE_INST = 9
+    MCG = 10
+    MUL1 = 11
+    MUL1_INTEGER = 12
+    MUL1_HALFWORDS = 13
+
+
+class Record(NamedTuple):
+    """Mirrors csrc/tier.h's `Matrix`. The fields from `weights` to `bias` are addresses, or 0."""
+
+    kind: Kind
+    inputs: int
+    outputs: int
+    half_bits: int = 0
+    weights: int = 0
+    scales: int = 0
+    suh: int = 0
+    svh: int = 0
+    bias: int = 0
+    group: int = 0
+    factor: float = 1.0
 
 
 FLOAT_KINDS = {torch.float32: Kind.FLOAT32, torch.float16: Kind.FLOAT16, torch.bfloat16: Kind.BFLOAT16}
 _INTEGER_KINDS = {"avx2": Kind.MUL1_HALFWORDS, "avx512": Kind.MUL1_INTEGER}  # by tier
+_SCALED_KINDS = {"e4m3": Kind.SCALED_FP8, "int4": Kind.INT4, "int8": Kind.INT8}
 
 
 class MatrixTable:
@@ -42,37 +67,45 @@ class MatrixTable:
         self._arena, self._lanes, self._panel = arena, tier.lanes, 4 * tier.lanes
         self._mul1 = Kind.MUL1 if exact else _INTEGER_KINDS.get(tier.name, Kind.MUL1)
         self._tensors: list[Tensor] = []
-        self._records: list[list[int]] = []
+        self._records: list[Record] = []
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors)
 
     def add(self, matrix: Matrix) -> None:
-        sizes = [matrix.in_features, matrix.out_features]
+        self._records.append(self._pack(matrix))
+
+    def finish(self) -> int:
+        """The array's address, valid for as long as this table lives."""
+        fields = bytearray().join(struct.pack("10qd", *record) for record in self._records)
+        return self._copy(torch.frombuffer(fields, dtype=torch.uint8))
+
+    def _pack(self, matrix: Matrix) -> Record:
+        sizes = matrix.in_features, matrix.out_features
         if isinstance(matrix, Exl3Matrix):
             _check_exl3(matrix)
             kind = {"3inst": Kind.THREE_INST, "mcg": Kind.MCG, "mul1": self._mul1}[matrix.codebook]
             pack = self._pack_halfwords if kind == Kind.MUL1_HALFWORDS else self._pack_trellis
-            vectors = [
+            suh, svh, bias = (
                 0 if v is None else self._copy(v.half()) for v in (matrix.suh, matrix.svh, matrix.bias)
-            ]
-            record = [kind, *sizes, round(2 * matrix.bits), pack(matrix.trellis), 0, *vectors]
-        elif isinstance(matrix, Fp8Matrix):
+            )
+            return Record(kind, *sizes, round(2 * matrix.bits), pack(matrix.trellis), 0, suh, svh, bias)
+        if isinstance(matrix, Fp8Matrix):
             scales = self._pack_scales(matrix)
-            record = [Kind.FP8, *sizes, 0, self._pack_plain(matrix.weight.view(torch.uint8)), scales, 0, 0, 0]
-        elif isinstance(matrix, Fp4Matrix):
-            record = [Kind.FP4, *sizes, 0, *self._pack_fp4(matrix), 0, 0, 0]
-        else:
-            weight = matrix.weight.detach()
-            if weight.dtype not in FLOAT_KINDS:
-                raise ValueError(f"dense weights must be bf16, fp16 or fp32, not {weight.dtype}")
-            record = [FLOAT_KINDS[weight.dtype], *sizes, 0, self._pack_plain(weight), 0, 0, 0, 0]
-        self._records.append(record)
-
-    def finish(self) -> int:
-        """The array's address, valid for as long as this table lives."""
-        return self._copy(torch.tensor(self._records, dtype=torch.int64, device="cpu"))
+            return Record(Kind.FP8, *sizes, 0, self._pack_plain(matrix.weight.view(torch.uint8)), scales)
+        if isinstance(matrix, Fp4Matrix):
+            return Record(Kind.FP4, *sizes, 0, *self._pack_fp4(matrix, _RUN))
+        if isinstance(matrix, NvFp4Matrix):
+            return Record(Kind.NVFP4, *sizes, 0, *self._pack_fp4(matrix, NVFP4_GROUP), factor=matrix.factor)
+        if isinstance(matrix, ScaledMatrix):
+            return Record(
+                _SCALED_KINDS[matrix.code], *sizes, 0, *self._pack_scaled(matrix), group=matrix.group
+            )
+        weight = matrix.weight.detach()
+        if weight.dtype not in FLOAT_KINDS:
+            raise ValueError(f"dense weights must be bf16, fp16 or fp32, not {weight.dtype}")
+        return Record(FLOAT_KINDS[weight.dtype], *sizes, 0, self._pack_plain(weight))
 
     def _pack_trellis(self, trellis: Tensor) -> int:
         """uint32 [panel][band of 16 inputs][word][tile][quarter of the ring]; the last two fill a vector."""
@@ -102,14 +135,25 @@ class MatrixTable:
             panels[whole, :rest] = weight[-rest:]
         return packed.data_ptr()
 
-    def _pack_fp4(self, matrix: Fp4Matrix) -> tuple[int, int]:
-        """The weights, in words of eight inputs, and their scales."""
-        if matrix.scale.shape != (matrix.out_features, -(-matrix.in_features // _RUN)):
+    def _pack_words(self, codes: Tensor, bits: int, inputs: int, run: int) -> int:
+        """Bytes of codes, as 32-bit elements."""
+        if not 0 <= 8 * codes.shape[1] - bits * inputs < 32:
+            raise ValueError(f"codes {list(codes.shape)} don't fit {inputs} inputs")
+        codes = codes.contiguous()
+        if missing := -codes.shape[1] % 4:
+            codes = pad(codes, (0, missing))
+        return self._pack_plain(codes.view(torch.int32), run * bits // 32)
+
+    def _pack_fp4(self, matrix: Fp4Matrix | NvFp4Matrix, run: int) -> tuple[int, int]:
+        if matrix.scale.shape != (matrix.out_features, -(-matrix.in_features // run)):
             raise ValueError(f"FP4 scales {list(matrix.scale.shape)} don't fit {matrix.in_features} inputs")
-        weight = matrix.weight.contiguous()
-        if missing := -weight.shape[1] % 4:
-            weight = pad(weight, (0, missing))
-        return self._pack_plain(weight.view(torch.int32), _RUN // 8), self._pack_plain(matrix.scale, 1)
+        return self._pack_words(matrix.weight, 4, matrix.in_features, run), self._pack_plain(matrix.scale, 1)
+
+    def _pack_scaled(self, matrix: ScaledMatrix) -> tuple[int, int]:
+        scales = self._pack_plain(matrix.scale_words(), 1)
+        if matrix.code == "e4m3":
+            return self._pack_plain(matrix.weight), scales
+        return self._pack_words(matrix.weight, CODE_BITS[matrix.code], matrix.in_features, _RUN), scales
 
     def _pack_scales(self, matrix: Fp8Matrix) -> int:
         """[outputs / 32][inputs / 32], covering the padded panels."""

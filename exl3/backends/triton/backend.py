@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...formats import Exl3Matrix, Fp4Matrix, Matrix
+from ...formats import DenseMatrix, Fp8Matrix, Matrix
 from ...interface import Expert, ExpertBank, Linear, Reader
 from .exl3_linear import Exl3Products
 from .experts.bank import Bank
@@ -20,8 +20,8 @@ from .table import Placed, format_of, supported
 
 
 class TritonBackend:
-    """Sums are always fp32. With bfloat16, EXL3, FP4 and all experts take scaled fp16 inputs, and bf16 and
-    FP8 linears bf16 ones. With float32, every input keeps at least 22 bits."""
+    """Sums are always fp32. With bfloat16, linears in bf16 or DeepSeek's FP8 take bf16 inputs, and other
+    quantised ones and all experts scaled fp16 ones. With float32, every input keeps at least 22 bits."""
 
     name = "triton"
 
@@ -75,7 +75,7 @@ class _Linear:
         by_kernel: dict[int | None, list[Placed]] = defaultdict(list)
         for index, matrix in enumerate(map(supported, matrices)):
             placed = Placed(matrix, index * width if grouped else 0, self._out_features)
-            by_kernel[None if isinstance(matrix, Exl3Matrix | Fp4Matrix) else format_of(matrix)].append(
+            by_kernel[format_of(matrix) if isinstance(matrix, DenseMatrix | Fp8Matrix) else None].append(
                 placed
             )
             self._out_features += matrix.out_features

@@ -1,5 +1,6 @@
 """Checks, on the user's own card, the code that the interpreter can't run."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -7,23 +8,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import Fp4Matrix, Fp8Matrix
+from ...formats import Fp4Matrix, Fp8Matrix, NvFp4Matrix
+from ...formats.random import Format, random_matrix
 from ...formats.trellis import CODEBOOKS, codebook_values, decode_inner
 from ...launch import launch_triton
 from .codebooks import INLINE_PTX, decode_e4m3, decode_e8m0, decode_states
-from .minifloats import repack_minifloats
 from .product import LAUNCH_OPTIONS, decode_block, load_block
+from .repacking import CodedMatrix, repack_codes
 from .table import format_of, format_of_rate
 from .trellis import repack_trellis, to_operand_order
 
 _RATES = (2, 5, 6)  # those of the published drafter
+_CODED: tuple[Format, ...] = ("w4a16-asym", "w8a16", "fp8-channel", "nvfp4")
 
 
 def check_decoders(device: torch.device | str) -> list[str]:
     """Names the decoders that differ from the reference, which an empty list says none does.
 
     It covers all 65,536 states of each codebook, through the inline PTX and through its plain twin; every
-    FP8 code at every scale; and the cutting of weights from a repacked trellis, FP4 and FP8 matrix.
+    FP8 code at every scale; and the cutting of weights from a repacked matrix of each format.
     """
     device = torch.device(device)
     with torch.cuda.device_of(torch.empty(0, device=device)):
@@ -35,6 +38,7 @@ def check_decoders(device: torch.device | str) -> list[str]:
         agrees["FP8"] = _fp8_agrees(device)
         agrees |= {f"trellis at {bits} bits": trellis_agrees(bits, device) for bits in _RATES}
         agrees |= {f"FP{bits} experts": _minifloats_agree(bits, device) for bits in (4, 8)}
+        agrees |= {format: _codes_agree(_trial_matrix(format), device) for format in _CODED}
     return [name for name, agreed in agrees.items() if not agreed]
 
 
@@ -52,8 +56,19 @@ def _minifloats_agree(bits: int, device: torch.device) -> bool:
     scale[0, :2] = torch.tensor([100, 122])
     is_nan = codes & 0x7F == 0x7F
     matrix = Fp4Matrix(codes, scale) if bits == 4 else Fp8Matrix(codes.masked_fill(is_nan, 1), scale, 32)
-    packed, exponent = repack_minifloats(matrix, device)
-    return _block_agrees(packed, matrix.dequantize() * 2.0**-exponent, format_of(matrix))
+    return _codes_agree(matrix, device)
+
+
+def _trial_matrix(format: Format) -> CodedMatrix:
+    """Its weights are exact in fp32, so that they round to fp16 only once."""
+    matrix = random_matrix(format, 128, 128, generator=torch.Generator().manual_seed(0))
+    assert isinstance(matrix, CodedMatrix)
+    return replace(matrix, global_scale=torch.ones(())) if isinstance(matrix, NvFp4Matrix) else matrix
+
+
+def _codes_agree(matrix: CodedMatrix, device: torch.device) -> bool:
+    packed, factor = repack_codes(matrix, device)
+    return _block_agrees(packed, (matrix.dequantize() / factor).half(), format_of(matrix))
 
 
 def _block_agrees(packed: Tensor, expected: Tensor, kind: int) -> bool:

@@ -1,4 +1,4 @@
-"""Any number of EXL3 or FP4 matrices in one launch, after another to transform an input that isn't staged."""
+"""Any number of trellises or codes in one launch, after another to transform an input that isn't staged."""
 
 from collections.abc import Sequence
 

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...formats.trellis import CODEBOOKS
 from .codebooks import INLINE_PTX
-from .minifloats import decode_minifloats, load_minifloats
+from .codes import decode_codes, load_codes
+from .kinds import BF16, FP8, FP32, SCALED_FP8, run_words, scale_words
 from .plans import Plan, Plans
-from .table import BF16, EXPONENT, FORMAT, FP4, FP8, FP32, IN_BLOCKS, Table, weights_of
+from .table import FACTOR, FORMAT, IN_BLOCKS, Table, weights_of
 from .transforms import power_of_two
 from .trellis import as_operand, decode_runs, from_result_order, load_inputs, load_runs, to_operand_order
 
@@ -40,7 +41,7 @@ def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
     if parts > 1 or max(formats) >= BF16.value:
         return [Plan(1)] if rows <= 8 else [Plan(4), Plan(1)]
     # 96 registers leave room for five programs on a multiprocessor, 128 for four and 168 for three.
-    words, roomy = max(map(_run_words, formats)), any(map(_is_roomy, formats))
+    words, roomy = max(map(run_words, formats)), any(map(_is_roomy, formats))
     one, two = Plan(1, 128 if words <= 10 else 168), Plan(2, 255 if roomy or words > 10 else 168)
     four = Plan(4, 0 if roomy else 168)
     if rows <= 8:
@@ -51,18 +52,12 @@ def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
 
 
 @triton.constexpr_function
-def _run_words(kind: int) -> int:
-    """Twice the bits per weight."""
-    return {FP4.value: 8, FP8.value: 16}.get(kind, kind & 31)
-
-
-@triton.constexpr_function
 def _is_roomy(kind: int) -> bool:
     """Whether four tiles get the registers to fetch early, at the cost of a program on each multiprocessor.
 
     Only mul1 at up to 6 bits stays within the limit without spilling.
     """
-    return kind >> 5 != _MUL1.value or _run_words(kind) > 12
+    return kind >> 5 != _MUL1.value or run_words(kind) > 12
 
 
 def new_activations(lines: int, in_blocks: int, parts: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -136,8 +131,8 @@ def _add_packed(
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tuple:
-    WORDS: tl.constexpr = _run_words(KIND)
-    SIZE: tl.constexpr = 256 * WORDS + 128 * (KIND >= FP8)  # of a block, with any scales
+    WORDS: tl.constexpr = run_words(KIND)
+    SIZE: tl.constexpr = 256 * WORDS + scale_words(KIND)  # of a block, with any scales
     # The next block is fetched before this one is decoded, unless both would take too many registers.
     EARLY: tl.constexpr = len(sums) <= 2 or WORDS <= 4 or _is_roomy(KIND)
     start, stop, steps = span
@@ -156,6 +151,10 @@ def _add_packed(
             if not EARLY:
                 upcoming = load_block(matrix + following * SIZE, KIND)
             sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
+            if PARTS == 2 and KIND >= SCALED_FP8:
+                weights = decode_codes(words, KIND, True)
+                total = _add_product(sums[0], weights, first)
+                sums = _add_other_tiles(total, sums, weights, source, step, count, PARTS)
         words, first = upcoming, _load_tile(source, following, 0, count, PARTS)
     return sums
 
@@ -169,13 +168,12 @@ def _fence() -> None:
 
 @triton.jit
 def load_block(block: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    return load_runs(block, _run_words(KIND)) if KIND < FP8 else load_minifloats(block, _run_words(KIND))
+    return load_runs(block, run_words(KIND)) if KIND < FP8 else load_codes(block, KIND)
 
 
 @triton.jit
 def decode_block(words: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
-    WORDS: tl.constexpr = _run_words(KIND)
-    return decode_runs(words, KIND >> 5, WORDS) if KIND < FP8 else decode_minifloats(words, WORDS)
+    return decode_runs(words, KIND >> 5, run_words(KIND)) if KIND < FP8 else decode_codes(words, KIND, False)
 
 
 @triton.jit
@@ -191,7 +189,7 @@ def _add_dense(
 ) -> tl.tuple:
     """Dense experts, scaled into fp16 as their inputs are. `load_output` scales them back."""
     start, stop, steps = span
-    exponent = tl.load(entry + EXPONENT).to(tl.int32)
+    exponent = (tl.load(entry + FACTOR).to(tl.int32) >> 23) - 127  # here the factor is a power of two
     output = block.to(tl.int64) * 128 + tl.arange(0, 128)[:, None]
     for step in range(start, stop):
         offsets = (output * steps + step) * 128 + tl.arange(0, 128)[None, :]

@@ -9,16 +9,18 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
+from ...formats import DenseMatrix, Exl3Matrix, Fp8Matrix, Matrix
 from ...formats.trellis import BLOCK, CODEBOOKS, Codebook, check_rate, padded
 from .experts.slabs import Slabs
-from .minifloats import repack_minifloats
+from .kinds import BF16, FP16, FP32, name_of
+from .repacking import kind_of_codes, repack_codes
 from .trellis import repack_trellis
 
 
@@ -29,8 +31,8 @@ class Entry(NamedTuple):
     in_scales: int  # EXL3's suh, or the block exponents of an FP8 linear
     out_scales: int
     bias: int
-    format: int
-    exponent: int  # any but an EXL3 matrix fits fp16 once it is divided by 2 ** exponent
+    format: int  # see `kinds`
+    factor: int  # the bits of an fp32 number; any but an EXL3 matrix fits fp16 once it is divided by it
     in_blocks: int
     out_features: int
     in_start: int  # where its slices of the product's input and output begin
@@ -38,12 +40,10 @@ class Entry(NamedTuple):
     block_start: int  # where its outputs begin in a buffer that pads every matrix to whole blocks
 
 
-WEIGHTS, IN_SCALES, OUT_SCALES, BIAS, FORMAT, EXPONENT = map(tl.constexpr, range(6))
+WEIGHTS, IN_SCALES, OUT_SCALES, BIAS, FORMAT, FACTOR = map(tl.constexpr, range(6))
 IN_BLOCKS, OUT_FEATURES, IN_START, OUT_START, BLOCK_START = map(tl.constexpr, range(6, 11))
 ENTRY_SIZE = tl.constexpr(len(Entry._fields))
 
-# An EXL3 format is 32 * the codebook's index + twice the bits. The plain formats follow.
-FP8, FP4, BF16, FP16, FP32 = map(tl.constexpr, range(96, 101))
 FP8_BLOCK = tl.constexpr(32)
 _DENSE_FORMATS = {torch.bfloat16: BF16.value, torch.float16: FP16.value, torch.float32: FP32.value}
 _FP16_EXPONENT = 15  # every number below 2 ** 15 is finite in fp16
@@ -68,12 +68,11 @@ class Table:
         slabs, self.out_blocks = Slabs(), 0
         for matrix, in_start, out_start in placed:
             matrix = supported(matrix)
-            tensors, exponent = _fit_fp16(matrix, device) if fit_fp16 else (_move(matrix, device), 0)
+            tensors, factor = _fit_fp16(matrix, device) if fit_fp16 else (_move(matrix, device), 1.0)
+            bits = int(np.float32(factor).view(np.int32))
             slabs.add(tensors)
             sizes = (blocks(matrix.in_features), matrix.out_features)
-            loaded.append(
-                (tensors, (format_of(matrix), exponent, *sizes, in_start, out_start, self.out_blocks))
-            )
+            loaded.append((tensors, (format_of(matrix), bits, *sizes, in_start, out_start, self.out_blocks)))
             self.out_blocks += blocks(matrix.out_features)
         slabs.flush()
         self._tensors = [tensor for tensors, _ in loaded for tensor in tensors if tensor is not None]
@@ -88,13 +87,7 @@ class Table:
     def shape(self) -> str:
         """How many matrices it has of each size and format, as in "2 of 5120x2304 mul1 2-bit"."""
         counts = Counter((row.in_blocks * BLOCK, row.out_features, row.format) for row in self.rows)
-        return ", ".join(f"{count} of {k}x{n} {_name_of(kind)}" for (k, n, kind), count in counts.items())
-
-
-def _name_of(kind: int) -> str:
-    if kind < FP8.value:
-        return f"{CODEBOOKS[kind // 32]} {kind % 32 / 2:g}-bit"
-    return ("fp8", "fp4", "bf16", "fp16", "fp32")[kind - FP8.value]
+        return ", ".join(f"{count} of {k}x{n} {name_of(kind)}" for (k, n, kind), count in counts.items())
 
 
 @triton.jit
@@ -130,10 +123,8 @@ def format_of_rate(codebook: Codebook, bits: float) -> int:
 def format_of(matrix: Matrix) -> int:
     if isinstance(matrix, Exl3Matrix):
         return format_of_rate(matrix.codebook, matrix.bits)
-    if isinstance(matrix, Fp8Matrix):
-        return FP8.value
-    if isinstance(matrix, Fp4Matrix):
-        return FP4.value
+    if not isinstance(matrix, DenseMatrix):
+        return kind_of_codes(matrix)
     if matrix.weight.dtype not in _DENSE_FORMATS:
         raise ValueError(f"a dense matrix must be bf16, fp16 or fp32, not {matrix.weight.dtype}")
     return _DENSE_FORMATS[matrix.weight.dtype]
@@ -166,12 +157,12 @@ def _padded_copy(source: Tensor, shape: tuple[int, ...], device: torch.device) -
     return copy
 
 
-def _fit_fp16(matrix: Matrix, device: torch.device) -> tuple[list[Tensor | None], int]:
-    if isinstance(matrix, Fp4Matrix | Fp8Matrix):
-        packed, exponent = repack_minifloats(matrix, device)
-        return [packed, None, None, None], exponent
+def _fit_fp16(matrix: Matrix, device: torch.device) -> tuple[list[Tensor | None], float]:
+    if not isinstance(matrix, Exl3Matrix | DenseMatrix):
+        packed, factor = repack_codes(matrix, device)
+        return [packed, None, None, None], factor
     exponent = 0
     if isinstance(matrix, DenseMatrix) and not matrix.weight.is_meta:
         largest = float(matrix.weight.detach().nan_to_num(0, 0, 0).abs().max())
         exponent = max(math.frexp(largest)[1] - _FP16_EXPONENT, -126)
-    return _move(matrix, device), exponent
+    return _move(matrix, device), 2.0**exponent

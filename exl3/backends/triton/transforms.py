@@ -6,7 +6,8 @@
 import triton
 import triton.language as tl
 
-from .table import BIAS, EXPONENT, FORMAT, FP8, IN_BLOCKS, IN_SCALES, OUT_FEATURES, OUT_SCALES
+from .kinds import FP8
+from .table import BIAS, FACTOR, FORMAT, IN_BLOCKS, IN_SCALES, OUT_FEATURES, OUT_SCALES
 
 
 @triton.jit
@@ -90,7 +91,7 @@ def load_output(
     out_features = tl.load(entry + OUT_FEATURES)
     live &= block * 128 < out_features
     is_exl3 = tl.load(entry + FORMAT) < FP8
-    factor = power_of_two(tl.load(entry + EXPONENT).to(tl.int32))
+    factor = tl.load(entry + FACTOR).to(tl.int32).to(tl.float32, bitcast=True)
     svh = _load_vector(entry, OUT_SCALES, block, live, 1.0)
     bias = _load_vector(entry, BIAS, block, live, 0.0)
     total = tl.zeros((partials.shape[0], 128), tl.float32)

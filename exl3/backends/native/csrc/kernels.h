@@ -9,6 +9,7 @@ constexpr int kPanel = 4 * kLanes;  // outputs whose weights are stored together
 #include "codebooks.h"
 #include "trellis.h"
 #include "plain.h"
+#include "plain_formats.h"
 #ifdef HALFWORD_LANES
 #include "byte_sums.h"
 #endif
@@ -41,6 +42,14 @@ void multiply(const Matrix& matrix, int64_t block, const Staged* x, int rows, Bl
             return multiply_plain<Fp8>(matrix, block, x, rows, out);
         case Kind::Fp4:
             return multiply_plain<Fp4>(matrix, block, x, rows, out);
+        case Kind::NvFp4:
+            return multiply_plain<NvFp4>(matrix, block, x, rows, out);
+        case Kind::ScaledFp8:
+            return multiply_plain<ScaledFp8>(matrix, block, x, rows, out);
+        case Kind::Int4:
+            return multiply_plain<Integers<4>>(matrix, block, x, rows, out);
+        case Kind::Int8:
+            return multiply_plain<Integers<8>>(matrix, block, x, rows, out);
         case Kind::ThreeInst:
         case Kind::Mcg:
             return multiply_trellis(kernels_for<Exact<HalfSum>>(matrix.half_bits), matrix, block, x, rows,

@@ -10,13 +10,17 @@ constexpr int kBlock = 128;  // channels per Hadamard transform, and the unit of
 
 constexpr int64_t count_blocks(int64_t channels) { return (channels + kBlock - 1) / kBlock; }
 
-// The values of Kind and the fields of Matrix are mirrored in _packing.py, which describes the layouts.
+// The values of Kind and the fields of Matrix are mirrored in packing.py, which describes the layouts.
 enum class Kind : long long {
     Float32,
     Float16,
     BFloat16,
     Fp8,
     Fp4,
+    NvFp4,
+    ScaledFp8,
+    Int4,
+    Int8,
     ThreeInst,
     Mcg,
     Mul1,
@@ -29,8 +33,10 @@ struct Matrix {
     int64_t inputs, outputs;  // true sizes
     int64_t half_bits;        // EXL3: twice the bits per weight
     const uint8_t* weights;
-    const uint8_t* scales;             // FP8 and FP4
+    const uint8_t* scales;             // of codes
     const uint16_t *suh, *svh, *bias;  // EXL3, as fp16; bias may be null
+    int64_t group;                     // inputs that share a scale word
+    double factor;                     // NVFP4's global scale
 
     bool is_trellis() const { return kind >= Kind::ThreeInst; }
 };

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....launch import launch_triton
+from ..kinds import BF16, FP8
 from ..plans import Plan, Plans
-from ..table import BF16, ENTRY_SIZE, FP8, IN_START, OUT_FEATURES, OUT_START, Placed, Table
+from ..table import ENTRY_SIZE, IN_START, OUT_FEATURES, OUT_START, Placed, Table
 from .narrow import multiply_narrow
 from .wide import multiply_wide
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from ..codebooks import decode_e4m3, decode_e8m0
-from ..table import FP8, IN_SCALES, weights_of
+from ..kinds import FP8
+from ..table import IN_SCALES, weights_of
 from .narrow import add_product
 
 
