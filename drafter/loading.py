@@ -1,6 +1,7 @@
 """What surrounds a load: the check that it will fit, and its progress bar."""
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -54,7 +55,13 @@ def ring_outline(config: Config, slots: int, dtype: torch.dtype) -> torch.Tensor
 
 def passing_needs(weights: Weights) -> dict[str, int]:
     """Bytes that must be free beside the resident ones."""
-    return {"self-check": weights.matrix_nbytes(weights.layout.head), "working memory": _WORKING_BYTES}
+    layout = weights.layout
+    needs = {"self-check": weights.matrix_nbytes(layout.head), "working memory": _WORKING_BYTES}
+    if layout.markov and layout.markov.projection in layout.linears:  # a card holds it decoded
+        needs["working memory"] += torch.bfloat16.itemsize * math.prod(
+            layout.linears[layout.markov.projection]
+        )
+    return needs
 
 
 def require_room(device: torch.device, needs: dict[str, int]) -> None:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..exl3.formats import Matrix
 from ..exl3.interface import Reader
 
 # The products that will read an op's normed or scaled rows. Only the Triton kernels use the hint.
@@ -110,10 +111,10 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class MarkovWeights:
-    """On the CPU, in the checkpoint's float dtypes."""
+    """On the CPU, in the checkpoint's dtypes and format."""
 
     embedding: Tensor  # [V, rank]
-    projection: Tensor  # [N, rank]
+    projection: Matrix  # from rank to N
     confidence: Tensor  # [H + rank]
     target_ids: Tensor | None = None  # [N], ascending; None when the vocabulary is not pruned
     cached_tokens: Sequence[int] = ()  # distinct target ids whose bias rows are worth keeping

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...exl3.formats import DenseMatrix, Matrix, read_matrix
+from ...exl3.formats import DenseMatrix, Matrix, is_activation_scale, read_matrix
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
 from ..families.dense.logits import HEAD_DIVISOR_KEY
 from ..families.keys import Keys
+from ..families.quantization import QUANTIZATION_KEY, check_stored, refuse_transforms
 from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
 from ..model.config import Config
 from ..model.layout import DRAFT_TO_TARGET, KEPT_TOKENS
@@ -85,7 +86,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"{family.mask_row_file} replaces a row of the embedding, and pickles are never loaded"
             )
-        found = _renamed(self.folder.tensors(family.owns_tensor), self.config.renames)
+        self._quantization = Keys(self.document).section(QUANTIZATION_KEY, optional=True)
+        self._head_quantization = self._quantization
+        refuse_transforms(self._quantization)
+        found = self.folder.tensors(lambda name: family.owns_tensor(name) and not is_activation_scale(name))
+        found = _renamed(found, self.config.renames)
         self.config = self._parse(found)
         self.layout = layout_of(self.config, found)
         self._stored = {name: tensor for name, tensor in found.items() if name not in self.layout.ignored}
@@ -209,7 +214,11 @@ class Checkpoint:
             raise CheckpointError(f"{unexpected[0]} is unexpected{more}: config.json has no place for it")
 
     def _check_linear(self, outlines: _Lookup, name: str) -> None:
-        if getattr(self._matrix(outlines, name), "bias", None) is not None:
+        matrix = self._matrix(outlines, name)
+        check_stored(
+            self._head_quantization if name == self.layout.head else self._quantization, name, matrix
+        )
+        if getattr(matrix, "bias", None) is not None:
             raise CheckpointError(f"{name}.bias is unexpected: no quantised linear of a drafter has a bias")
 
     def _borrow(self) -> None:
@@ -229,7 +238,9 @@ class Checkpoint:
                 self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
                 self.borrowed.add(layout.embedding)
             if needs_head:
-                self._stored |= {f"{layout.head}.{k}": v for k, v in lender.head(self.target_ids()).items()}
+                head = lender.head(layout.linears[layout.head][0], self.target_ids())
+                self._stored |= {f"{layout.head}.{suffix}": part for suffix, part in head.items()}
+                self._head_quantization = lender.quantization
                 self.borrowed.add(layout.head)
                 if divisor := lender.config.stated(HEAD_DIVISOR_KEY):
                     self._lent_keys[HEAD_DIVISOR_KEY] = divisor

@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix, Matrix
-from ...exl3.formats.random import Format, random_matrix
-from ...exl3.formats.trellis import TILE, padded
+from ...exl3.formats import DenseMatrix, Matrix
+from ...exl3.formats.random import Format, outline_matrix, random_matrix
 from ..families.deepseek.config import V4, DeepSeekConfig
 from ..families.dense.config import DenseConfig
 from ..families.dense.rotary import plain_rotary
@@ -114,7 +113,7 @@ DENSE_TINY = replace(
     markov_rank=32,
 )
 # name: (config, whether its linears are as first published, and not converted to EXL3)
-_NAMED: dict[str, tuple[Config, bool]] = {
+_NAMED: dict[str, tuple[Config, bool | Format]] = {
     "v41": (V41_FLASH, False),
     "v41-native": (V41_FLASH, True),
     "v4": (V4_FLASH, False),
@@ -133,6 +132,8 @@ _FAST_ROTARY_CHANNELS, _FAST_ROTARY_GAIN = 8, 64
 class SyntheticWeights:
     """A weight's values depend on its name and the seed alone. With `meta`, it has a shape but no values.
 
+    Linears are EXL3, or with `native` as first published. If that is a format, all but the head are in it.
+
     A block's noise rows differ only by position, so plain random weights send them all to the same
     experts, which would flatter a benchmark. `scatter_routing` makes attention depend on position sharply.
     """
@@ -141,7 +142,7 @@ class SyntheticWeights:
         self,
         config: Config,
         *,
-        native: bool = False,
+        native: bool | Format = False,
         seed: int = 0,
         meta: bool = False,
         scatter_routing: bool = False,
@@ -161,7 +162,8 @@ class SyntheticWeights:
         return torch.empty(self.layout.tensors[name], dtype=dtype, device="meta")
 
     def matrix_outline(self, name: str) -> Matrix:
-        return _outline(*self._form(name))
+        format, k, n, bits = self._form(name)
+        return outline_matrix(format, k, n, bits=bits)
 
     def matrix_nbytes(self, name: str) -> int:
         return self.matrix_outline(name).nbytes
@@ -189,9 +191,9 @@ class SyntheticWeights:
         return tensor
 
     def matrix(self, name: str) -> Matrix:
-        format, k, n, bits = self._form(name)
         if self._meta:
-            return _outline(format, k, n, bits)
+            return self.matrix_outline(name)
+        format, k, n, bits = self._form(name)
         matrix = random_matrix(format, k, n, bits=bits, generator=self._generator(name))
         self._count(name, matrix.nbytes)
         return matrix
@@ -214,6 +216,8 @@ class SyntheticWeights:
         format: Format = "exl3"
         if name.endswith("wo_a"):
             format = "fp8"
+        elif isinstance(self._native, str) and not (is_head or name in self.layout.unquantized):
+            format = self._native
         elif name in self.layout.unquantized or (self._native and (is_head or not is_deepseek)):
             format = "dense"
         elif self._native:
@@ -234,20 +238,3 @@ def named_weights(name: str, *, meta: bool = False) -> SyntheticWeights:
         raise ValueError(f"--synthetic must be one of {', '.join(_NAMED)}, not {name!r}")
     config, native = _NAMED[name]
     return SyntheticWeights(config, native=native, meta=meta, scatter_routing=True)
-
-
-def _outline(format: Format, in_features: int, out_features: int, bits: int) -> Matrix:
-    def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    if format == "dense":
-        return DenseMatrix(empty(torch.bfloat16, out_features, in_features))
-    if format == "fp4":
-        scale = empty(torch.uint8, out_features, in_features // 32)
-        return Fp4Matrix(empty(torch.uint8, out_features, in_features // 2), scale)
-    if format == "fp8":
-        scale = empty(torch.uint8, -(-out_features // 32), -(-in_features // 32))
-        return Fp8Matrix(empty(torch.uint8, out_features, in_features), scale, 32)
-    k, n = padded(in_features), padded(out_features)
-    trellis = empty(torch.int16, k // TILE, n // TILE, 16 * bits)
-    return Exl3Matrix(trellis, empty(torch.half, k), empty(torch.half, n), "mul1", in_features, out_features)

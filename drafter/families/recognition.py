@@ -19,6 +19,7 @@ from .dense import config as dense
 from .dense.layout import dense_layout
 from .dense.model import DenseModel
 from .keys import Keys
+from .quantization import QUANTIZATION_KEY
 
 
 class Family(NamedTuple):
@@ -45,7 +46,7 @@ def parse_config(
     """`stored` names the tensors, once they are known."""
     keys = Keys(document)
     conventions = (conventions or Conventions()).over(keys)
-    quantization = keys.section("quantization_config", optional=True)
+    quantization = keys.section(QUANTIZATION_KEY, optional=True)
     if is_our_copy := QUANTIZED_KEY in quantization:
         quantization.require_version(QUANTIZED_KEY, QUANTIZED_VERSION)
     config: Config

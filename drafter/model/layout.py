@@ -16,7 +16,10 @@ def slice_names(name: str, groups: int) -> list[str]:
 
 
 class MarkovNames(NamedTuple):
-    """The tensors of a vanilla Markov head and of the confidence head beside it."""
+    """The tensors of a vanilla Markov head and of the confidence head beside it.
+
+    `projection` and `confidence` name linears instead where they are stored quantised.
+    """
 
     embedding: str
     projection: str
@@ -33,7 +36,7 @@ class Bank(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     tensors: dict[str, tuple[int, ...]]  # float tensors, stored as they are used
-    linears: dict[str, tuple[int, int]]  # (in, out), each stored as EXL3, FP8, FP4 or dense
+    linears: dict[str, tuple[int, int]]  # (in, out), each in any of the formats
     unquantized: frozenset[str]  # the linears that `dspark quantize` leaves as they are
     ignored: frozenset[str]  # may be stored, and is never used
     embedding: str  # among the tensors

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ...exl3.formats import Matrix, split_outputs
+from ...exl3.formats import DenseMatrix, Matrix, split_outputs
 from ...exl3.interface import Backend, Expert, ExpertBank, Linear
 from ...fused.ops import OP_NAMES, Ops
 from ...fused.types import MarkovHead, MarkovWeights
@@ -148,12 +148,16 @@ def read_markov(weights: Weights) -> MarkovWeights:
         embedding = everything.index_copy_(0, target_ids, embedding)
     confidence = embedding.new_zeros(config.hidden_size + config.markov_rank, dtype=torch.float32)
     if names.confidence:
-        stored = weights.tensor(names.confidence)[0]
+        [stored] = _linear_or_tensor(weights, names.confidence).dequantize()
         confidence[: len(stored)] = stored  # a head that doesn't read the Markov embedding is shorter
     bias = weights.tensor(names.confidence_bias) if names.confidence_bias else None
     return MarkovWeights(
-        embedding, weights.tensor(names.projection), confidence, target_ids, confidence_bias=bias
+        embedding, _linear_or_tensor(weights, names.projection), confidence, target_ids, confidence_bias=bias
     )
+
+
+def _linear_or_tensor(weights: Weights, name: str) -> Matrix:
+    return weights.matrix(name) if name in weights.layout.linears else DenseMatrix(weights.tensor(name))
 
 
 # Given a part's or op's name, the callable, and how to get its twin from other parts.

@@ -5,7 +5,6 @@ import logging
 import torch
 from torch import Tensor
 
-from ...exl3.formats import DenseMatrix
 from ...exl3.interface import Backend
 from ..types import Drafts, Draw, MarkovWeights, Sampling
 from .sampling import sample_draft
@@ -25,7 +24,7 @@ class MarkovHead:
             _log.warning("the Markov row cache is not used: only the Triton kernels can skip a cached row")
         self._dtype = dtype
         self._embedding = weights.embedding.to(device)
-        self._project = backend.linear([DenseMatrix(weights.projection)])
+        self._project = backend.linear([weights.projection])
         self._confidence = weights.confidence_with_bias().to(device)
         self.target_ids = None if weights.target_ids is None else weights.target_ids.to(device)
 

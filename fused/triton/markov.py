@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ...exl3.formats import DenseMatrix, Matrix
 from ...exl3.interface import Backend
 from ..shapes import check_shape
 from ..types import Drafts, Draw, MarkovWeights, Sampling
@@ -24,6 +25,7 @@ SCREEN_FROM_BYTES = 8 << 20
 _PROGRAMS = 128  # each keeps 32 KiB of loads in flight, which fills a card's memory bus
 _MOST_STEPS = 16  # of one scan program: they are the bits of a mask
 _SCREEN_TOKENS = 64  # per step
+_DECODED_AT_ONCE = 8192  # tokens
 
 
 class MarkovHead:
@@ -35,7 +37,7 @@ class MarkovHead:
         self._dtype = dtype
         self._embedding = weights.embedding.to(device).contiguous()
         tensor_cores = dtype == torch.bfloat16
-        self._projection = weights.projection.to(device, dtype if tensor_cores else None).contiguous()
+        self._projection = _as_floats(weights.projection, device, dtype)
         self._confidence = weights.confidence_with_bias().to(device)
         self._target_ids = None if weights.target_ids is None else weights.target_ids.to(device).contiguous()
         self._tokens, rank = self._projection.shape
@@ -151,3 +153,14 @@ class MarkovHead:
             BF16=self._dtype == torch.bfloat16,
             num_warps=8,
         )
+
+
+def _as_floats(projection: Matrix, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A quantised projection is decoded once. A step reads its 4-bit sketch, and only a few of these rows."""
+    if isinstance(projection, DenseMatrix):
+        return projection.weight.to(device, dtype if dtype == torch.bfloat16 else None).contiguous()
+    floats = torch.empty(projection.out_features, projection.in_features, dtype=dtype, device=device)
+    for start in () if floats.is_meta else range(0, len(floats), _DECODED_AT_ONCE):
+        stop = start + _DECODED_AT_ONCE
+        floats[start:stop] = projection.slice_outputs(start, stop).dequantize()
+    return floats

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dspark.exl3.formats import DenseMatrix
 from dspark.fused.types import (
     CANDIDATES,
     Context,
@@ -104,7 +105,9 @@ class Inputs:
         home = "meta" if self.device.type == "meta" else "cpu"
         return MarkovWeights(
             self.normal(sizes.vocabulary, sizes.rank, dtype=dtype).to(home),
-            self.normal(sizes.draft_vocabulary, sizes.rank, scale=sizes.rank**-0.5, dtype=dtype).to(home),
+            DenseMatrix(
+                self.normal(sizes.draft_vocabulary, sizes.rank, scale=sizes.rank**-0.5, dtype=dtype).to(home)
+            ),
             self.normal(sizes.hidden + sizes.rank, scale=sizes.hidden**-0.5, dtype=dtype).to(home),
             target_ids,
         )

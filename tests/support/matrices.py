@@ -8,6 +8,17 @@ from dspark.exl3.interface import Expert
 
 EXL3_KINDS = [(codebook, bits) for codebook in CODEBOOKS for bits in rates(codebook)]
 
+# The formats of compressed-tensors and ModelOpt.
+SCALED = {
+    "w4a16": {"format": "w4a16"},
+    "w4a16-asym-32": {"format": "w4a16-asym", "group": 32, "dtype": torch.float16},
+    "w4a16-row": {"format": "w4a16", "group": None, "dtype": torch.float32},
+    "w8a16-asym-64": {"format": "w8a16-asym", "group": 64},
+    "fp8-tensor": {"format": "fp8-tensor"},
+    "fp8-channel": {"format": "fp8-channel"},
+    "fp8-block": {"format": "fp8-block", "dtype": torch.float32},
+    "nvfp4": {"format": "nvfp4"},
+}
 # One for each native kernel family.
 FORMATS = {
     "k2": {"format": "exl3", "bits": 2},
@@ -20,6 +31,7 @@ FORMATS = {
     "bf16": {"format": "dense"},
     "fp16": {"format": "dense", "dtype": torch.float16},
     "fp32": {"format": "dense", "dtype": torch.float32},
+    **SCALED,
 }
 
 

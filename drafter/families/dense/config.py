@@ -11,6 +11,7 @@ from ..auditing import need, needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions
 from ..key_table import READ, REFUSED, SPELLINGS
 from ..keys import Keys, Settings
+from ..quantization import QUANTIZATION_KEY, check_whole
 from .attention import AttentionSpec, attention_keys, parse_attention
 from .block import parse_first_draft_row, parse_taps, parse_target_layers
 from .logits import HEAD_DIVISOR_KEY, LogitSpec, logit_keys, parse_logits
@@ -75,7 +76,7 @@ def parse_dense(
         sections.append(document.section(architecture.layer_section))
     keys = Settings(sections, SPELLINGS, architecture.implied)
     refuse(needs(keys, REFUSED))
-    document.section("quantization_config", optional=True).choice("quant_method", "exl3")
+    check_whole(document.section(QUANTIZATION_KEY, optional=True))
 
     sizes = _parse_sizes(keys)
     taps = parse_taps(keys, architecture, conventions)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ....exl3.formats import is_quantized
 from ...model.layout import DRAFT_TO_TARGET, KEPT_TOKENS, Layout, MarkovNames
 from .config import DenseConfig
 from .self_attention import attention_shapes
@@ -55,12 +56,12 @@ def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
         small[CONFIDENCE] = (hidden + rank * config.confidence_reads_markov, 1)
         tensors[f"{CONFIDENCE}.bias"] = (1,)
     markov = None
-    if kind == "vanilla":  # one fused op reads these weights as they are
-        tensors |= {f"{name}.weight": sizes[::-1] for name, sizes in small.items()}
-        confidence = [
-            f"{CONFIDENCE}.{part}" if config.confidence_head else None for part in ("weight", "bias")
-        ]
-        markov, small = MarkovNames(MARKOV_EMBEDDING, f"{MARKOV_PROJECTION}.weight", *confidence), {}
+    if kind == "vanilla":  # one fused op reads these weights: plain ones as tensors, others as matrices
+        names = {name: name if is_quantized(stored, name) else f"{name}.weight" for name in small}
+        tensors |= {names[name]: sizes[::-1] for name, sizes in small.items() if names[name] != name}
+        small = {name: sizes for name, sizes in small.items() if names[name] == name}
+        bias = f"{CONFIDENCE}.bias" if config.confidence_head else None
+        markov = MarkovNames(MARKOV_EMBEDDING, names[MARKOV_PROJECTION], names.get(CONFIDENCE), bias)
     return Layout(
         tensors=tensors,
         linears=linears | small,

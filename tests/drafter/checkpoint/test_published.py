@@ -17,7 +17,6 @@ UNBUILT = {
     "lfm25-26b-dspark": "interleaved RoPE",
     "muse-glimmer-30b-assistant": "a sliding window for each block row",
     "nemotron35-dspark-nvfp4": "modelopt",
-    "radixark-qwen38-nvfp4-target": "lm_head",
     "specforge-inkling-dspark": "logits_mup_width_multiplier",
     "zlab-gemma4-31b-dflash": "a sliding window for each block row.*final_logit_softcapping",
     "zlab-gpt-oss-20b-dflash": "attention biases",

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from dspark.exl3.backends.native import NativeBackend, tiers
 from dspark.exl3.backends.reference import ReferenceBackend
-from dspark.exl3.formats import DenseMatrix, Exl3Matrix, Fp4Matrix, Fp8Matrix
+from dspark.exl3.formats import (
+    DenseMatrix,
+    Exl3Matrix,
+    Fp4Matrix,
+    Fp8Matrix,
+    IntegerMatrix,
+    NvFp4Matrix,
+    ScaledMatrix,
+)
 from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import CODEBOOKS, codebook_values, hadamard, pack_states
 from dspark.exl3.interface import Expert
@@ -125,6 +133,25 @@ def test_every_fp4_byte_and_scale_decodes_exactly(tier):
     assert torch.equal(y, matrix.dequantize().T)
 
 
+def test_every_nvfp4_byte_and_scale_decodes_exactly(tier):
+    scales = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+    codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
+    scale = torch.stack([scales.roll(group) for group in range(32)], 1)
+    matrix = NvFp4Matrix(codes, scale, torch.tensor(4.0), divides=True)
+    y = NativeBackend(torch.float32, tier=tier).linear([matrix])(torch.eye(512))
+    assert torch.equal(y, matrix.dequantize().T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_integer_and_zero_point_decodes_exactly(tier, bits):
+    codes = torch.stack([torch.arange(256, dtype=torch.uint8).roll(row) for row in range(256)])
+    inputs, zero_points = 2048 // bits, codes[:4, : 32 * bits].contiguous().view(torch.int32).T
+    scale = (make_input(256, 4) * 3).half()
+    matrix = IntegerMatrix(codes, scale, zero_points, bits, inputs)
+    y = NativeBackend(torch.float32, tier=tier).linear([matrix])(torch.eye(inputs))
+    assert torch.equal(y, matrix.dequantize().T)
+
+
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 def test_every_16_bit_input_is_widened_exactly(tier, half):
     x = torch.arange(1 << 16).to(torch.int16).view(half)[:, None]
@@ -144,7 +171,7 @@ def test_every_16_bit_input_is_widened_exactly(tier, half):
 def test_awkward_sizes_match_the_reference(
     tier, names, in_features, out_features, rows, input_dtype, grouped
 ):
-    in_features += in_features % 2 if "fp4" in names else 0
+    in_features += in_features % 2 if {"fp4", "nvfp4"} & {*names} else 0
     matrices = [make_matrix(name, in_features, out_features + i, i) for i, name in enumerate(names)]
     width = in_features * len(names) if grouped else in_features
     surroundings = torch.full((rows, width + 2), torch.nan, dtype=input_dtype)
@@ -245,7 +272,8 @@ def test_the_bank_is_one_launch_that_reads_its_ids_when_it_runs():
 def test_packing_keeps_one_copy_and_leaves_the_original_alone(name):
     matrix, x = make_matrix(name, 256, 256), make_input(1, 256)
     linear = NativeBackend(torch.float32).linear([matrix])
-    assert matrix.nbytes <= linear.nbytes <= matrix.nbytes + 256
+    scale_words = matrix.scale_words().nbytes if isinstance(matrix, ScaledMatrix) else 0
+    assert matrix.nbytes <= linear.nbytes <= matrix.nbytes + scale_words + 256
     assert torch.equal(matrix.dequantize(), make_matrix(name, 256, 256).dequantize())
     before, original = linear(x), weakref.ref(matrix)
     matrix.map_tensors(torch.Tensor.zero_)
@@ -284,6 +312,9 @@ def test_matrices_that_would_be_read_out_of_bounds_are_refused():
         ([replace(exl3, bias=exl3.svh[:5])], "don't fit"),
         ([replace(fp8, block=128)], "don't fit"),
         ([Fp4Matrix(fp8.weight, fp8.scale)], "don't fit"),
+        ([replace(make_matrix("w4a16-row", 64, 8), inputs=128)], "don't fit"),
+        ([replace(make_matrix("w4a16", 64, 8), scale=torch.ones(7, 1))], "don't fit"),
+        ([replace(make_matrix("nvfp4", 64, 8), scale=fp8.scale)], "don't fit"),
         ([DenseMatrix(torch.ones(2, 2, dtype=torch.float64))], "float64"),
     ]:
         with pytest.raises(ValueError, match=reason):

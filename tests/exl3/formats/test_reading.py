@@ -1,11 +1,12 @@
 from collections import Counter, UserDict
+from dataclasses import replace
 
 import pytest
 import torch
 
 from dspark.exl3.formats import matrix_tensors, read_matrix, split_outputs
 from dspark.exl3.formats.random import random_matrix
-from support.matrices import FORMATS, make_input, make_matrix
+from support.matrices import FORMATS, SCALED, make_input, make_matrix
 
 
 def stored(name):
@@ -34,8 +35,8 @@ def test_a_matrix_survives_storing_and_each_tensor_is_read_once(name):
 def test_headers_alone_are_enough_to_check_sizes(name):
     headers = {key: tensor.to("meta") for key, tensor in stored(name).items()}
     assert read_matrix(headers, "layer", 200, 250).nbytes == make_matrix(name, 200, 250).nbytes
-    for sizes in [(100, 250), (200, 300)]:
-        with pytest.raises(ValueError, match=r"layer\.(trellis|weight) has shape"):
+    for sizes in [(120, 250), (200, 300)]:
+        with pytest.raises(ValueError, match=r"layer\.(trellis|weight|weight_packed) has shape"):
             read_matrix(headers, "layer", *sizes)
 
 
@@ -83,6 +84,29 @@ def poisoned(tensor, value):
         ("bf16", "weight", lambda t: t.double(), "float64"),
         ("bf16", "weight", lambda t: t[0], "shape"),
         ("bf16", "scale", lambda t: stored("fp8")["layer.scale"], "goes with"),
+        ("bf16", "weight_scale", lambda t: torch.ones(250, 1), "goes with"),
+        ("bf16", "qweight", lambda t: torch.ones(1), "GPTQ or AWQ"),
+        ("fp4", "weight_scale", lambda t: torch.ones(250, 1), "W8A8"),
+        ("w4a16", "weight", lambda t: torch.ones(250, 200), "both"),
+        ("w4a16", "weight_packed", lambda t: t.float(), "int32"),
+        ("w4a16", "weight_packed", lambda t: t[:, :19], "25 columns at 4 bits"),
+        ("w4a16", "weight_shape", lambda t: t - 1, "holds"),
+        ("w4a16", "weight_shape", lambda t: None, "missing"),
+        ("w4a16", "weight_scale", lambda t: torch.ones(250, 13), "each 32 or 64"),
+        ("w4a16", "weight_scale", lambda t: poisoned(t, torch.inf), "infinity"),
+        ("w4a16", "weight_g_idx", lambda t: torch.ones(200), "activation order"),
+        ("w4a16-asym-32", "weight_zero_point", lambda t: t.T, "shape"),
+        ("fp8-channel", "weight", lambda t: poisoned(t, 0x7F), "NaN"),
+        ("fp8-channel", "weight_scale", lambda t: None, "missing"),
+        ("fp8-channel", "weight_scale", lambda t: t.T, "by channel"),
+        ("fp8-channel", "weight_scale", lambda t: t.byte(), "MXFP8"),
+        ("fp8-block", "weight_scale", lambda t: torch.ones(4, 4), "by block"),
+        ("nvfp4", "weight_scale", lambda t: t.view(torch.uint8), "MXFP4"),
+        ("nvfp4", "weight_scale", lambda t: t[:, :7], "shape"),
+        ("nvfp4", "weight_scale", lambda t: poisoned(t, 0x7F), "NaN"),
+        ("nvfp4", "weight_scale_2", lambda t: t.repeat(2), "one number"),
+        ("nvfp4", "weight_scale_2", lambda t: None, "missing"),
+        ("nvfp4", "pre_quant_scale", lambda t: torch.ones(200), "AWQ"),
     ],
 )
 def test_a_bad_tensor_is_refused_by_name(name, suffix, change, reason):
@@ -92,6 +116,20 @@ def test_a_bad_tensor_is_refused_by_name(name, suffix, change, reason):
     with pytest.raises(ValueError, match=reason) as refusal:
         read_matrix(tensors, "layer")
     assert key in str(refusal.value)
+
+
+def test_a_global_scale_of_zero_is_refused():
+    tensors = matrix_tensors(replace(make_matrix("nvfp4", 32, 4), divides=True), "layer")
+    tensors["layer.weight_global_scale"].zero_()
+    with pytest.raises(ValueError, match=r"layer\.weight_global_scale is 0"):
+        read_matrix(tensors, "layer")
+
+
+@pytest.mark.parametrize("name", sorted(SCALED.keys() - {"fp8-block"}))
+def test_chosen_outputs_keep_their_weights_when_stored(name):
+    matrix, ids = make_matrix(name, 200, 250), torch.arange(3, 250, 7)
+    kept = read_matrix(matrix_tensors(matrix.take_outputs(ids), "layer"), "layer", 200, len(ids))
+    assert torch.equal(kept.dequantize(), matrix.dequantize()[ids])
 
 
 def test_legacy_signs_count_from_the_lowest_bit_and_yield_to_scales():

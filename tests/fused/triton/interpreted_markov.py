@@ -79,7 +79,7 @@ def test_drafts_match_the_reference(device, dtype, build, sizes, stored, batch, 
 def test_ties_go_to_the_lowest_id(device, dtype, build, mode):
     inputs = Inputs(GOLDEN, device, dtype)
     weights, (base, hidden, anchors) = inputs.markov_weights(), inputs.markov_call(4, 1)
-    weights.projection[:] = weights.projection[0].clone()
+    weights.projection.weight[:] = weights.projection.weight[0].clone()
     base[0] = 1
     for row, tied in enumerate([(70, 198), (69, 130), (511, 510)], 1):  # one lane, two programs, two lanes
         base[row, tied] = 30
@@ -104,7 +104,7 @@ def test_a_logit_that_is_not_finite_fails_its_own_row(device, dtype, build, mode
 def test_a_weight_that_is_not_finite_is_never_screened_out(device, dtype, build):
     inputs = Inputs(AWKWARD, device, dtype)
     weights, (base, hidden, anchors) = inputs.markov_weights(), inputs.markov_call(2, 1)
-    weights.projection[200, 3], base[:, 200] = torch.inf, -100
+    weights.projection.weight[200, 3], base[:, 200] = torch.inf, -100
     assert run_markov(build(weights, "screened"), base, hidden, anchors).margins.isnan().all()
 
 
@@ -149,10 +149,12 @@ def test_the_screen_bounds_every_logit(device, dtype, build, magnitude):
     sizes = replace(V41, hidden=8, vocabulary=400, draft_vocabulary=400)
     inputs = Inputs(sizes, device, dtype)
     weights, (base, hidden, _) = inputs.markov_weights(torch.float32), inputs.markov_call(16, 1)
-    weights.projection[20:30] = 0
-    weights.projection[30:40, 7] = 50
+    weights.projection.weight[20:30] = 0
+    weights.projection.weight[30:40, 7] = 50
     codes, scales, _ = (tensor.cpu() for tensor in build(weights, "screened")._sketch)
-    misses = weights.projection - torch.cat([codes, 16 * (codes & 15).float() - 120], 1) * scales[:, None]
+    misses = (
+        weights.projection.weight - torch.cat([codes, 16 * (codes & 15).float() - 120], 1) * scales[:, None]
+    )
     weights.embedding[:8] = 100 * misses[:8]
     weights.embedding[8, 3], weights.embedding[9] = 300, 0
     weights.embedding[:] *= magnitude

@@ -15,6 +15,7 @@ from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.formats.trellis import rates
 from support.golden import golden_set
 from support.interpreter import INTERPRETED, ON_CARD
+from support.matrices import SCALED, make_matrix
 from support.mended_interpreter import dtype, mended_interpreter  # noqa: F401
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 
@@ -94,6 +95,26 @@ def test_matrices_of_any_format_share_an_input(assert_agrees):
         random_matrix("dense", 200, 3, dtype=torch.float32),
     ]
     assert_agrees(lambda backend: backend.linear(matrices), torch.randn(9, 200))
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_codes_with_float_scales(assert_agrees, name):
+    matrices = [make_matrix(name, 200, 130 if name == "fp8-block" else 100)]
+    assert_agrees(lambda backend: backend.linear(matrices), torch.randn(2, 200))
+
+
+@pytest.mark.parametrize(("name", "power"), [("w4a16-row", -70), ("w8a16-asym-64", 50), ("fp8-channel", 50)])
+def test_float_scales_of_any_size_and_sign_keep_their_precision(assert_agrees, name, power):
+    matrix = make_matrix(name, 128, 16)
+    spread = (-2.0) ** -torch.arange(16)[:, None].to(matrix.scale)
+    matrices = [replace(matrix, scale=matrix.scale * spread * 2.0**power)]
+    assert_agrees(lambda backend: backend.linear(matrices), torch.randn(1, 128))
+
+
+def test_every_nvfp4_scale_decodes_exactly(device):
+    scale = (torch.arange(1024) % 255).byte().view(128, 8)
+    scale[scale == 0x7F] = 0
+    assert check._codes_agree(replace(check._trial_matrix("nvfp4"), scale=scale), device)
 
 
 @pytest.mark.parametrize("format", ["exl3", "fp8", "dense"])
@@ -187,7 +208,16 @@ def assert_rows_stand_alone(product, expected, *inputs):
         assert torch.equal(product(*(tensor[rows] for tensor in inputs)), whole[rows])
 
 
-@pytest.mark.parametrize(("format", "width"), [("exl3", 1024), ("fp8", 300), ("dense", 300)])
+@pytest.mark.parametrize(
+    ("format", "width"),
+    [
+        *[("exl3", 1024), ("fp8", 300), ("dense", 300), ("w4a16-asym", 128)],
+        *(
+            pytest.param(format, 1024, marks=pytest.mark.slow)
+            for format in ("w4a16", "w8a16", "fp8-block", "nvfp4")
+        ),
+    ],
+)
 def test_a_row_gets_the_same_bits_in_any_batch(serving, device, format, width):
     matrices, x = [random_matrix(format, width, 40)], torch.randn(35, width).bfloat16()
     assert_rows_stand_alone(serving.linear(matrices), EXACT.linear(matrices)(x), x.to(device))
@@ -234,6 +264,9 @@ if ON_CARD:
             ("exl3", 5120, 129280, 6),
             ("fp8", 4096, 8192, 0),
             ("fp4", 5120, 2304, 0),
+            ("w4a16-asym", 5120, 17408, 0),
+            ("fp8-channel", 5120, 17408, 0),
+            ("nvfp4", 5120, 248320, 0),
             ("dense", 5120, 128, 0),
             ("dense", 20480, 4096, 0),
         ],

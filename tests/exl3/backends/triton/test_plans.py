@@ -12,12 +12,14 @@ from dspark.exl3.formats.random import random_matrix
 from dspark.exl3.launch import intercept_launches
 from dspark.tools.bench.full_size import decode_round, outline_drafter, round_traffic
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
+from support.matrices import SCALED
 from support.products import EXACT, random_choices, random_expert, worst_row_error
 from support.ptx_emulator import emulate
 
 ROWS = (5, 12, 20, 40, 56, 80, 96, 112, 128, 224)  # every row class, and every size of a wide tile
 PLAIN_OUTPUTS = (128, 1024, 4096, 65536)  # every default width
-PACKED = ["mul1 2", "mul1 4", "mul1 5", "mul1 6", "mul1 8", "mcg 4", "fp4"]
+CODES = ["w4a16", "w4a16-asym-32", "w8a16-asym-64", "fp8-block", "nvfp4"]
+PACKED = ["mul1 2", "mul1 4", "mul1 5", "mul1 6", "mul1 8", "mcg 4", "fp4", *CODES]
 BANKS = ["exl3 experts", "fp4 experts"]
 
 
@@ -29,7 +31,9 @@ def build(backend, name, inputs, outputs):
     codebook, _, bits = name.partition(" ")
     if bits:
         return backend.linear([random_matrix("exl3", inputs, outputs, bits=int(bits), codebook=codebook)])
-    return backend.linear([random_matrix(name, inputs, outputs)])
+    return backend.linear(
+        [random_matrix(**SCALED.get(name, {"format": name}), in_features=inputs, out_features=outputs)]
+    )
 
 
 def arguments(name, rows, inputs, device="cpu"):
@@ -95,7 +99,7 @@ def test_a_wide_tile_gives_a_narrow_ones_bits():
     ("name", "dtype"),
     [
         *((name, torch.bfloat16) for name in ["dense", "fp8", *PACKED, *BANKS]),
-        *((name, torch.float32) for name in ["dense", "mul1 4"]),
+        *((name, torch.float32) for name in ["dense", "mul1 4", "w4a16"]),
     ],
     ids=str,
 )

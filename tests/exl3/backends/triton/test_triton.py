@@ -10,11 +10,12 @@ from dspark.exl3.formats.trellis import rates
 from dspark.exl3.interface import Expert
 from dspark.exl3.launch import intercept_launches
 from support.interpreter import on_each_device, run_kernel_tests
+from support.matrices import SCALED, make_matrix
 from support.products import EXACT, random_choices, random_expert, reserved_share, worst_row_error
 
 pytest.importorskip("triton")
 
-from dspark.exl3.backends.triton import TritonBackend
+from dspark.exl3.backends.triton import TritonBackend, repacking
 from dspark.exl3.backends.triton import trellis as trellis_kernels
 from dspark.tools.bench.sass.loops import decoding_loops
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
@@ -111,6 +112,38 @@ def test_repacking_in_chunks_changes_nothing(monkeypatch):
     assert torch.equal(trellis, original)
 
 
+@pytest.mark.parametrize("name", ["fp4", "fp8-128", *SCALED])
+def test_repacking_codes_in_chunks_changes_nothing(monkeypatch, name):
+    matrix = make_matrix(name, 200, 300)
+    whole, factor = repacking.repack_codes(matrix, "cpu")
+    monkeypatch.setattr(repacking, "_CHUNK_WEIGHTS", 1)
+    chunked, same_factor = repacking.repack_codes(matrix, "cpu")
+    assert torch.equal(chunked, whole)
+    assert factor == same_factor
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("w4a16", 4.25), ("w4a16-asym-32", 5), ("fp8-channel", 8.25), ("nvfp4", 4.5)]
+)
+def test_codes_stay_packed_on_a_card(name, bits):
+    assert 0 < META.linear([make_matrix(name, 256, 384)]).nbytes - 256 * 384 * bits / 8 <= 128
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", ["w4a16", "w4a16-asym-32", "w8a16-asym-64", "fp8-block", "nvfp4"])
+def test_codes_decode_in_registers_and_agree_as_compiled(name):
+    matrices, x = [make_matrix(name, 200, 100)], torch.randn(5, 200).bfloat16()
+    compiled = compile_launch(launches_of(META.linear(matrices), x)[1], 86)
+    [loop] = decoding_loops(compiled.sass, marker="HMMA", weights=8)
+    assert (loop.weights, compiled.local_bytes) == (128, 0)
+    assert loop.per_weight < 3.5
+    assert not [name for name in loop.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
+    with intercept_launches(emulate):
+        y = TritonBackend("cpu", torch.bfloat16).linear(matrices)(x)
+    assert worst_row_error(y, EXACT.linear(matrices)(x)) < 2e-3
+
+
 def test_the_expert_loop_stays_in_registers():
     compiled = compile_launch(bank_launches(5)[1], 86)
     two_bits, five_bits = sorted(decoding_loops(compiled.sass))
@@ -176,6 +209,8 @@ def test_other_formats_and_odd_sizes_compile(architecture, dtype):
         random_matrix("fp8", 1, 1),
         random_matrix("fp8", 256, 128),
         random_matrix("fp4", 2, 1),
+        random_matrix("w4a16-asym", 256, 128, group=32),
+        random_matrix("fp8-block", 256, 128),
         random_matrix("dense", 256, 4096),
         random_matrix("dense", 256, 128),
         random_matrix("dense", 256, 4096, dtype=torch.float32),
