@@ -16,7 +16,7 @@ UNBUILT = {
     "dflash2-qwen38-w4a16": "DFlash2",
     "lfm25-26b-dspark": "interleaved RoPE",
     "muse-glimmer-30b-assistant": "a sliding window for each block row",
-    "nemotron35-dspark-nvfp4": "modelopt",
+    "nemotron35-dspark-nvfp4": "attention sinks",
     "specforge-inkling-dspark": "logits_mup_width_multiplier",
     "zlab-gemma4-31b-dflash": "a sliding window for each block row.*final_logit_softcapping",
     "zlab-gpt-oss-20b-dflash": "attention biases",
