@@ -7,7 +7,19 @@ from typing import Any, Self
 import torch
 
 from ..exl3.interface import Backend
-from .reference import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
+from .reference import (
+    attention,
+    grouped_attention,
+    kv,
+    logits,
+    markov,
+    norms,
+    residual,
+    routing,
+    sampling,
+    selector,
+    streams,
+)
 from .types import MarkovHead, MarkovWeights
 
 
@@ -26,9 +38,12 @@ class Ops:
     close_block = staticmethod(streams.close_block)
     embed_block = staticmethod(residual.embed_block)
     add_and_norm = staticmethod(residual.add_and_norm)
+    convolve = staticmethod(residual.convolve)
     swiglu = staticmethod(residual.swiglu)
     store_keys_and_values = staticmethod(grouped_attention.store_keys_and_values)
     attend_grouped = staticmethod(grouped_attention.attend_grouped)
+    scale_logits = staticmethod(logits.scale_logits)
+    select_drafts = staticmethod(selector.select_drafts)
     sample_draft = staticmethod(sampling.sample_draft)
     markov_head: Callable[[MarkovWeights, Backend, torch.device, torch.dtype], MarkovHead] = staticmethod(
         markov.MarkovHead

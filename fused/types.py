@@ -48,6 +48,49 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Gating:
+    """g sigmoid(linear g + cubic g^3) (u + up_offset), of a gate g and an up u. The default is SwiGLU."""
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+    limit: float | None = None  # first caps g from above, and u both ways
+
+
+SWIGLU = Gating()
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """Gemma's: a sublayer's output is normed before it joins the residual, and the sum may be scaled."""
+
+    norm: Norm
+    scalar: Tensor | None = None  # fp32 [1]
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """DFlash2's pair of causal convolutions down a block's rows, over T rows each.
+
+    Side 0 takes a sublayer's input and side 1 its output. Row i weighs channel c of row i - t by
+    base[side, t, c] + dynamic[i, side, t, c's group], and rows before its anchor count as zero.
+    """
+
+    base: Tensor  # fp32 [2, T, H]
+    dynamic: Tensor  # fp32 [R, 2 * T * groups]
+    depth: int
+
+
+@dataclass(frozen=True)
+class Selector:
+    """DFlash2's: it rescores each row's `top_k` best tokens by the token before them."""
+
+    predecessors: Tensor  # [V, rank], in the checkpoint's dtype
+    successors: Tensor  # the same
+    top_k: int  # from 2 to CANDIDATES
+
+
+@dataclass(frozen=True)
 class KvRecord:
     """How a normed KV vector is rotated and rounded."""
 

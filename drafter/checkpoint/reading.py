@@ -14,7 +14,7 @@ from torch import Tensor
 from ...exl3.formats import DenseMatrix, Matrix, is_activation_scale, read_matrix
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
-from ..families.dense.logits import HEAD_DIVISOR_KEY
+from ..families.dense.logits import EMBEDDING_SCALE_KEY, HEAD_DIVISOR_KEY, inherited_embedding_scale
 from ..families.keys import Keys
 from ..families.quantization import QUANTIZATION_KEY, check_stored, refuse_transforms
 from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
@@ -237,6 +237,10 @@ class Checkpoint:
                     self._stored.pop(layout.embedding.removesuffix("weight") + coded, None)
                 self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
                 self.borrowed.add(layout.embedding)
+                if scale := inherited_embedding_scale(
+                    self.document, config, lender.config.stated("model_type")
+                ):
+                    self._lent_keys[EMBEDDING_SCALE_KEY] = scale
             if needs_head:
                 head = lender.head(layout.linears[layout.head][0], self.target_ids())
                 self._stored |= {f"{layout.head}.{suffix}": part for suffix, part in head.items()}

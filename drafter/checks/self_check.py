@@ -16,12 +16,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ...exl3.backends.reference import ReferenceBackend
 from ...fused.ops import REFERENCE_OPS
 from ...fused.reference.sampling import choose
+from ...fused.reference.selector import selector_scores
 from ...fused.types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
 from ..checkpoint.weights import Weights
 from ..errors import SelfCheckError
 from ..families.recognition import build_model
 from ..model.base import Anchors, Model
 from ..model.config import Config
+from ..model.heads import predecessors
 from ..model.parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ..runtime.buffers import Request, Rows
 from ..runtime.output import planes, unpack_candidates, unpack_drafts
@@ -32,6 +34,7 @@ _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
 _RECORD_LIMIT = 3e-2  # a value may land on the other side of an FP8 rounding step
 _RECORD_OPS = ("store_context", "split_query_and_kv")
 _NEGLIGIBLE_CHANCE = 1e-20
+_NO_CANDIDATE = -1e30  # a logit that has no chance, and can still be subtracted from itself
 _FEW_ROWS = 8  # products take other kernels above this
 _PROBE_WINDOW = 1000  # at most: enough for attention to split its work, and cheap
 _PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
@@ -213,19 +216,21 @@ def _compare_routes(fast: Product, reference: Product, args: tuple[Any, ...]) ->
 
 def _compare_picks(fast: Any, reference: Any, args: tuple[Any, ...]) -> tuple[None, float]:
     """Each position is checked after the fast path's own earlier pick. Ids may differ at a near tie."""
-    base, hidden, anchors, out, sampling = args
+    base, hidden, anchors, *selector, out, sampling = args
     fast(*args)
-    before = torch.cat([anchors[:, None], out.ids[:, :-1]], 1).flatten()
+    before = predecessors(anchors, out.ids)
     got = Drafts(*(field.reshape(-1, 1) for field in out))
     expected = tree_map_only(Tensor, torch.empty_like, got)
-    reference(base, hidden, before, expected)
-    logits = base + reference.bias(before)
+    reference(base, hidden, before, *selector, expected)
+    logits = selector_scores(base, hidden, before, *selector) if selector else base + reference.bias(before)
+    size = logits.nan_to_num(neginf=0).abs().amax(1, keepdim=True)
     if sampling:
-        missed_by = _draw_errors(logits, reference.target_ids, out.ids, sampling)
+        target_ids = None if selector else reference.target_ids
+        missed_by = _draw_errors(logits.clamp(min=_NO_CANDIDATE), target_ids, out.ids, sampling)
     else:
         missed_by = torch.where(got.ids == expected.ids, 0, expected.margins)
     logit_error = torch.maximum(missed_by, (got.margins - expected.margins).abs())
-    errors = logit_error / logits.abs().amax(1, keepdim=True), (got.confidences - expected.confidences).abs()
+    errors = logit_error / size, (got.confidences - expected.confidences).abs()
     return None, torch.cat(errors).nan_to_num(nan=torch.inf).max().item()
 
 
@@ -250,4 +255,5 @@ _COMPARISONS: dict[str, Callable[..., tuple[Any, float]]] = {
     "store_keys_and_values": _compare_stores,
     "route": _compare_routes,
     "markov_head": _compare_picks,
+    "select_drafts": _compare_picks,
 }

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from torch import Tensor
 from ...exl3.formats import DenseMatrix, Matrix
 from ...exl3.formats.random import Format, outline_matrix, random_matrix
 from ..families.deepseek.config import V4, DeepSeekConfig
+from ..families.dense.attention import AttentionSpec
 from ..families.dense.config import DenseConfig
+from ..families.dense.dflash2 import ConvolutionSpec, SelectorSpec
 from ..families.dense.rotary import plain_rotary
 from ..families.recognition import layout_of
 from ..model.config import Config
@@ -112,6 +115,34 @@ DENSE_TINY = replace(
     sliding_windows=(None, 6),
     markov_rank=32,
 )
+_DFLASH2: dict[str, Any] = {
+    "first_draft_row": 1,
+    "markov_rank": 0,
+    "markov_kind": "none",
+    "confidence_head": False,
+    "confidence_reads_markov": False,
+    "attention": AttentionSpec(sliding_causal=False, window_per_row=True),
+    "convolution": ConvolutionSpec(rows=2, group_size=16),
+}
+DFLASH2_QWEN38_27B = replace(
+    QWEN3_8B,
+    **_DFLASH2,
+    vocab_size=248320,
+    hidden_size=5120,
+    target_layers=64,
+    tap_layers=(6, 20, 34, 48, 62),
+    max_positions=262144,
+    block_size=8,
+    noise_token=248070,
+    window=2048,
+    mlp_size=17408,
+    rotary=plain_rotary(1e7, 128),
+    sliding_windows=(2048,) * 5,
+    selector=SelectorSpec(rank=256, top_k=16),
+)
+DFLASH2_TINY = replace(
+    DENSE_TINY, **_DFLASH2, block_size=6, sliding_windows=(16, 16), selector=SelectorSpec(rank=32, top_k=16)
+)
 # name: (config, whether its linears are as first published, and not converted to EXL3)
 _NAMED: dict[str, tuple[Config, bool | Format]] = {
     "v41": (V41_FLASH, False),
@@ -158,7 +189,7 @@ class SyntheticWeights:
         return plain + sum(map(self.matrix_nbytes, self.layout.linears))
 
     def tensor_outline(self, name: str) -> Tensor:
-        dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+        dtype = torch.bfloat16 if name.endswith((".weight", "_codebook")) else torch.float32
         return torch.empty(self.layout.tensors[name], dtype=dtype, device="meta")
 
     def matrix_outline(self, name: str) -> Matrix:
@@ -178,7 +209,7 @@ class SyntheticWeights:
             assert isinstance(dense, DenseMatrix)
             tensor = dense.weight.mul_(shape[1] ** 0.5) if name == self.layout.embedding else dense.weight
         else:
-            centre = 1 if name.endswith(("norm.weight", "_scale")) else 0
+            centre = 1 if name.endswith(("norm.weight", "_scale", "_scalar")) or "_norm." in name else 0
             spread = 0.01 if name.endswith("gate.bias") else 0.2  # a large bias would pin the routing
             tensor = (centre + spread * torch.randn(shape, generator=self._generator(name))).to(dtype)
         if (

@@ -26,6 +26,7 @@ class Architecture:
     implied: Mapping[str, Any] = field(default_factory=dict)  # values for absent keys
     renames: Mapping[str, str] = field(default_factory=dict)  # parts of tensors' names, to the layout's
     borrows_vocabulary: bool = False  # its config has no vocab_size
+    scales_embedding: bool = False  # by sqrt(hidden_size), as Gemma does
     window_per_row: bool = True  # a sliding window counts from each block row, and not from the anchor
     window_is_inclusive: bool = False  # it reaches one row further
     norms_last_tap: bool = False  # trained on transformers' hidden states, whose last is normed
@@ -52,14 +53,20 @@ _SPECULATORS_KINDS = {
 }
 # By the first of `architectures`, alone or as "architecture/model_type". The first match counts.
 _FLAT = {
-    "Gemma4DSparkModel": replace(_DSPARK, refusal=_GEMMA.refusal, rope_layer_type="full_attention"),
+    "Gemma4DSparkModel": replace(
+        _DSPARK,
+        refusal=_GEMMA.refusal,
+        rope_layer_type="full_attention",
+        implied={"dspark_sandwich_norms": True, "hidden_act": "gelu_pytorch_tanh"},
+        scales_embedding=True,
+    ),
     "*DSpark*/gemma*": _GEMMA,
     "*DFlash*/gemma*": _GEMMA,
     "Qwen3DSparkModel": replace(_DSPARK, ignores_partial_rope=True),
     "DSparkDraftModel/qwen3": _DSPARK,
     "Lfm2DSparkDraftModel": _DSPARK,
     "DFlashDraftModel": _DFLASH,
-    "DFlash2DraftModel": replace(_DFLASH, refusal="a DFlash2 drafter"),
+    "DFlash2DraftModel": _DFLASH,
     "MuseGlimmerAssistantModel": replace(
         _DFLASH,
         implied={

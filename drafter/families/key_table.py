@@ -50,10 +50,12 @@ READ = {
     "logits_mup_width_multiplier": Key("a divisor of the head's logits", _ONE),
     "final_logit_softcapping": Key("a cap on the logits", (0,)),
     "logit_scale": Key("a scale on the biased logits", _ONE),
-}
-REFUSED = {
+    "dspark_sandwich_norms": Key("Gemma 4's norms around each sublayer", _OFF),
+    "fc_norm": Key("a norm for each tap", _OFF),
     "conv_kernel_size": Key("DFlash2's convolutions", (0,)),
     "selector_rank": Key("DFlash2's selector", (0,)),
+}
+REFUSED = {
     "projector_type": Key("another head than DSpark's or DFlash's", ("dspark", "dflash")),
     "dspark_fixup_head_type": Key("another head than the Markov head", ("markov",)),
     "attention_mode": Key("attention that is not grouped-query", ("gqa", "mha")),
@@ -72,7 +74,6 @@ REFUSED = {
     "use_hc": Key("hyper-connections", _OFF),
     "log_snr_conditioning": Key("conditioning on a noise level", _OFF),
     "mtp_t1_residual": Key("a residual from an MTP layer", _OFF),
-    "fc_norm": Key("a norm for each tap", _OFF),
     "aux_hidden_stream": Key("taps other than the residual stream", ("prefix",)),
     "tap_shift": Key("shifted taps", (0,)),
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...fused.types import Context, Drafts, Norm, Readers, Sampling, SamplingControls
-from .heads import Picker, biased
+from .heads import Picker
 from .parts import Parts, Product
 
 Observer = Callable[[str, Tensor], None]
@@ -46,6 +46,10 @@ class Model(ABC):
         projected = self._tap_projection(self._ops.prescale_taps(taps, [self._tap_projection]))
         return self._ops.rms_norm(projected, self._tap_norm, self._dtype, readers)
 
+    def base_logits(self, normed: Tensor) -> Tensor:
+        """fp32 [rows, N]: all that doesn't depend on earlier drafts."""
+        return self.head(normed)
+
     @abstractmethod
     def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None: ...
 
@@ -74,7 +78,7 @@ class Model(ABC):
     ) -> None:
         n_out, observe = out.ids.shape[1], observe or unobserved
         hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, n_out, observe)
-        base = self.head(normed)
+        base = self.base_logits(normed)
         observe("head_hidden", hidden)
         observe("base_logits", base)
         self.picker.pick(base, hidden, anchors.ids, out)
@@ -93,8 +97,8 @@ class Model(ABC):
         """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
         hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, out.ids.shape[1])
         sampling = Sampling(controls, context.lasts, *candidates)
-        self.picker.pick(self.head(normed), hidden, anchors.ids, out, sampling)
+        self.picker.pick(self.base_logits(normed), hidden, anchors.ids, out, sampling)
 
     def biased_logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
         """The logits [B * n_out, N] that `ids` were picked from. A step never writes them out."""
-        return biased(base, self.picker.biases(base, hidden, anchors, ids).flatten(0, 1), self._dtype)
+        return self.picker.logits(base, hidden, anchors, ids)

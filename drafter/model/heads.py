@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...fused.reference.markov import picks_and_margins
-from ...fused.types import Drafts, Draw, Sampling
+from ...fused.reference.selector import selector_scores
+from ...fused.types import Drafts, Draw, Sampling, Selector
 from .parts import Parts, Product
 
 Chooser = Callable[[int, Tensor], Tensor]  # from a block row and its bias to that row's tokens [B]
@@ -23,12 +24,17 @@ class Picker(Protocol):
     ) -> None:
         """Fills `out`. Ties go to the lowest id, and a non-finite logit gives a NaN margin."""
 
-    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
-        """Each row's bias [B, n_out, N], had the block's drafts been `ids`."""
+    def logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        """What each row picks from, as fp32 [B * n_out, N], had the block's drafts been `ids`."""
 
 
 def biased(base: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
     return (base.to(dtype) + bias.to(dtype)).float()
+
+
+def predecessors(anchors: Tensor, ids: Tensor) -> Tensor:
+    """[B * n_out]: the token before each draft."""
+    return torch.cat([anchors[:, None], ids[:, :-1]], 1).flatten()
 
 
 def _confide_in_margins(out: Drafts) -> None:
@@ -50,8 +56,49 @@ class FusedPicker:
         if not self._confidence_head:
             _confide_in_margins(out)
 
-    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
-        return torch.stack([self._bias(tokens) for tokens in (anchors, *ids.T[:-1])], 1)
+    def logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        biases = torch.stack([self._bias(tokens) for tokens in (anchors, *ids.T[:-1])], 1)
+        return biased(base, biases.flatten(0, 1), hidden.dtype)
+
+
+@dataclass(frozen=True)
+class SelectorPicker:
+    """DFlash2's selector. One op picks a whole block."""
+
+    selector: Selector
+    projection: Product
+    select_drafts: Callable[..., None]
+
+    def pick(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        self.select_drafts(base, self.projection(hidden), anchors, self.selector, out, sampling)
+
+    def logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        return selector_scores(base, self.projection(hidden), predecessors(anchors, ids), self.selector)
+
+
+@dataclass(frozen=True)
+class ScaledPicker:
+    """A positive scale on the biased logits changes no ranking: only margins, and a draw's temperature."""
+
+    unscaled: Picker
+    scale: float
+    confidence_head: bool
+
+    def pick(
+        self, base: Tensor, hidden: Tensor, anchors: Tensor, out: Drafts, sampling: Sampling | None = None
+    ) -> None:
+        if sampling:
+            controls = sampling.controls._replace(temperatures=sampling.controls.temperatures / self.scale)
+            sampling = sampling._replace(controls=controls)
+        self.unscaled.pick(base, hidden, anchors, out, sampling)
+        out.margins.mul_(self.scale)
+        if not self.confidence_head:
+            _confide_in_margins(out)
+
+    def logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        return self.unscaled.logits(base, hidden, anchors, ids) * self.scale
 
 
 class Affine(NamedTuple):
@@ -125,8 +172,9 @@ class StepwisePicker:
             features.append(self.markov.embedding[torch.stack(before, 1).flatten()].to(hidden.dtype))
         self._score(biased(blocks, biases, hidden.dtype), features, out)
 
-    def biases(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
-        return self._follow(base, hidden, anchors, lambda row, _: ids[:, row])[1]
+    def logits(self, base: Tensor, hidden: Tensor, anchors: Tensor, ids: Tensor) -> Tensor:
+        biases = self._follow(base, hidden, anchors, lambda row, _: ids[:, row])[1]
+        return biased(base, biases.flatten(0, 1), hidden.dtype)
 
     def _follow(
         self, base: Tensor, hidden: Tensor, anchors: Tensor, choose: Chooser

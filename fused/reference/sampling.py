@@ -25,15 +25,23 @@ def sample_draft(
     here; the Markov head reports it.
     """
     logits = (base[:, row].to(dtype) + bias.to(dtype)).float()
-    logits = torch.where(logits.isfinite() & (logits != 0), logits, 0)  # which also turns -0 into 0
-    bits = logits.view(torch.int32).long()
-    order = (bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 32  # integers that sort as the floats do
-    ids = (order - torch.arange(logits.shape[1], device=base.device)).topk(CANDIDATES).indices
+    logits = torch.where(logits.isfinite(), logits, 0)
+    ids = best_columns(logits, torch.arange(logits.shape[1], device=base.device))
+    return draw(logits.gather(1, ids), ids if target_ids is None else target_ids[ids], row, controls, lasts)
 
-    best = logits.gather(1, ids)
+
+def best_columns(logits: Tensor, tokens: Tensor) -> Tensor:
+    """[n, CANDIDATES]: best first, and on a tie the column of the lower token. No logit may be NaN."""
+    bits = (logits + 0.0).view(torch.int32)  # which turns -0 into 0
+    order = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()  # integers that sort as the floats do
+    return order.bitwise_left_shift_(32).sub_(tokens).topk(CANDIDATES).indices
+
+
+def draw(best: Tensor, ids: Tensor, row: int, controls: SamplingControls, lasts: Tensor) -> Draw:
+    """From candidates [B, CANDIDATES] whose logits fall. One of minus infinity is never drawn."""
     weights = ((best - best[:, :1]) / controls.temperatures.float()[:, None]).exp()
-    weights = torch.where(torch.arange(CANDIDATES, device=base.device) < controls.top_ks[:, None], weights, 0)
-    ids = ids if target_ids is None else target_ids[ids]
+    allowed = torch.arange(CANDIDATES, device=ids.device) < controls.top_ks[:, None]
+    weights = torch.where(allowed & (best > -torch.inf), weights, 0)
     picks = choose(ids, weights, controls.seeds, lasts + 2 + row)
     return Draw(picks, ids, weights / weights.cumsum(1).amax(1, keepdim=True))
 

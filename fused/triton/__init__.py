@@ -2,6 +2,7 @@
 
 from ..ops import Ops
 from . import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
+from .head import logits, selector
 
 
 class TritonOps(Ops):
@@ -17,9 +18,12 @@ class TritonOps(Ops):
     close_block = staticmethod(streams.close_block)
     embed_block = staticmethod(residual.embed_block)
     add_and_norm = staticmethod(residual.add_and_norm)
+    convolve = staticmethod(residual.convolve)
     swiglu = staticmethod(residual.swiglu)
     store_keys_and_values = staticmethod(grouped_attention.store_keys_and_values)
     attend_grouped = staticmethod(grouped_attention.attend_grouped)
+    scale_logits = staticmethod(logits.scale_logits)
+    select_drafts = staticmethod(selector.select_drafts)
     sample_draft = staticmethod(sampling.sample_draft)
     markov_head = staticmethod(markov.MarkovHead)
 

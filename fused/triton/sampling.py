@@ -8,17 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.sampling import INCREMENT, MULTIPLIERS
 from ..shapes import check_shape
 from ..types import CANDIDATES, Draw, SamplingControls
+from .head.drawing import draw
 from .head.scan import biased
 from .head.shortlists import KEPT, NO_KEY, keys_of, largest, logits_and_tokens
 from .launching import empty, launch
 from .numerics import INF
 
 _RUN = 2048  # tokens for each program
-_INCREMENT = tl.constexpr(INCREMENT)
-_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MULTIPLIERS)
 
 
 def sample_draft(
@@ -43,13 +41,13 @@ def sample_draft(
         BF16=dtype == torch.bfloat16,
         num_warps=4,
     )
-    draw = Draw(
+    drawn = Draw(
         empty(base, batch, dtype=torch.int64),
         empty(base, batch, CANDIDATES, dtype=torch.int64),
         empty(base, batch, CANDIDATES),
     )
-    draw_from(shortlists, _RUN, row, controls, lasts, target_ids, draw)
-    return draw
+    draw_from(shortlists, _RUN, row, controls, lasts, target_ids, drawn)
+    return drawn
 
 
 def empty_shortlists(beside: Tensor, batch: int, programs: int) -> tuple[Tensor, Tensor]:
@@ -86,13 +84,6 @@ def draw_from(
         RUN=run,
         num_warps=4,
     )
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ ((x >> 30) & 0x3FFFFFFFF)) * _FIRST_MULTIPLIER
-    x = (x ^ ((x >> 27) & 0x1FFFFFFFFF)) * _SECOND_MULTIPLIER
-    return x ^ ((x >> 31) & 0x1FFFFFFFF)
 
 
 @triton.jit(do_not_specialize=["n_out", "row"])
@@ -152,14 +143,6 @@ def draw_kernel(
     if target_ids is not None:
         ids = tl.load(target_ids + ids)
 
-    weights = tl.exp((logits - tl.max(logits, 0)) / tl.load(temperatures + request).to(tl.float32))
-    weights = tl.where(ranks < tl.load(top_ks + request), weights, 0.0)
-    running = tl.cumsum(weights, 0)
-    total = tl.max(running, 0)
-    noise = _mix(_mix(tl.load(seeds + request)) + (tl.load(lasts + request) + 2 + row) * _INCREMENT)
-    uniform = ((noise >> 40) & 0xFFFFFF).to(tl.float32) * (1.0 / (1 << 24))
-    chosen = tl.min(tl.where((running > uniform * total) & (weights > 0), ranks, KEPT), 0) % KEPT
     out = request * out_rows + row % out_rows
-    tl.store(picks + out, tl.sum(tl.where(ranks == chosen, ids, 0), 0))
-    tl.store(candidate_ids + out * KEPT + ranks, ids)
-    tl.store(probabilities + out * KEPT + ranks, weights / total)
+    controls, lists_out = (seeds, top_ks, temperatures, lasts), (candidate_ids, probabilities)
+    tl.store(picks + out, draw(logits, ids, controls, request, row, lists_out, out))

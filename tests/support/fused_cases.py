@@ -9,6 +9,7 @@ from dspark.exl3.formats import DenseMatrix
 from dspark.fused.types import (
     CANDIDATES,
     Context,
+    Convolution,
     Drafts,
     KvRecord,
     MarkovWeights,
@@ -16,6 +17,7 @@ from dspark.fused.types import (
     Norm,
     Sampling,
     SamplingControls,
+    Selector,
     Streams,
 )
 
@@ -97,6 +99,14 @@ class Inputs:
             self.record("none").frequencies,
             self.normal(sizes.heads, scale=3),
         )
+
+    def convolution(self, rows, hidden, depth, reach=2, group_size=1):
+        return Convolution(
+            self.normal(2, reach, hidden), self.normal(rows, 2 * reach * hidden // group_size), depth
+        )
+
+    def selector(self, tokens, rank, top_k):
+        return Selector(*(self.normal(tokens, rank, dtype=torch.bfloat16) for _ in range(2)), top_k)
 
     def markov_weights(self, dtype=torch.bfloat16):
         sizes, target_ids = self.sizes, None

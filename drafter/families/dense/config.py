@@ -14,7 +14,8 @@ from ..keys import Keys, Settings
 from ..quantization import QUANTIZATION_KEY, check_whole
 from .attention import AttentionSpec, attention_keys, parse_attention
 from .block import parse_first_draft_row, parse_taps, parse_target_layers
-from .logits import HEAD_DIVISOR_KEY, LogitSpec, logit_keys, parse_logits
+from .dflash2 import ConvolutionSpec, SelectorSpec, dflash2_keys, parse_convolution, parse_selector
+from .logits import LogitSpec, logit_keys, parse_logits
 from .mlp import MlpSpec, mlp_keys, parse_mlp
 from .norms import NormSpec, norm_keys, parse_norms
 from .rotary import Rotary, parse_rotary
@@ -47,6 +48,8 @@ class DenseConfig(Config):
     norms: NormSpec = field(default_factory=NormSpec)
     mlp: MlpSpec = field(default_factory=MlpSpec)
     logits: LogitSpec = field(default_factory=LogitSpec)
+    convolution: ConvolutionSpec | None = None
+    selector: SelectorSpec | None = None
     confidence_reads_markov: bool = True
     pruned_vocab_size: int | None = None
     verifier: str | None = None
@@ -95,13 +98,16 @@ def parse_dense(
         attention=attention,
         norms=parse_norms(keys),
         mlp=parse_mlp(keys),
-        logits=parse_logits(keys),
+        logits=parse_logits(keys, architecture, sizes["hidden_size"]),
+        convolution=parse_convolution(keys, sizes["hidden_size"]),
+        selector=parse_selector(keys),
         verifier=verifier.get("name_or_path", str, default=None),
         renames=architecture.renames,
         **_parse_heads(keys, architecture, stored),
         **sizes,
     )
     refuse(_unbuilt(keys, config))
+    refuse(_unpublished_mixes(keys, config))
     refuse_skipped_maths(document, keys)
     return replace(config, window=min(DEFAULT_WINDOW, config.reach or DEFAULT_WINDOW))
 
@@ -109,7 +115,11 @@ def parse_dense(
 def config_document(config: DenseConfig) -> dict[str, Any]:
     """The inverse of `parse_dense`, in speculators' format, which can say all that a dense config holds."""
     own, layer = attention_keys(config.attention, config.sliding_windows)
-    own |= norm_keys(config.norms) | logit_keys(config.logits)
+    own |= (
+        norm_keys(config.norms)
+        | logit_keys(config.logits)
+        | dflash2_keys(config.convolution, config.selector)
+    )
     own["rope_is_neox_style"] = False if config.rotary.interleaved else None
     layer |= {key: getattr(config, name) for name, (key, _, _) in _LAYER_SIZES.items()}
     layer |= mlp_keys(config.mlp) | {
@@ -146,7 +156,7 @@ def config_document(config: DenseConfig) -> dict[str, Any]:
 
 def _unbuilt(keys: Settings, config: DenseConfig) -> Iterator[str]:
     """What the specs can say and the model can't compute. A row goes when the model obeys its field."""
-    attention, logits = config.attention, config.logits
+    attention = config.attention
     asked = {
         "dspark_window_per_row": attention.window_per_row,
         "attention_bias": attention.bias,
@@ -154,15 +164,23 @@ def _unbuilt(keys: Settings, config: DenseConfig) -> Iterator[str]:
         "attention_value_scale": attention.value_scale != 1,
         "rope_is_neox_style": config.rotary.interleaved,
         "partial_rotary_factor": 2 * len(config.rotary.frequencies) < config.head_size,
-        "use_gemma_norm": config.norms.adds_one,
-        "hidden_act": config.mlp.activation != "silu",
-        "input_embedding_scale": logits.embedding_scale != 1,
-        "output_multiplier": logits.multiplier != 1,
-        HEAD_DIVISOR_KEY: logits.divisor != 1,
-        "final_logit_softcapping": logits.cap != 0,
-        "logit_scale": logits.scale != 1,
     }
     return (need(keys, key, READ[key].meaning) for key, is_asked in asked.items() if is_asked)
+
+
+def _unpublished_mixes(keys: Settings, config: DenseConfig) -> Iterator[str]:
+    """No trainer or engine says how these would combine."""
+    beside_selector = {
+        "markov_rank": config.markov_rank > 0,
+        "enable_confidence_head": config.confidence_head,
+        "draft_vocab_size": config.pruned_vocab_size is not None,
+        "logit_scale": config.logits.scale != 1,
+    }
+    for key, is_asked in beside_selector.items():
+        if config.selector and is_asked:
+            yield need(keys, "selector_rank", f"DFlash2's selector together with {key}")
+    if config.convolution and config.norms.sandwich:
+        yield need(keys, "conv_kernel_size", "DFlash2's convolutions in Gemma 4's layers")
 
 
 def _parse_sizes(keys: Keys) -> dict[str, Any]:

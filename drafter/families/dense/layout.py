@@ -11,10 +11,15 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head"
 MARKOV_EMBEDDING, MARKOV_PROJECTION = "markov_head.markov_w1.weight", "markov_head.markov_w2"
 MARKOV_MIXERS = {"gated": "markov_head.gate_proj", "rnn": "markov_head.joint_proj"}
 CONFIDENCE = "confidence_head.proj"
+SELECTOR_PROJECTION = "candidate_selector.hidden_projection"
+CODEBOOKS = "candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"
 
 _TRAINING_ONLY = (KEPT_TOKENS, "verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
 _COMPONENTS = (
     ("norm", "norms"),
+    ("layer_scalar", "norms"),
+    ("_conv.", "convolutions"),
+    ("candidate_selector", "selector"),
     ("self_attn", "attention linears"),
     ("mlp", "mlp"),
     ("_head", "markov"),
@@ -30,6 +35,9 @@ def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
         "norm.weight": (hidden,),
     }
     linears = {"fc": (config.tap_width, hidden), HEAD: (hidden, config.draft_vocab_size)}
+    small: dict[str, tuple[int, int]] = {}  # linears that are never quantised here
+    if config.norms.each_tap:
+        tensors |= {f"fc_norm.{tap}.weight": (hidden,) for tap in range(len(config.tap_layers))}
     for layer in (f"layers.{index}" for index in range(config.stages)):
         attention = attention_shapes(config, f"{layer}.self_attn")
         tensors |= {
@@ -43,29 +51,39 @@ def dense_layout(config: DenseConfig, stored: Collection[str]) -> Layout:
             f"{layer}.mlp.up_proj": (hidden, config.mlp_size),
             f"{layer}.mlp.down_proj": (config.mlp_size, hidden),
         }
+        if config.norms.sandwich:
+            tensors |= {f"{layer}.{side}_feedforward_layernorm.weight": (hidden,) for side in ("pre", "post")}
+            tensors[f"{layer}.layer_scalar"] = (1,)
+        if spec := config.convolution:
+            for name in (f"{layer}.attention_conv", f"{layer}.mlp_conv"):
+                tensors[f"{name}.base_kernel"] = (2, spec.rows, hidden)
+                small[f"{name}.kernel_projection"] = (hidden, 2 * spec.rows * hidden // spec.group_size)
+    if config.selector:
+        tensors |= dict.fromkeys(CODEBOOKS, (config.vocab_size, config.selector.rank))
+        small[SELECTOR_PROJECTION] = (hidden, config.selector.rank)
 
-    small: dict[str, tuple[int, int]] = {}
+    heads: dict[str, tuple[int, int]] = {}
     if kind != "none":
         tensors[MARKOV_EMBEDDING] = (config.vocab_size, rank)
-        small[MARKOV_PROJECTION] = (rank, config.draft_vocab_size)
+        heads[MARKOV_PROJECTION] = (rank, config.draft_vocab_size)
     if kind in MARKOV_MIXERS:
         inputs, outputs = (hidden + rank, rank) if kind == "gated" else (2 * rank + hidden, 3 * rank)
-        small[MARKOV_MIXERS[kind]] = (inputs, outputs)
+        heads[MARKOV_MIXERS[kind]] = (inputs, outputs)
         tensors[f"{MARKOV_MIXERS[kind]}.bias"] = (outputs,)
     if config.confidence_head:
-        small[CONFIDENCE] = (hidden + rank * config.confidence_reads_markov, 1)
+        heads[CONFIDENCE] = (hidden + rank * config.confidence_reads_markov, 1)
         tensors[f"{CONFIDENCE}.bias"] = (1,)
     markov = None
     if kind == "vanilla":  # one fused op reads these weights: plain ones as tensors, others as matrices
-        names = {name: name if is_quantized(stored, name) else f"{name}.weight" for name in small}
-        tensors |= {names[name]: sizes[::-1] for name, sizes in small.items() if names[name] != name}
-        small = {name: sizes for name, sizes in small.items() if names[name] == name}
+        names = {name: name if is_quantized(stored, name) else f"{name}.weight" for name in heads}
+        tensors |= {names[name]: sizes[::-1] for name, sizes in heads.items() if names[name] != name}
+        heads = {name: sizes for name, sizes in heads.items() if names[name] == name}
         bias = f"{CONFIDENCE}.bias" if config.confidence_head else None
         markov = MarkovNames(MARKOV_EMBEDDING, names[MARKOV_PROJECTION], names.get(CONFIDENCE), bias)
     return Layout(
         tensors=tensors,
-        linears=linears | small,
-        unquantized=frozenset(small),
+        linears=linears | small | heads,
+        unquantized=frozenset(small | heads),
         ignored=frozenset(_TRAINING_ONLY if config.pruned_vocab_size else (*_TRAINING_ONLY, DRAFT_TO_TARGET)),
         embedding=EMBEDDING,
         head=HEAD,

@@ -1,19 +1,35 @@
 """A dense drafter's RMS norms. Their epsilon is in every family's config."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+from ...model.parts import Parts
 from ..keys import Keys
 
 
 @dataclass(frozen=True)
 class NormSpec:
     adds_one: bool = False  # the gain is 1 + w
+    sandwich: bool = False  # Gemma 4's: sublayers' outputs are normed too, and a scalar ends each layer
+    each_tap: bool = False  # has a norm of its own, before the projection
+
+
+_KEYS = {"adds_one": "use_gemma_norm", "sandwich": "dspark_sandwich_norms", "each_tap": "fc_norm"}
 
 
 def parse_norms(keys: Keys) -> NormSpec:
-    return NormSpec(adds_one=keys.get("use_gemma_norm", bool, default=False))
+    return NormSpec(**{name: keys.get(key, bool, default=False) for name, key in _KEYS.items()})
 
 
 def norm_keys(spec: NormSpec) -> dict[str, Any]:
-    return {"use_gemma_norm": spec.adds_one or None}
+    return {key: getattr(spec, name) or None for name, key in _KEYS.items()}
+
+
+def with_gains(parts: Parts, spec: NormSpec) -> Parts:
+    """Parts in which every norm's tensor is its gain, whichever sublayer asks."""
+    if not spec.adds_one:
+        return parts
+    shifted: Any = copy(parts)
+    shifted.tensor = lambda name: parts.tensor(name) + 1 if "norm." in name else parts.tensor(name)
+    return shifted

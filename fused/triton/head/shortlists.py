@@ -22,11 +22,17 @@ def _flip_negatives(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def key_of(logits: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """No logit may be NaN or -0."""
+    order = _flip_negatives(logits.to(tl.int32, bitcast=True)).to(tl.int64)
+    return (order << 32) + (0x7FFFFFFF - tokens)
+
+
+@triton.jit
 def keys_of(logits: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, bar: tl.tensor) -> tl.tensor:
     """Of the wanted tokens whose logits reach the bar. A logit that isn't finite counts as zero."""
     logits = tl.where((tl.abs(logits) < INF) & (logits != 0), logits, 0.0)  # which also turns -0 into 0
-    order = _flip_negatives(logits.to(tl.int32, bitcast=True)).to(tl.int64)
-    return tl.where(wanted & (logits >= bar), (order << 32) + (0x7FFFFFFF - tokens), NO_KEY)
+    return tl.where(wanted & (logits >= bar), key_of(logits, tokens), NO_KEY)
 
 
 @triton.jit
@@ -36,10 +42,11 @@ def logits_and_tokens(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def largest(keys: tl.tensor) -> tl.tensor:
-    """The KEPT largest of a row of keys, in falling order."""
-    ranks, kept = tl.arange(0, KEPT), tl.zeros((KEPT,), tl.int64)
-    for rank in range(KEPT):
+def largest(keys: tl.tensor, COUNT: tl.constexpr = KEPT) -> tl.tensor:
+    """The COUNT largest of a row of keys, in falling order, padded to a power of two."""
+    ranks = tl.arange(0, triton.next_power_of_2(COUNT))
+    kept = tl.full(ranks.shape, NO_KEY, tl.int64)
+    for rank in range(COUNT):
         best = tl.max(keys, 0)
         kept = tl.where(ranks == rank, best, kept)
         keys = tl.where(keys == best, NO_KEY, keys)

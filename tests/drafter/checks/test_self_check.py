@@ -33,7 +33,7 @@ def test_a_wrong_product_is_named(tiny, name, factor):
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [
-        ("attend", lambda op: lambda *args: op(*args[:-1], args[-1] + 1)),
+        ("attend", lambda op: lambda *args: op(*args[:-2], args[-2] + 1, args[-1])),
         ("route", lambda op: lambda logits, *rest: op(logits.flip(1), *rest)),
         ("route", lambda op: lambda *args: (op(*args)[0] + 100, op(*args)[1])),
         ("open_block", lambda op: lambda *args: (*op(*args)[:2], op(*args)[2] + 1)),

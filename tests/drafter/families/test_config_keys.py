@@ -59,7 +59,7 @@ SWITCHES = """
     use_swa dspark_window_per_row attention_bias attention_sink_bias add_swa_attention_sink_bias
     rope_is_neox_style is_neox_style use_gemma_norm enable_qwen35_gated_q_proj gating mla_use_nope
     mla_use_output_gate mla_use_qk_norm draft_block_causal mlp_bias enable_moe_block use_hc
-    log_snr_conditioning mtp_t1_residual fc_norm
+    log_snr_conditioning mtp_t1_residual fc_norm dspark_sandwich_norms
 """.split()  # noqa: SIM905
 NO_HEADS = replace(FULL_DENSE, markov_rank=0, markov_kind="none", confidence_head=False)
 NEEDS_SLIDING = {"swa_window_size", "sliding_window_non_causal", "dspark_window_per_row"}
@@ -116,7 +116,12 @@ def test_each_maths_key_changes_the_logits_or_is_refused(tmp_path, family):
         ({"block_size": 8}, "dflash_config.block_size and block_size disagree"),
         ({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}, "eagle_aux.* and .*target_layer_ids disagree"),
         ({"rope_theta": 10}, "rope_parameters.rope_theta and dflash_config.rope_theta disagree"),
-        ({"use_gemma_norm": True, "logit_scale": 2}, r"1 \+ w.*use_gemma_norm is True.*logit_scale is 2"),
+        ({"mlp_bias": True, "tap_shift": 2}, r"biases in the MLP.*mlp_bias is True.*tap_shift is 2"),
+        ({"hidden_act": None, "hidden_activation": "relu"}, "hidden_act.* disagree"),
+        ({"logit_scale": 1e-9}, "logit_scale is 1e-09; expected 1e-06 to 1e"),
+        ({"conv_kernel_size": 2, "conv_group_size": 48}, "conv_group_size must divide hidden_size"),
+        ({"selector_rank": 8, "selector_top_k": 33}, "selector_top_k is 33; expected .* from 2 to 32"),
+        ({"selector_rank": 8, "selector_top_k": 4, "logit_scale": 2}, "selector together with logit_scale"),
         ({"use_swa": True, "swa_window_size": 4}, "a sliding window for each block row"),
         ({"target_layer_ids": [0, 1, 3], "num_target_layers": 4}, "taps the target's last layer"),
         ({"target_layer_ids": None}, "target_layer_ids is missing"),
@@ -215,11 +220,28 @@ def test_muse_has_its_own_tensor_names_and_its_targets_vocabulary(tmp_path):
 
 @pytest.mark.parametrize(
     ("target_keys", "message"),
-    [({"logits_mup_width_multiplier": 24}, "multiplier is 24"), ({"num_hidden_layers": 3}, "last layer")],
+    [({"logits_mup_width_multiplier": -24}, "multiplier is -24"), ({"num_hidden_layers": 3}, "last layer")],
 )
 def test_the_targets_config_is_audited_too(tmp_path, target_keys, message):
     with pytest.raises(CheckpointError, match=f"from its target, but .*{message}"):
         borrower(tmp_path, DFLASH, tiny_tensors(NO_HEADS, dense=True), **target_keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "model_type", "scale"),
+    [
+        ({"final_logit_softcapping": 30}, "gemma4_text", 128**0.5),
+        ({"final_logit_softcapping": 30, "input_embedding_scale": 1}, "gemma4_text", 1),
+        ({"final_logit_softcapping": 30}, "qwen3", 1),
+        ({}, "gemma4_text", 1),
+    ],
+)
+def test_a_capped_drafter_inherits_gemmas_embedding_scale(tmp_path, caplog, keys, model_type, scale):
+    document, tensors = with_keys(DFLASH, "dflash_config", keys), tiny_tensors(NO_HEADS, dense=True)
+    drafter = borrower(tmp_path, document, tensors, model_type=model_type, logits_mup_width_multiplier=4)
+    assert (drafter.config.logits.embedding_scale, drafter.config.logits.divisor) == (scale, 4)
+    assert ("assuming" in caplog.text) == (scale != 1)
+    assert parse_config(drafter.portable_document()) == drafter.config
 
 
 @pytest.mark.parametrize(

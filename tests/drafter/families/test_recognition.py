@@ -136,8 +136,8 @@ def test_the_full_size_layouts_have_the_released_counts():
         ),
         (LAYERS | {"draft_vocab_size": 100}, {}, "this is an EAGLE-style drafter"),
         (LAYERS | {"medusa_num_heads": 4}, {}, "this is a Medusa drafter"),
-        (DFLASH | {"architectures": ["DFlash2DraftModel"]}, {}, "this is a DFlash2 drafter"),
-        (DFLASH | {"logit_scale": 0.5}, {}, "logit_scale is 0.5"),
+        (DFLASH | {"architectures": ["DominoDraftModel"]}, {}, "this is a Domino drafter"),
+        (DFLASH | {"tap_shift": 2}, {}, "tap_shift is 2"),
         (DFLASH | {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is 0.5"),
         (
             DEEPSPEC | {"rope_scaling": {"rope_type": "yarn"}},

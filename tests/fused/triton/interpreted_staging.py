@@ -60,6 +60,10 @@ WRITERS = {
         ),
         1,
     ),
+    "convolve": (
+        lambda i, n, *r: [OPS.convolve(i.normal(n, WIDTH, dtype=i.dtype), i.convolution(n, WIDTH, n), r)],
+        0,
+    ),
     "swiglu": (lambda i, n, *r: OPS.swiglu(i.normal(n, 2 * WIDTH), i.dtype, r), 0),
 }
 

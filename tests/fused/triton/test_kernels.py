@@ -18,6 +18,16 @@ def test_each_op_alone(kernel_device):
 
 
 @on_each_device
+def test_dflash2s_and_gemmas_ops(kernel_device):
+    run_kernel_tests(HERE / "interpreted_dflash2.py", device=kernel_device)
+
+
+@pytest.mark.slow
+def test_dflash2s_and_gemmas_ops_as_compiled():
+    run_kernel_tests(HERE / "interpreted_dflash2.py", device="ptx", options=("-k", "not float32"))
+
+
+@on_each_device
 def test_staged_inputs(kernel_device):
     run_kernel_tests(HERE / "interpreted_staging.py", device=kernel_device)
 
