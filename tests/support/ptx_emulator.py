@@ -270,6 +270,12 @@ class _Block:
         bits = self.read(value, suffixes[0])[:, None].view(np.uint8)
         self.write(target, np.unpackbits(bits, axis=1).sum(1))
 
+    def lop3(self, _, target, *sources):
+        *inputs, table = sources
+        a, b, c = (self.read(source, "u32") for source in inputs)
+        minterms = (x & y & z for x in (~a, a) for y in (~b, b) for z in (~c, c))
+        self.write(target, sum(term for row, term in enumerate(minterms) if int(table, 0) >> row & 1))
+
     def prmt(self, _, target, low, high, selector):
         pair = self.read(high, "u32").astype(np.uint64) << 32 | self.read(low, "u32")
         result = 0

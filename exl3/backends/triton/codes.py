@@ -87,7 +87,7 @@ def _values(word: tl.tensor, PLACE: tl.constexpr, offset: tl.tensor, KIND: tl.co
     """The code at PLACE in each half of a word, as fp16: e2m1 over 2 ** 14, e4m3 over 2 ** 8."""
     BITS: tl.constexpr = run_words(KIND) // 2
     if KIND >= INT4:
-        raised = word >> BITS * PLACE & ((1 << BITS) - 1) * 0x10001 | _1024
+        raised = _masked_or(word >> BITS * PLACE, ((1 << BITS) - 1) * 0x10001, _1024)
         halves = _multiply_add_halves(raised, tl.full(word.shape, _ONE, tl.uint32), offset)
     elif KIND == FP4 or KIND == NVFP4:  # noqa: SIM109 (Triton has no `in`)
         word <<= 4 - 4 * (PLACE % 2)
@@ -106,6 +106,19 @@ def _e4m3_halves(word: tl.tensor) -> tl.tensor:
 @triton.jit
 def _twice(value: tl.tensor) -> tl.tensor:
     return value.to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
+
+
+@triton.jit
+def _masked_or(word: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """With two constants, the compiler would spend two instructions."""
+    if INLINE_PTX:
+        operands = [word, tl.full(word.shape, MASK, tl.uint32), tl.full(word.shape, BITS, tl.uint32)]
+        word = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, True, 1
+        )
+    else:
+        word = word & MASK | BITS
+    return word
 
 
 @triton.jit

@@ -39,10 +39,12 @@ def product_options(formats: tuple[int, ...], plan: Plan, parts: int) -> dict[st
 def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
     """Fewer tiles decode the weights more often, and leave room for more programs."""
     if parts > 1 or max(formats) >= BF16.value:
-        return [Plan(1)] if rows <= 8 else [Plan(4), Plan(1)]
+        decodes_twice = parts > 1 and any(SCALED_FP8.value <= kind < BF16.value for kind in formats)
+        return [Plan(1)] if rows <= 8 else [Plan(2, 255) if decodes_twice else Plan(4), Plan(1)]
     # 96 registers leave room for five programs on a multiprocessor, 128 for four and 168 for three.
     words, roomy = max(map(run_words, formats)), any(map(_is_roomy, formats))
-    one, two = Plan(1, 128 if words <= 10 else 168), Plan(2, 255 if roomy or words > 10 else 168)
+    is_light = words <= 10 and max(formats) < SCALED_FP8.value  # scale words take registers too
+    one, two = Plan(1, 128 if is_light else 168), Plan(2, 255 if roomy or words > 10 else 168)
     four = Plan(4, 0 if roomy else 168)
     if rows <= 8:
         return [one, Plan(1, 96) if words <= 4 and not roomy else Plan(1)]

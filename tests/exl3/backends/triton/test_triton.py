@@ -137,7 +137,7 @@ def test_codes_decode_in_registers_and_agree_as_compiled(name):
     compiled = compile_launch(launches_of(META.linear(matrices), x)[1], 86)
     [loop] = decoding_loops(compiled.sass, marker="HMMA", weights=8)
     assert (loop.weights, compiled.local_bytes) == (128, 0)
-    assert loop.per_weight < 3.5
+    assert loop.per_weight < 3.25
     assert not [name for name in loop.opcodes if name.startswith(("STS", "LDS", "SHFL"))]
     with intercept_launches(emulate):
         y = TritonBackend("cpu", torch.bfloat16).linear(matrices)(x)
