@@ -38,6 +38,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "draft_vocab_size": config.draft_vocab_size,
         "markov_head": config.markov_kind,
         "confidence_head": config.confidence_head,
+        "selector_top_k": selector.top_k if (selector := getattr(config, "selector", None)) else None,
         "window": config.window,
         "window_is_limit": config.window_is_limit,
         "slots": slots,

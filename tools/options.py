@@ -15,7 +15,10 @@ Device = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(help="float32 or bfloat16.", show_default="bfloat16 on CUDA, float32 on a CPU")
 ]
-SYNTHETIC_NAMES = "v41, v4 or qwen3-8b in EXL3; any of them with -native, as first published"
+SYNTHETIC_NAMES = (
+    "v41, v4, qwen3-8b or dflash2 (for Qwen3.8-27B) in EXL3; any of them with -native, as first published; "
+    "or dflash2-w4a16"
+)
 Window = Annotated[
     int | None,
     typer.Option(min=1, help="Context rows that a dense drafter keeps per slot.", show_default="4096"),

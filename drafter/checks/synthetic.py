@@ -143,7 +143,7 @@ DFLASH2_QWEN38_27B = replace(
 DFLASH2_TINY = replace(
     DENSE_TINY, **_DFLASH2, block_size=6, sliding_windows=(16, 16), selector=SelectorSpec(rank=32, top_k=16)
 )
-# name: (config, whether its linears are as first published, and not converted to EXL3)
+# name: (config, whether its linears are as first published, or in some format, rather than in EXL3)
 _NAMED: dict[str, tuple[Config, bool | Format]] = {
     "v41": (V41_FLASH, False),
     "v41-native": (V41_FLASH, True),
@@ -151,10 +151,14 @@ _NAMED: dict[str, tuple[Config, bool | Format]] = {
     "v4-native": (V4_FLASH, True),
     "qwen3-8b": (QWEN3_8B, False),
     "qwen3-8b-native": (QWEN3_8B, True),
+    "dflash2": (DFLASH2_QWEN38_27B, False),
+    "dflash2-native": (DFLASH2_QWEN38_27B, True),
+    "dflash2-w4a16": (DFLASH2_QWEN38_27B, "w4a16"),
     "tiny": (V41_TINY, False),
     "tiny-v4": (V4_TINY, True),
     "tiny-dense": (DENSE_TINY, False),
     "tiny-dense-native": (DENSE_TINY, True),
+    "tiny-dflash2": (DFLASH2_TINY, "w4a16"),
 }
 
 _FAST_ROTARY_CHANNELS, _FAST_ROTARY_GAIN = 8, 64

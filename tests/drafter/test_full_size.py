@@ -4,11 +4,13 @@ import pytest
 
 pytest.importorskip("triton")
 
+from dspark.drafter.checks.synthetic import named_weights
 from dspark.exl3.launch import Launch
-from dspark.tools.bench.full_size import decode_round, record_default_graphs
+from dspark.tools.bench.full_size import decode_round, outline_drafter, record_default_graphs, record_step
 from support.commands import run_json
 
 FULL_SIZE = ["v41", "v41-native", "v4", "v4-native", "qwen3-8b", "qwen3-8b-native"]
+FULL_SIZE += ["dflash2", "dflash2-native", "dflash2-w4a16"]
 
 
 @pytest.mark.parametrize("name", ["v41", "qwen3-8b", pytest.param("v4-native", marks=pytest.mark.slow)])
@@ -21,6 +23,17 @@ def test_a_round_is_few_launches_and_all_are_ours(name):
         assert torch_ops == ["clone"] * trims_rows
     if name == "v41":
         assert 4200 < sum(drafter.memory_table().values()) / 2**20 <= 4400
+
+
+def test_dflash2s_selector_is_three_launches_and_each_convolved_sublayer_adds_two():
+    drafter = outline_drafter(named_weights("dflash2-w4a16", meta=True))
+    for sampled in (False, True):
+        work = record_step(drafter, decode_round(drafter, sampled=sampled)).work
+        assert all(isinstance(item, Launch) for item in work)
+        names = [item.name for item in work]
+        assert names[-3:] == ["run_leaders_kernel", "candidates_kernel", "select_kernel"]
+        assert names.count("convolve_kernel") == names.count("add_and_norm_kernel") == 10
+        assert len(names) <= 100
 
 
 @pytest.mark.compiles

@@ -143,10 +143,13 @@ def _graphs_of_full_step(drafter: Drafter, sampled: bool) -> dict[str, int]:
 def _assumptions(drafter: Drafter) -> list[str]:
     assumptions = [
         f"Every request has a full window, {drafter.info.window:,} rows, and had all its drafts accepted.",
-        f"{GREEDY_SURVIVORS:.2%} of tokens survive the Markov screen, or {SAMPLED_SURVIVORS:.1%} for sampled "
-        "drafts, as on real text with the bundled drafter. Requests' survivors are independent.",
         "Products run with their default tiles, untuned. Writes are not counted.",
     ]
+    if drafter.probe.weights.layout.markov:
+        assumptions.append(
+            f"{GREEDY_SURVIVORS:.2%} of tokens survive the Markov screen, or {SAMPLED_SURVIVORS:.1%} for "
+            "sampled drafts, as on real text with the bundled drafter. Requests' survivors are independent."
+        )
     if drafter.probe.weights.layout.banks:
         assumptions.append(
             "Rows choose their experts independently and evenly, which gives `distinct_experts`."

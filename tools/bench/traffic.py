@@ -109,7 +109,7 @@ class _Kernel:
             return Bytes(tensor.nbytes, tensor.nbytes * self._grid[1])
         if name == "fn":  # by each tile of rows
             return Bytes(tensor.nbytes, tensor.nbytes * self._grid[0])
-        return self._markov(name, tensor)
+        return self._selector(name, tensor) if "COUNT" in self.args else self._markov(name, tensor)
 
     def _weights(self, table: Table) -> Bytes:
         """Each group of rows loads them all."""
@@ -154,6 +154,15 @@ class _Kernel:
         return Bytes(
             size, size * self._grid[0] * (self._grid[1] + 1)
         )  # as keys by each sharer, then as values
+
+    def _selector(self, name: str, tensor: Tensor) -> Bytes | None:
+        """After its first launch, which reads all the logits, a row needs only its candidates."""
+        rows, size = len(self.args["lists"]), None
+        if name == "base":
+            size = min(rows * self.args["COUNT"] * self.args["RUN"] * tensor.itemsize, tensor.nbytes)
+        elif name in ("predecessors", "successors"):
+            size = rows * tensor[0].nbytes * (self.args["TOP_K"] if name == "successors" else 1)
+        return None if size is None else Bytes(size, size)
 
     def _markov(self, name: str, tensor: Tensor) -> Bytes | None:
         """These kernels' grids are (tiles of requests, shares of the vocabulary)."""

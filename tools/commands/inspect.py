@@ -47,6 +47,7 @@ def _show(facts: dict[str, Any]) -> None:
         "block": f"{facts['block_size']} rows, {facts['drafts']} drafts",
         "vocabulary": f"{facts['draft_vocab_size']:,} of the target's {facts['vocab_size']:,} tokens",
         "heads": f"Markov: {facts['markov_head']}; confidence: {confidence}",
+        **({"selector": f"among {facts['selector_top_k']} candidates"} if facts["selector_top_k"] else {}),
         "window": f"{facts['window']:,} rows, {limit}",
         "keys not read": ", ".join(facts["unread_keys"]) or "none",
     }.items():
