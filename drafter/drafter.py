@@ -197,7 +197,7 @@ class Drafter:
         are kept.
         """
         block, first = self._config.block_size, self._config.first_draft_row
-        depths = [max(block - 1, first + 1), block] if depths is None else depths
+        depths = self._config.default_depths if depths is None else depths
         depths = whole_numbers("depths", depths, first + 1, MAX_DEPTH)
         n_outs = [depth - first for depth in depths] if n_outs is None else n_outs
         if batch_sizes is None:

@@ -56,7 +56,7 @@ def ring_outline(config: Config, slots: int, dtype: torch.dtype) -> torch.Tensor
 def passing_needs(weights: Weights) -> dict[str, int]:
     """Bytes that must be free beside the resident ones."""
     layout = weights.layout
-    needs = {"self-check": weights.matrix_nbytes(layout.head), "working memory": _WORKING_BYTES}
+    needs = {"self-check": weights.matrix_outline(layout.head).nbytes, "working memory": _WORKING_BYTES}
     if layout.markov and layout.markov.projection in layout.linears:  # a card holds it decoded
         needs["working memory"] += torch.bfloat16.itemsize * math.prod(
             layout.linears[layout.markov.projection]

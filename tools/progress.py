@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import Progress
@@ -23,6 +24,8 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
             bar.update(task, advance=amount, description=f"{title} {note}".strip())
             if not console.is_terminal and time.monotonic() - logged > _LOG_INTERVAL:
                 logged = time.monotonic()
-                console.print(f"{bar.tasks[0].description}: {bar.tasks[0].percentage:.0f}%")
+                [state] = bar.tasks
+                left = f", {timedelta(seconds=state.time_remaining)} left" if state.time_remaining else ""
+                console.print(f"{state.description}: {state.percentage:.0f}%{left}")
 
         yield advance

@@ -119,9 +119,6 @@ class Checkpoint:
     def matrix_outline(self, name: str) -> Matrix:
         return self._matrix(_Lookup(self._stored, self.tensor_outline), name)
 
-    def matrix_nbytes(self, name: str) -> int:
-        return self.matrix_outline(name).nbytes
-
     def tensor(self, name: str) -> Tensor:
         return _require_finite(name, self._tensors[name])
 

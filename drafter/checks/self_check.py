@@ -160,7 +160,7 @@ def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
             :, scratch, : key.insert_rows + _PROBE_WINDOW
         ].zero_()  # a long window is too big to copy
         runner.inputs.fill(key.batch, requests, rows)
-        runner.clear_outputs()
+        runner.outputs.zero_()
         run()
         out = runner.output(key, key.batch, key.n_out)
         return cells[:, 1:].clone(), *out._fields

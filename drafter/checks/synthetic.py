@@ -190,7 +190,7 @@ class SyntheticWeights:
     @property
     def nbytes(self) -> int:
         plain = sum(self.tensor_outline(name).nbytes for name in self.layout.tensors)
-        return plain + sum(map(self.matrix_nbytes, self.layout.linears))
+        return plain + sum(self.matrix_outline(name).nbytes for name in self.layout.linears)
 
     def tensor_outline(self, name: str) -> Tensor:
         dtype = torch.bfloat16 if name.endswith((".weight", "_codebook")) else torch.float32
@@ -199,9 +199,6 @@ class SyntheticWeights:
     def matrix_outline(self, name: str) -> Matrix:
         format, k, n, bits = self._form(name)
         return outline_matrix(format, k, n, bits=bits)
-
-    def matrix_nbytes(self, name: str) -> int:
-        return self.matrix_outline(name).nbytes
 
     def tensor(self, name: str) -> Tensor:
         outline = self.tensor_outline(name)

@@ -47,6 +47,10 @@ class Config(ABC):
         return len(self.tap_layers) * self.hidden_size
 
     @property
+    def default_depths(self) -> tuple[int, int]:
+        return max(self.block_size - 1, self.first_draft_row + 1), self.block_size
+
+    @property
     def window_is_limit(self) -> bool:
         return self.reach is None or self.window < self.reach
 

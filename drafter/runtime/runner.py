@@ -119,9 +119,6 @@ class Runner:
     def output(self, key: GraphKey, batch: int, n_out: int) -> DraftOutput:
         return DraftOutput(self._packed(key).clone(), batch, n_out)
 
-    def clear_outputs(self) -> None:
-        self.outputs.zero_()
-
     def _run(self, key: GraphKey, requests: Sequence[Request], rows: Rows) -> None:
         self.inputs.fill(key.batch, requests, rows)
         if replay := self.graphs.get(key):

@@ -1,6 +1,5 @@
 """The asking rank in shadow mode. It stands where `Asker` does, proposes nothing and waits for nothing."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,13 +9,12 @@ from typing import Any
 import torch
 
 from ...client import Draft, ServerInfo, Step
+from ..connection import Outages
 from ..log.schema import EndReason
 from ..shadow.scoring import Shadow
 from .endings import Endings
 from .rows import PADDING, Download, Kept, Pass, RowFetcher
 from .setup import Plan
-
-logger = logging.getLogger("dspark.engines")
 
 
 class Shadower:
@@ -28,7 +26,7 @@ class Shadower:
         self._fetcher = RowFetcher(device)
         # vLLM's calls, in order: whether each can be dealt with yet, and how.
         self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
-        self._has_failed = False
+        self._outages = Outages()
 
     @property
     def info(self) -> ServerInfo | None:
@@ -89,10 +87,8 @@ class Shadower:
     def _harmless(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
-            level = logging.DEBUG if self._has_failed else logging.ERROR
-            logger.log(level, "shadowing failed", exc_info=True)
-            self._has_failed = True
+        except Exception as error:
+            self._outages.failure("shadow mode", error)
 
 
 def _steps(kept: Kept, first: int, tokens: list[int], has_taps: bool) -> Iterator[Step]:

@@ -135,8 +135,7 @@ def _load(settings: Settings) -> "Drafter":
     progress = sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO)
     drafter = Drafter.load(settings.checkpoint, device, progress=progress, **settings.loading)
     # A client may ask for a whole block whatever --n-outs says, and must not get an eager step.
-    block = drafter.info.block_size
-    n_outs = settings.n_outs and (*settings.n_outs, *(settings.depths or (max(block - 1, 1), block)))
+    n_outs = settings.n_outs and (*settings.n_outs, *(settings.depths or drafter.probe.config.default_depths))
     drafter.capture(batch_sizes=settings.batch_sizes, depths=settings.depths, n_outs=n_outs, sampled=True)
     if settings.self_check:
         drafter.self_check()

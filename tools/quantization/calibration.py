@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checkpoint.saving import flush
+from ...drafter.checks.real_text import Passage
 from ...drafter.model.layout import EXPERT_MATRICES, Bank
 from ..progress import progress_bar
 from .recording import expert_activation, record_inputs
-from .texts import Text, Texts
+from .texts import Texts
 
 # Both are in rows for each of a matrix's inputs.
 _DOUBT = 0.5  # correlations are believed by half at this many rows: with few, they are mostly chance
@@ -91,7 +92,7 @@ class Calibration:
         unfinished.mkdir()
         with progress_bar("Calibrating", len(texts)) as advance:
 
-            def counted() -> Iterator[Text]:
+            def counted() -> Iterator[Passage]:
                 for text in texts:
                     yield text
                     advance(1)

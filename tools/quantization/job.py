@@ -3,13 +3,9 @@
 import hashlib
 import json
 import logging
-import sys
-import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +65,7 @@ def quantize_checkpoint(checkpoint: Checkpoint, dest: Path, plan: Plan) -> dict[
         _copy_the_rest(checkpoint, rates, workspace)
         calibration = Calibration(checkpoint, texts, device, workspace.calibration_folder) if texts else None
         sizes = checkpoint.layout.linears
-        with _progress(sum(sizes[name][0] * sizes[name][1] for name in left)) as advance:
+        with progress_bar("Quantising", sum(sizes[name][0] * sizes[name][1] for name in left)) as advance:
             for name, bits in left.items():
                 workspace.finish(*_quantize(checkpoint, name, bits, calibration, search, advance))
         workspace.publish(dest, files)
@@ -174,18 +170,3 @@ def _copy_the_rest(checkpoint: Checkpoint, rates: dict[str, float], workspace: W
         workspace.weights.write({name: checkpoint.tensor(name)})
     for name in checkpoint.layout.linears.keys() - rates.keys():
         workspace.weights.write(matrix_tensors(checkpoint.matrix(name), name))
-
-
-@contextmanager
-def _progress(weights: int) -> Iterator[Callable[[int], None]]:
-    """A terminal's bar has an estimate of its own. A log's lines get one here."""
-    started, done = time.monotonic(), 0
-    with progress_bar("Quantising", weights) as advance:
-
-        def estimate(amount: int) -> None:
-            nonlocal done
-            done += amount
-            left = timedelta(seconds=round((time.monotonic() - started) * (weights - done) / max(done, 1)))
-            advance(amount, "" if sys.stderr.isatty() else f"({left} left)")
-
-        yield estimate

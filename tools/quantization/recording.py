@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.checks.real_text import Passage
 from ...drafter.families.recognition import build_model
 from ...drafter.model.base import Model
 from ...drafter.model.config import Config
@@ -22,14 +23,15 @@ from ...drafter.model.parts import LoadedParts, Product, read_groups
 from ...exl3.backends.reference import ReferenceBackend
 from ...fused.ops import REFERENCE_OPS
 from ...fused.types import Context
-from .texts import Text
 
 _TEXTS_AT_ONCE = 8
 _ANCHORS_PER_TEXT = 32
 _WINDOW_VALUES_AT_ONCE = 1 << 26  # the reference attention copies the window for each anchor
 
 
-def record_inputs(checkpoint: Checkpoint, texts: Iterable[Text], device: torch.device, folder: Path) -> None:
+def record_inputs(
+    checkpoint: Checkpoint, texts: Iterable[Passage], device: torch.device, folder: Path
+) -> None:
     parts, remaining = _RecordingParts(checkpoint, device), iter(texts)
     model = build_model(checkpoint.config, parts, "none")
     for index in count():
@@ -53,7 +55,7 @@ def expert_activation(checkpoint: Checkpoint, expert: str, x: Tensor, limit: flo
     return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
-def _draft(model: Model, config: Config, texts: Sequence[Text], device: torch.device) -> Iterable[Tensor]:
+def _draft(model: Model, config: Config, texts: Sequence[Passage], device: torch.device) -> Iterable[Tensor]:
     """Drafts at anchors spread over each answer, and yields the head's inputs."""
     lengths = torch.tensor([len(text.taps) for text in texts], device=device)
     # The ring holds whole texts, so that all their anchors can run at once. Starts then make the window.

@@ -4,12 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 from ...drafter.checkpoint.reading import Checkpoint
+from ...drafter.checks.real_text import Passage
 from ...drafter.model.config import Config
 from ..prompts import read_prompts
 
@@ -19,18 +19,12 @@ _MOST_TOKENS = 1024  # of a text; a longer prompt loses its start
 _PROMPTS_AT_ONCE = 16
 
 
-class Text(NamedTuple):
-    tokens: Tensor  # [n + 1]: the last has not been read, so it has no taps
-    taps: Tensor  # [n, tap width]
-    prompt_length: int
-
-
 class Texts(Protocol):
     fingerprint: str  # tells a resumed run whether these are the same texts
 
     def __len__(self) -> int: ...
 
-    def __iter__(self) -> Iterator[Text]: ...
+    def __iter__(self) -> Iterator[Passage]: ...
 
 
 def open_texts(path: Path, count: int, checkpoint: Checkpoint, device: torch.device) -> Texts:
@@ -63,11 +57,11 @@ class _CorpusTexts:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def __iter__(self) -> Iterator[Text]:
+    def __iter__(self) -> Iterator[Passage]:
         for text in self._texts:
             cut = max(0, len(text.tokens) - _MOST_TOKENS)
             taps = text.states[cut:, self._columns].flatten(1)
-            yield Text(text.tokens[cut:], taps, max(1, text.prompt_length - cut))
+            yield Passage(text.tokens[cut:], taps, max(1, text.prompt_length - cut))
 
 
 class _AnsweredPrompts:
@@ -80,7 +74,7 @@ class _AnsweredPrompts:
     def __len__(self) -> int:
         return len(self._prompts)
 
-    def __iter__(self) -> Iterator[Text]:
+    def __iter__(self) -> Iterator[Passage]:
         from ...engines.transformers.loading import load_target
         from ...engines.transformers.target import Target
         from ...engines.transformers.text import encode_prompt
@@ -109,7 +103,7 @@ class _AnsweredPrompts:
                 with torch.inference_mode():
                     taps = target.prefill(target.new_cache(), tokens[:-1], most, config.tap_layers, most).taps
                 assert taps is not None
-                yield Text(torch.tensor(tokens), taps.cpu(), len(prompt))
+                yield Passage(torch.tensor(tokens), taps.cpu(), len(prompt))
 
 
 def _answers(model: Any, prompts: list[list[int]], new_tokens: int) -> Iterator[list[int]]:

@@ -28,7 +28,10 @@ def test_every_key_is_measured(device):
     assert set(both["component_ms"]) == {*insert["component_ms"], *draft["component_ms"]}
     assert {"experts", "head", "markov", "wo_a", "attention"} < set(draft["component_ms"])
     weights = SyntheticWeights(V41_TINY)
-    stored = sum(map(weights.matrix_nbytes, ["mtp.0.main_proj", "mtp.0.attn.wkv", "mtp.1.attn.wkv"]))
+    stored = sum(
+        weights.matrix_outline(name).nbytes
+        for name in ["mtp.0.main_proj", "mtp.0.attn.wkv", "mtp.1.attn.wkv"]
+    )
     assert insert["bytes_read"] == pytest.approx(stored, rel=0.15)
     assert {"batch 2 / batch 1", "position 300,000 / position 300"} <= set(results["ratios"])
 

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.drafter.checks.real_text import Passage
 from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
 from dspark.tools.distillation.corpus import CorpusSettings, write_shard
 from dspark.tools.distillation.writer import Writer
@@ -13,7 +14,7 @@ from dspark.tools.quantization import calibration as calibration_module
 from dspark.tools.quantization import job
 from dspark.tools.quantization import texts as texts_module
 from dspark.tools.quantization.calibration import Calibration
-from dspark.tools.quantization.texts import Text, open_texts
+from dspark.tools.quantization.texts import open_texts
 from support.checkpoints import tiny_tensors, write_checkpoint, write_tiny_checkpoint
 from support.commands import run, run_json
 from support.matrices import make_input
@@ -47,7 +48,7 @@ def short_answers(monkeypatch):
 
 def random_text(config, length, answer):
     tokens = torch.arange(length + 1) * 7 % config.vocab_size
-    return Text(tokens, make_input(length, config.tap_width, length), length + 1 - answer)
+    return Passage(tokens, make_input(length, config.tap_width, length), length + 1 - answer)
 
 
 def test_prompts_and_their_corpus_give_the_same_texts(folder):

@@ -239,7 +239,9 @@ class Bench:
         if call.name.endswith(".experts"):
             routed, shared, _ = weights.layout.banks[call.name.removesuffix(".experts")]
             used = [shared, *(routed[index] for index in call.args[1].unique().tolist())]
-            return sum(weights.matrix_nbytes(f"{name}.{part}") for name in used for part in EXPERT_MATRICES)
+            return sum(
+                weights.matrix_outline(f"{each}.{part}").nbytes for each in used for part in EXPERT_MATRICES
+            )
         if call.name == MARKOV_HEAD:
             whole = config.draft_vocab_size * config.markov_rank * torch.bfloat16.itemsize
             sketch = getattr(parts[call.name], "_sketch", None)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ....exl3.backends.exllamav3 import extension_is_built
+from ....exl3.capture import capturer_for
 from ....exl3.formats import Matrix
 from ....exl3.selection import select_backend
 from ...machine import package_versions
@@ -56,15 +57,9 @@ def _cases(plan: Plan, bits: int, choices: list[str], device: torch.device) -> l
 
 def _time_replays(calls: Sequence[Call], replays: int, device: torch.device) -> tuple[float, Tensor]:
     """Median milliseconds a call, and the last call's replayed output on the CPU."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for call in calls:  # compiling, tuning and first allocations can't be captured
-            call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        outputs = [call() for call in calls]
-    return median(milliseconds(graph.replay, device) for _ in range(replays)) / len(calls), outputs[-1].cpu()
+    outputs: list[Tensor] = []
+    replay = capturer_for(device)(lambda: outputs.append([call() for call in calls][-1]))
+    return median(milliseconds(replay, device) for _ in range(replays)) / len(calls), outputs[-1].cpu()
 
 
 def _backend(matrix: Matrix, plan: Plan, choice: str, device: torch.device) -> Contender:
