@@ -11,6 +11,7 @@ from .reference import (
     attention,
     grouped_attention,
     kv,
+    latent,
     logits,
     markov,
     norms,
@@ -42,6 +43,8 @@ class Ops:
     swiglu = staticmethod(residual.swiglu)
     store_keys_and_values = staticmethod(grouped_attention.store_keys_and_values)
     attend_grouped = staticmethod(grouped_attention.attend_grouped)
+    absorb_queries = staticmethod(latent.absorb_queries)
+    expand_values = staticmethod(latent.expand_values)
     scale_logits = staticmethod(logits.scale_logits)
     select_drafts = staticmethod(selector.select_drafts)
     sample_draft = staticmethod(sampling.sample_draft)

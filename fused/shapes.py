@@ -6,14 +6,17 @@ from torch import Tensor
 
 from .types import Context, GroupedAttention
 
+_NO_WINDOW = 1 << 30  # beyond any ring, and far from int32's limits
+
 
 class AttentionSizes(NamedTuple):
     batch: int
     depth: int
     heads: int
     kv_heads: int
-    head_size: int
     reach: int  # the most context rows that a block sees
+    rows_ahead: int  # how many later block rows a row sees
+    row_window: int  # a row sees no key this far before it
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
@@ -29,23 +32,34 @@ def check_store(kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor
 def attention_sizes(
     queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
 ) -> AttentionSizes:
-    kv_heads, head_size = _check_ring_rows(kv, layer, ring, positions)
+    kv_heads, head_size = _check_ring_rows(kv, layer, ring, positions), layer.head_size
     (rows, width), batch, window = queries.shape, context.slots.numel(), ring.shape[1]
     depth, group = rows // max(batch, 1), max(width // (kv_heads * head_size), 1)
     check_shape("queries", queries, batch * depth, group * kv_heads * head_size)
     check_shape("positions", positions, rows)
-    check_shape("query gain", layer.query_norm.gain, head_size)
+    if layer.query_norm:
+        check_shape("query gain", layer.query_norm.gain, layer.value_size)
+    if layer.sinks is not None:
+        check_shape("sinks", layer.sinks, group * kv_heads)
     for name, field in zip(context._fields, context, strict=True):
         check_shape(name, field, batch)
-    reach = min(layer.sliding_window or window, window)
-    return AttentionSizes(batch, depth, group * kv_heads, kv_heads, head_size, reach)
+    sliding = min(layer.sliding_window or _NO_WINDOW, _NO_WINDOW)
+    row_window = sliding if layer.window_per_row else _NO_WINDOW
+    reach, rows_ahead = (
+        min(sliding, row_window - 1, window),
+        0 if layer.causal else min(depth, row_window - 1),
+    )
+    return AttentionSizes(batch, depth, group * kv_heads, kv_heads, reach, rows_ahead, row_window)
 
 
-def _check_ring_rows(kv: Tensor, layer: GroupedAttention, ring: Tensor, positions: Tensor) -> tuple[int, int]:
-    """Gives the KV heads and their size."""
-    head_size, (slots, window, width) = 2 * layer.frequencies.numel(), ring.shape
-    kv_heads = max(width // (2 * head_size), 1)
-    check_shape("key gain", layer.key_norm.gain, head_size)
-    check_shape("ring", ring, slots, max(window, 1), 2 * kv_heads * head_size)
-    check_shape("kv", kv, positions.numel(), width)
-    return kv_heads, head_size
+def _check_ring_rows(kv: Tensor, layer: GroupedAttention, ring: Tensor, positions: Tensor) -> int:
+    """Gives the number of KV heads."""
+    (slots, window, width), pairs = ring.shape, layer.frequencies.numel()
+    kv_heads = max(width // layer.ring_channels, 1)
+    check_shape("key gain", layer.key_norm.gain, layer.value_size)
+    check_shape("frequencies", layer.frequencies, min(max(pairs, 1), layer.head_size // 2))
+    if layer.value_norm:
+        check_shape("value gain", layer.value_norm.gain, layer.value_size)
+    check_shape("ring", ring, slots, max(window, 1), kv_heads * layer.ring_channels)
+    check_shape("kv", kv, positions.numel(), width // 2 if layer.values == "keys" else width)
+    return kv_heads

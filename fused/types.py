@@ -5,6 +5,7 @@ W window size, V target vocabulary, N draft vocabulary. "Activation" is the draf
 Tensors are contiguous unless an op says otherwise, and indices are int64.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -18,6 +19,7 @@ from ..exl3.interface import Reader
 # The products that will read an op's normed or scaled rows. Only the Triton kernels use the hint.
 Readers = Sequence[Reader]
 KvFormat = Literal["v4", "v41", "none"]
+LOG2_E = math.log2(math.e)
 CANDIDATES = 32  # the most tokens that a sampled draft is drawn from
 
 
@@ -102,11 +104,38 @@ class KvRecord:
 class GroupedAttention:
     """One dense layer's attention: how its heads are normed and rotated, and what a block row may see."""
 
-    query_norm: Norm  # [D]
-    key_norm: Norm  # [D]
-    frequencies: Tensor  # fp32 [D / 2], radians per position
+    query_norm: Norm | None  # as wide as the keys'
+    key_norm: Norm  # [value size]
+    frequencies: Tensor  # fp32 [P], radians per position. A head's first 2 P channels turn; a latent's last
     sliding_window: int | None  # every block row sees this many of the newest context rows; None for all
     causal: bool  # a block row sees no later one
+    window_per_row: bool = False  # instead, a row at q sees the keys at k with |q - k| < sliding_window
+    interleaved: bool = False  # channel 2j turns with 2j + 1, and not j with j + P
+    # The values are projected beside the keys, or are the keys' own projection, or are the normed channels
+    # of the finished keys. A latent's keys have 2 P more channels, which alone turn and are not normed.
+    values: Literal["own", "keys", "latent"] = "own"
+    value_norm: Norm | None = None
+    scale: float | None = None  # of the scores; None for 1 / sqrt(D)
+    value_scale: float = 1.0
+    sinks: Tensor | None = None  # fp32 [heads]: one more score, unscaled, whose value is zero
+
+    @property
+    def value_size(self) -> int:
+        return len(self.key_norm.gain)
+
+    @property
+    def head_size(self) -> int:
+        return self.value_size + 2 * len(self.frequencies) * (self.values == "latent")
+
+    @property
+    def ring_channels(self) -> int:
+        """For each KV head."""
+        return self.head_size * (1 if self.values == "latent" else 2)
+
+    @property
+    def score_scale(self) -> float:
+        """From a product to a score in base 2."""
+        return LOG2_E * self.scale if self.scale else LOG2_E / math.sqrt(self.head_size)
 
 
 class Context(NamedTuple):

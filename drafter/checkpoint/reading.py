@@ -40,6 +40,11 @@ class _Lookup(Mapping[str, Tensor]):
         self.used.add(name)
         return self._fetch(name)
 
+    def without(self, name: str) -> "_Lookup":
+        rest = _Lookup({key: each for key, each in self._stored.items() if key != name}, self._fetch)
+        rest.used = self.used
+        return rest
+
     def __contains__(self, name: object) -> bool:
         return name in self._stored
 
@@ -173,7 +178,9 @@ class Checkpoint:
             self.on_read(tensor.nbytes)
         return tensor
 
-    def _matrix(self, tensors: Mapping[str, Tensor], name: str) -> Matrix:
+    def _matrix(self, tensors: _Lookup, name: str) -> Matrix:
+        if f"{name}.bias" in self.layout.tensors:  # the model adds it, whatever the format
+            tensors = tensors.without(f"{name}.bias")
         try:
             return read_matrix(tensors, name, *self.layout.linears[name])
         except ValueError as error:
@@ -216,7 +223,7 @@ class Checkpoint:
             self._head_quantization if name == self.layout.head else self._quantization, name, matrix
         )
         if getattr(matrix, "bias", None) is not None:
-            raise CheckpointError(f"{name}.bias is unexpected: no quantised linear of a drafter has a bias")
+            raise CheckpointError(f"{name}.bias is unexpected: config.json gives this linear no bias")
 
     def _borrow(self) -> None:
         """Takes what the checkpoint lacks from its target, with the config keys that go with it."""

@@ -27,6 +27,7 @@ class Architecture:
     renames: Mapping[str, str] = field(default_factory=dict)  # parts of tensors' names, to the layout's
     borrows_vocabulary: bool = False  # its config has no vocab_size
     scales_embedding: bool = False  # by sqrt(hidden_size), as Gemma does
+    may_slide: bool = True  # its trainer reads the keys that make layers slide
     window_per_row: bool = True  # a sliding window counts from each block row, and not from the anchor
     window_is_inclusive: bool = False  # it reaches one row further
     norms_last_tap: bool = False  # trained on transformers' hidden states, whose last is normed
@@ -36,7 +37,7 @@ class Architecture:
 
 _DSPARK = Architecture(tap_ids="output", block_layout="anchor", has_heads=True)
 _DFLASH = Architecture(tap_ids="output", block_layout="mask", norms_last_tap=True)
-_GEMMA = Architecture(refusal="a drafter with Gemma layers")
+_GEMMA = Architecture(refusal="a drafter with Gemma layers of an unknown kind")
 _SPECULATORS = Architecture(
     layer_section="transformer_layer_config",
     tap_key="aux_hidden_state_layer_ids",
@@ -55,9 +56,13 @@ _SPECULATORS_KINDS = {
 _FLAT = {
     "Gemma4DSparkModel": replace(
         _DSPARK,
-        refusal=_GEMMA.refusal,
+        may_slide=False,
         rope_layer_type="full_attention",
-        implied={"dspark_sandwich_norms": True, "hidden_act": "gelu_pytorch_tanh"},
+        implied={
+            "dspark_attention": "gemma4",
+            "dspark_sandwich_norms": True,
+            "hidden_act": "gelu_pytorch_tanh",
+        },
         scales_embedding=True,
     ),
     "*DSpark*/gemma*": _GEMMA,
@@ -81,8 +86,8 @@ _FLAT = {
     ),
     "K3DSparkModel": replace(
         _DSPARK,
-        refusal="a Kimi-K3 drafter with latent attention (MLA)",
-        implied={"block_size": 7},
+        may_slide=False,
+        implied={"block_size": 7, "dspark_attention": "latent"},
         renames={"context_proj.": "fc.", "context_norm.": "hidden_norm.", "final_norm.": "norm."},
     ),
     "Qwen35DSparkModel": Architecture(refusal="a drafter with Qwen3.5's gated attention"),

@@ -38,6 +38,7 @@ READ = {
     "use_swa": Key("sliding layers", _OFF),
     "swa_window_size": Key("a sliding window"),
     "dspark_window_per_row": Key("a sliding window for each block row", _OFF),
+    "dspark_attention": Key("another kind of attention than Qwen3's"),
     "attention_bias": Key("attention biases", _OFF),
     "attention_sink_bias": Key("attention sinks", _OFF, ("add_swa_attention_sink_bias",)),
     "attention_value_scale": Key("a scale on attention's values", _ONE),

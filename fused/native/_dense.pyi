@@ -1,6 +1,6 @@
 from typing import TypeAlias
 
-# The addresses of the ring, the key gain and the frequencies; slots, window, KV heads, head size, bf16, eps.
+# The fields of `Ring` in csrc/attention.h, in order.
 _Ring: TypeAlias = tuple[float, ...]
 
 def store_keys_and_values(ring: _Ring, kv: int, slots: int, positions: int, rows: int, /) -> None: ...

@@ -6,10 +6,12 @@ from torch import Tensor
 from ...exl3.backends.native.tiers import find_tier
 from ...exl3.launch import launch_native
 from ..shapes import attention_sizes, check_store
-from ..types import Context, GroupedAttention
+from ..types import Context, GroupedAttention, Norm
 from . import _dense
 
 _TIER = find_tier()
+_ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")  # its address is null
+_NO_NORM = Norm(_ABSENT, 0.0)
 
 
 def store_keys_and_values(
@@ -24,10 +26,12 @@ def attend_grouped(
     queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
 ) -> Tensor:
     sizes = attention_sizes(queries, kv, layer, ring, context, positions)
-    out = torch.empty(queries.shape, dtype=ring.dtype, device=ring.device)
-    floats = _readable(torch.float32, queries, kv, layer.query_norm.gain)
+    out = ring.new_empty(len(queries), sizes.heads * layer.value_size)
+    norm, sinks = layer.query_norm or _NO_NORM, _ABSENT if layer.sinks is None else layer.sinks
+    floats = _readable(torch.float32, queries, kv, norm.gain, sinks)
     tensors = *floats, *_readable(torch.int64, *context, positions), out
-    settings = sizes.batch, sizes.depth, sizes.heads, sizes.reach, layer.query_norm.eps, layer.causal
+    counts = sizes.batch, sizes.depth, sizes.heads, sizes.reach, sizes.rows_ahead, sizes.row_window
+    settings = *counts, norm.eps, layer.score_scale, layer.value_scale
     launch_native("attend_grouped", _attend, *_ring(ring, layer), tensors, settings)
     return out
 
@@ -42,10 +46,11 @@ def _readable(dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
 def _ring(ring: Tensor, layer: GroupedAttention) -> tuple[tuple[Tensor, ...], tuple[float, ...]]:
     if ring.dtype not in (torch.float32, torch.bfloat16) or not (ring.is_cpu and ring.is_contiguous()):
         raise ValueError("the ring must be contiguous, on the CPU, and float32 or bfloat16")
-    (slots, window, width), norm = ring.shape, layer.key_norm
-    size = len(norm.gain)
-    settings = slots, window, width // (2 * size), size, ring.dtype == torch.bfloat16, norm.eps
-    return (ring, *_readable(torch.float32, norm.gain, layer.frequencies)), settings
+    (slots, window, width), keys, values = ring.shape, layer.key_norm, layer.value_norm or _NO_NORM
+    heads = width // layer.ring_channels, layer.head_size, layer.value_size, len(layer.frequencies)
+    flags = ring.dtype == torch.bfloat16, layer.interleaved, layer.values == "own"
+    weights = _readable(torch.float32, keys.gain, values.gain, layer.frequencies)
+    return (ring, *weights), (slots, window, *heads, *flags, keys.eps, values.eps)
 
 
 def _fields(tensors: tuple[Tensor, ...], settings: tuple[float, ...]) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """Each op as Triton kernels. The module of the same name under `reference/` defines its result."""
 
 from ..ops import Ops
-from . import attention, grouped_attention, kv, markov, norms, residual, routing, sampling, streams
+from . import attention, grouped_attention, kv, latent, markov, norms, residual, routing, sampling, streams
 from .head import logits, selector
 
 
@@ -22,6 +22,8 @@ class TritonOps(Ops):
     swiglu = staticmethod(residual.swiglu)
     store_keys_and_values = staticmethod(grouped_attention.store_keys_and_values)
     attend_grouped = staticmethod(grouped_attention.attend_grouped)
+    absorb_queries = staticmethod(latent.absorb_queries)
+    expand_values = staticmethod(latent.expand_values)
     scale_logits = staticmethod(logits.scale_logits)
     select_drafts = staticmethod(selector.select_drafts)
     sample_draft = staticmethod(sampling.sample_draft)

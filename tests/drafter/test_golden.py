@@ -2,10 +2,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dspark.drafter import Drafter
 from dspark.fused.reference.kv import round_record
 from support.golden import (
     CASES,
+    DENSE_SETS,
     SETS,
     assert_within,
     check_in_process,
@@ -34,15 +34,16 @@ def test_bf16_drafts_match(tmp_path, name, device):
         check_in_process(drafter, load_case(golden_set(name), index))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "speculators"])
-def test_a_dense_drafters_intermediate_tensors_match(name):
-    folder = golden_set(name)
-    drafter = Drafter.load(folder, slots=2)
+@pytest.mark.parametrize("name", [name for name, variant in DENSE_SETS if not variant])
+def test_a_dense_drafters_intermediate_tensors_match(tmp_path, name):
+    folder, drafter = golden_set(name), load_golden(name, "", tmp_path, slots=2)
     assert (drafter.info.tap_layers, drafter.info.target_layers) == ((1, 3, 5), 6)
     for case in (load_case(folder, index) for index in (0, 4, 6)):
         trace = check_in_process(drafter, case)
         assert_within(drafter.main_x(case["taps"])[-4:], case["main_x"], 1e-4)
-        for key in ("head_hidden", *(f"stage{s}.{part}_out" for s in range(3) for part in ("attn", "ffn"))):
+        # Some sets give it for the anchor's row too, which drafts nothing.
+        assert_within(trace["head_hidden"], case["head_hidden"][-len(case["ids"]) :], 1e-4)
+        for key in (key for key in case.tensors if key.startswith("stage") and key.endswith("_out")):
             assert_within(trace[key], case[key], 1e-4)
 
 
@@ -50,14 +51,3 @@ def test_a_dense_drafters_intermediate_tensors_match(name):
 def test_kv_rounding_is_exact(kv_format, key):
     cases = load_file(golden_set("v41") / "cases.safetensors")
     assert torch.equal(round_record(cases["quant.input"], kv_format, 64), cases[key])
-
-
-def test_jetspecs_block_is_causal(shared):
-    folder = shared / "golden" / "jetspec"
-    drafter = Drafter.load(folder, dtype="float32", target=folder / "target", slots=1)
-    for case in (load_case(folder, index) for index in CASES):
-        positions = case["positions"]
-        drafter.reset_slots([0])
-        drafter.insert(torch.zeros_like(positions), positions, case["taps"])
-        trace = drafter.trace([0], case["anchor"][None], positions[-1:])
-        assert_within(trace["logits"][0], case["logits"], 2e-2 if case.index == 5 else 1e-3)

@@ -13,8 +13,19 @@ from .shared import shared_folder
 CASES = range(7)
 # The prefix of each set of expected values: (KV format, depth)
 VARIANTS = {"": ("none", 5), "kvq.": ("v41", 5), "kvq_v4.": ("v4", 5), "short.": ("none", 4)}
-_SPECULATORS_CONFIGS = ("sliding.", "noncausal.", "bonus.")
-DENSE_SETS = [("qwen3", ""), *(("speculators", variant) for variant in ("", *_SPECULATORS_CONFIGS))]
+# Each dense set's other configs.
+_DENSE = {
+    "qwen3": (),
+    "speculators": ("sliding.", "noncausal.", "bonus."),
+    "dflash-sliding": ("noncausal.", "scaled."),
+    "jetspec": (),
+    "lfm2": (),
+    "dflash-bias": (),
+    "muse": (),
+    "gemma4": (),
+    "kimi-k3-mla": (),
+}
+DENSE_SETS = [(name, variant) for name, others in _DENSE.items() for variant in ("", *others)]
 SETS = [
     *(("v41", variant) for variant in VARIANTS),
     ("v41-exl3", ""),
@@ -37,7 +48,7 @@ def depth_of(variant):
 def golden_folder(name, variant, scratch):
     """A set with a config of its own gets a folder of links, under `scratch`."""
     source = golden_set(name)
-    if variant not in _SPECULATORS_CONFIGS:
+    if variant not in _DENSE.get(name, ()):
         return source
     folder = scratch / f"{name}-{variant}linked"
     folder.mkdir()
@@ -47,8 +58,15 @@ def golden_folder(name, variant, scratch):
     return folder
 
 
+def golden_target(name):
+    """Where a set borrows from a target that its config doesn't name."""
+    target = golden_set(name) / "target"
+    return target if target.is_dir() else None
+
+
 def load_golden(name, variant, scratch, device="cpu", dtype="float32", **options):
     kv_format = "v4" if (name, variant) == ("v4", "kvq.") else VARIANTS.get(variant, ["none"])[0]
+    options.setdefault("target", golden_target(name))
     return Drafter.load(golden_folder(name, variant, scratch), device, dtype, kv_format, **options)
 
 
@@ -56,7 +74,7 @@ def load_golden(name, variant, scratch, device="cpu", dtype="float32", **options
 class Case:
     index: int
     tensors: dict
-    dense: bool = False
+    name: str  # of the set
 
     def __getitem__(self, key):
         return self.tensors[key]
@@ -64,9 +82,10 @@ class Case:
     def tolerances(self, variant="", dtype=torch.float32):
         """Absolute: (logits, confidences)."""
         if dtype == torch.bfloat16:
-            return 0.3, 0.02 if self.dense else 0.05
-        if self.dense:
-            return (1e-2, 1e-3) if self.index == 5 else (1e-3, 1e-4)
+            return 0.3, 0.02 if self.name in _DENSE else 0.05
+        if self.name in _DENSE:
+            far = 1e-2 if self.name in ("qwen3", "speculators") else 2e-2
+            return (far, 1e-3) if self.index == 5 else (1e-3, 1e-4)
         if self.index >= 5:
             return 0.1, 5e-3
         return (0.05, 5e-3) if variant.startswith("kvq") else (1e-3, 1e-4)
@@ -74,7 +93,8 @@ class Case:
     def check(self, ids, confidences, margins, variant="", dtype=torch.float32):
         logits, confidence = self.tolerances(variant, dtype)
         assert torch.as_tensor(ids).tolist() == self[f"{variant}ids"].tolist()
-        assert_within(confidences, self[f"{variant}confidence"], confidence)
+        if f"{variant}confidence" in self.tensors:
+            assert_within(confidences, self[f"{variant}confidence"], confidence)
         assert_within(margins, self[f"{variant}margin"], 2 * logits)  # a difference of two logits
 
 
@@ -86,7 +106,7 @@ def load_case(folder, index):
     prefix = f"case{index}."
     tensors = load_file(folder / "cases.safetensors")
     own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-    return Case(index, own, dense=folder.name.startswith(("qwen3", "speculators")))
+    return Case(index, own, folder.name)
 
 
 def check_in_process(drafter, case, variant="", slot=1):

@@ -34,7 +34,7 @@ def attend_grouped_by_text(
             .reshape(texts, kv_heads, anchors, -1, width)
         )
 
-    rotated = norm_and_rotate(queries, layer.query_norm, layer.frequencies, positions, ring.dtype)
+    rotated = norm_and_rotate(queries, layer.query_norm, layer, positions, ring.dtype)
     rotated = by_head(rotated * width**-0.5)
     own_keys, own_values = (by_head(half) for half in ring_rows(kv, layer, positions, ring.dtype).chunk(2, 1))
     keys, values = ring.view(texts, window, 2, kv_heads, width).permute(2, 0, 3, 1, 4)

@@ -9,16 +9,16 @@ from ...model.config import MAX_DEPTH, MAX_SIZE, Config
 from ..architectures import DRAFTER_SECTIONS, Architecture
 from ..auditing import need, needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions
-from ..key_table import READ, REFUSED, SPELLINGS
+from ..key_table import REFUSED, SPELLINGS
 from ..keys import Keys, Settings
 from ..quantization import QUANTIZATION_KEY, check_whole
-from .attention import AttentionSpec, attention_keys, parse_attention
+from .attention import AttentionSpec, attention_keys, parse_attention, parse_head_sizes
 from .block import parse_first_draft_row, parse_taps, parse_target_layers
 from .dflash2 import ConvolutionSpec, SelectorSpec, dflash2_keys, parse_convolution, parse_selector
 from .logits import LogitSpec, logit_keys, parse_logits
 from .mlp import MlpSpec, mlp_keys, parse_mlp
 from .norms import NormSpec, norm_keys, parse_norms
-from .rotary import Rotary, parse_rotary
+from .rotary import Rotary, parse_latent_rotary, parse_rotary, rotary_keys
 
 DEFAULT_WINDOW = 4096
 
@@ -64,11 +64,14 @@ class DenseConfig(Config):
 
     @property
     def ring_width(self) -> int:
-        return 2 * self.kv_heads * self.head_size
+        return self.head_size if self.attention.latent else 2 * self.kv_heads * self.head_size
 
     @property
     def reach(self) -> int | None:
-        return max(rows or 0 for rows in self.sliding_windows) if all(self.sliding_windows) else None
+        if not all(self.sliding_windows):
+            return None
+        widest = max(rows or 0 for rows in self.sliding_windows)
+        return max(widest - self.attention.window_per_row, 1)  # a row's own window includes the row
 
 
 def parse_dense(
@@ -85,6 +88,11 @@ def parse_dense(
     taps = parse_taps(keys, architecture, conventions)
     first_draft_row = parse_first_draft_row(keys, architecture, conventions)
     attention, sliding_windows = parse_attention(keys, architecture, sizes["stages"])
+    sizes |= parse_head_sizes(keys, attention, sizes["hidden_size"], sizes["heads"])
+    if attention.latent:
+        rotary = parse_latent_rotary(keys, architecture, attention.latent.rotary_size, sizes["max_positions"])
+    else:
+        rotary = parse_rotary(keys, architecture, sizes["head_size"], sizes["max_positions"])
     verifier = document.section("speculators_config", optional=True).section("verifier", optional=True)
     config = DenseConfig(
         tap_layers=taps,
@@ -93,7 +101,7 @@ def parse_dense(
         target_layers=parse_target_layers(keys, architecture, taps),
         noise_token=keys.integer("mask_token_id", 0, sizes["vocab_size"] - 1),
         norm_eps=keys.positive("rms_norm_eps"),
-        rotary=parse_rotary(keys, architecture, sizes["head_size"], sizes["max_positions"]),
+        rotary=rotary,
         sliding_windows=sliding_windows,
         attention=attention,
         norms=parse_norms(keys),
@@ -106,7 +114,6 @@ def parse_dense(
         **_parse_heads(keys, architecture, stored),
         **sizes,
     )
-    refuse(_unbuilt(keys, config))
     refuse(_unpublished_mixes(keys, config))
     refuse_skipped_maths(document, keys)
     return replace(config, window=min(DEFAULT_WINDOW, config.reach or DEFAULT_WINDOW))
@@ -114,18 +121,16 @@ def parse_dense(
 
 def config_document(config: DenseConfig) -> dict[str, Any]:
     """The inverse of `parse_dense`, in speculators' format, which can say all that a dense config holds."""
-    own, layer = attention_keys(config.attention, config.sliding_windows)
+    own, layer = attention_keys(config.attention, config.sliding_windows, config.kv_heads, config.head_size)
     own |= (
         norm_keys(config.norms)
         | logit_keys(config.logits)
         | dflash2_keys(config.convolution, config.selector)
     )
-    own["rope_is_neox_style"] = False if config.rotary.interleaved else None
+    own |= rotary_keys(config.rotary, bool(config.attention.latent))
     layer |= {key: getattr(config, name) for name, (key, _, _) in _LAYER_SIZES.items()}
     layer |= mlp_keys(config.mlp) | {
         "model_type": "qwen3",
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_size,
         "rms_norm_eps": config.norm_eps,
         "rope_parameters": config.rotary.parameters,
     }
@@ -154,20 +159,6 @@ def config_document(config: DenseConfig) -> dict[str, Any]:
     }
 
 
-def _unbuilt(keys: Settings, config: DenseConfig) -> Iterator[str]:
-    """What the specs can say and the model can't compute. A row goes when the model obeys its field."""
-    attention = config.attention
-    asked = {
-        "dspark_window_per_row": attention.window_per_row,
-        "attention_bias": attention.bias,
-        "attention_sink_bias": attention.sinks,
-        "attention_value_scale": attention.value_scale != 1,
-        "rope_is_neox_style": config.rotary.interleaved,
-        "partial_rotary_factor": 2 * len(config.rotary.frequencies) < config.head_size,
-    }
-    return (need(keys, key, READ[key].meaning) for key, is_asked in asked.items() if is_asked)
-
-
 def _unpublished_mixes(keys: Settings, config: DenseConfig) -> Iterator[str]:
     """No trainer or engine says how these would combine."""
     beside_selector = {
@@ -185,17 +176,11 @@ def _unpublished_mixes(keys: Settings, config: DenseConfig) -> Iterator[str]:
 
 def _parse_sizes(keys: Keys) -> dict[str, Any]:
     sizes = {name: keys.integer(*rule) for name, rule in _LAYER_SIZES.items()}
-    vocab_size, hidden_size, heads = sizes["vocab_size"], sizes["hidden_size"], sizes["heads"]
+    vocab_size, hidden_size = sizes["vocab_size"], sizes["hidden_size"]
     keys.choice("target_hidden_size", hidden_size)
-    kv_heads = keys.integer("num_key_value_heads", 1, heads, default=heads)
-    if heads % kv_heads:
-        raise keys.bad("num_key_value_heads", "must divide num_attention_heads")
-    head_size = keys.integer("head_dim", 2, 1024, default=hidden_size // heads)
-    if head_size % 2:
-        raise keys.bad("head_dim", "must be even")
     drafted = keys.integer("draft_vocab_size", CANDIDATES, vocab_size, default=vocab_size)
     pruned = drafted if drafted < vocab_size else None
-    return {**sizes, "kv_heads": kv_heads, "head_size": head_size, "pruned_vocab_size": pruned}
+    return {**sizes, "pruned_vocab_size": pruned}
 
 
 def _parse_heads(keys: Keys, architecture: Architecture, stored: Collection[str] | None) -> dict[str, Any]:

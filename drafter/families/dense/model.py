@@ -27,7 +27,7 @@ from .layout import (
     SELECTOR_PROJECTION,
 )
 from .norms import with_gains
-from .self_attention import SelfAttention
+from .self_attention import build_attention
 
 
 def _norm(name: str, config: DenseConfig, parts: Parts) -> Norm:
@@ -62,7 +62,7 @@ class _ConvolvingFrame(_Frame):
 class _Layer:
     def __init__(self, index: int, config: DenseConfig, parts: Parts) -> None:
         prefix = f"layers.{index}"
-        self.attention = SelfAttention(index, config, parts)
+        self.attention = build_attention(index, config, parts)
         self.gate_and_up = parts.linear(f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
         self.down = parts.linear(f"{prefix}.mlp.down_proj")
 

@@ -43,10 +43,57 @@ def plain_rotary(theta: float, head_size: int) -> Rotary:
 
 
 def parse_rotary(layer: Settings, architecture: Architecture, head_size: int, max_positions: int) -> Rotary:
+    rotary = _parse_frequencies(layer, architecture, head_size, max_positions)
+    return replace(rotary, interleaved=not layer.get("rope_is_neox_style", bool, default=True))
+
+
+def parse_latent_rotary(
+    layer: Settings, architecture: Architecture, width: int, max_positions: int
+) -> Rotary:
+    """Latent attention follows DeepSeek, in its pairs and in what YaRN's two `mscale` keys mean."""
+    rotary = _parse_frequencies(layer, architecture, width, max_positions)
+    if 2 * len(rotary.frequencies) < width or "attention_factor" in rotary.parameters:
+        raise layer.bad(
+            "rope_parameters", "asks for partial RoPE or an attention_factor, and MLA has neither"
+        )
+    magnitude = _yarn_gain(rotary, "mscale", 1) / _yarn_gain(rotary, "mscale_all_dim", 0)
+    return replace(rotary, magnitude=magnitude, interleaved=layer.get("rope_interleave", bool, default=True))
+
+
+def latent_score_factor(rotary: Rotary) -> float:
+    return _yarn_gain(rotary, "mscale_all_dim", 0) ** 2
+
+
+def rotary_keys(rotary: Rotary, is_latent: bool) -> dict[str, Any]:
+    if is_latent:
+        return {"rope_interleave": rotary.interleaved}
+    return {"rope_is_neox_style": False if rotary.interleaved else None}
+
+
+def _yarn_gain(rotary: Rotary, key: str, default: float) -> float:
+    if rotary.parameters["rope_type"] != "yarn":
+        return 1.0
+    keys = Keys(rotary.parameters, "rope_parameters.")
+    weight = keys.get(key, int, float, default=default) and keys.positive(key, default)
+    return 1 + 0.1 * weight * math.log(max(keys.positive("factor"), 1))
+
+
+def _parse_frequencies(
+    layer: Settings, architecture: Architecture, head_size: int, max_positions: int
+) -> Rotary:
     own = [_own_section(layer, key, architecture) for key in ("rope_parameters", "rope_scaling")]
     keys, anywhere = Settings(own, _SPELLINGS), Settings([*own, *layer.sections], {})
-    theta, kind = anywhere.positive("rope_theta"), keys.choice("rope_type", "default", *_SCALED)
+    theta, kind = (
+        anywhere.positive("rope_theta"),
+        keys.choice("rope_type", "default", "proportional", *_SCALED),
+    )
     factor = anywhere.positive("partial_rotary_factor", 1)
+    if kind == "proportional" and factor <= 1:  # Gemma 4's: the whole head's pairs, of which the slowest rest
+        whole, turning = plain_rotary(theta, head_size), int(factor * head_size // 2)
+        frequencies = whole.frequencies[:turning] + (0.0,) * (head_size // 2 - turning)
+        return Rotary(
+            frequencies, 1.0, whole.parameters | {"rope_type": kind, "partial_rotary_factor": factor}
+        )
     if kind == "default" and architecture.ignores_partial_rope:
         factor = 1
     width = keys.integer("rope_dim", 2, head_size, default=int(head_size * min(factor, 1)))
@@ -61,11 +108,7 @@ def parse_rotary(layer: Settings, architecture: Architecture, head_size: int, ma
         homes = {name: anywhere if name == _TRAINED_LENGTH else keys for name in _SCALED[kind]}
         given = {name: home.find(name) for name, home in homes.items() if name in home}
         rotary = _scaled_rotary(keys, given | {"rope_type": kind, "rope_theta": theta}, width, max_positions)
-    return replace(
-        rotary,
-        parameters=rotary.parameters | ({"rope_dim": width} if width < head_size else {}),
-        interleaved=not layer.get("rope_is_neox_style", bool, default=True),
-    )
+    return replace(rotary, parameters=rotary.parameters | ({"rope_dim": width} if width < head_size else {}))
 
 
 def _own_section(layer: Settings, key: str, architecture: Architecture) -> Keys:

@@ -35,35 +35,46 @@ void check_slots(const Ring& ring, const int64_t* slots, int64_t count) {
 class Rotation {
   public:
     Rotation(const Ring& ring, int64_t position, float* work)
-        : ring_(ring), half_(ring.head_size / 2), cos_(work), sin_(work + half_), head_(work + 2 * half_) {
-        for (int64_t pair = 0; pair < half_; ++pair) {
+        : ring_(ring), cos_(work), sin_(work + ring.pairs), head_(work + ring.head_size) {
+        for (int64_t pair = 0; pair < ring.pairs; ++pair) {
             const float angle = float(position) * ring.frequencies[pair];
             cos_[pair] = std::cos(angle), sin_[pair] = std::sin(angle);
         }
     }
 
     void norm_and_rotate(const float* head, const float* gain, float eps, float* out) const {
-        const bool bf16 = ring_.bf16;
-        rms_norm(head, gain, eps, 2 * half_, bf16, out);
-        for (int64_t pair = 0; pair < half_; ++pair) {
-            const float real = out[pair], imaginary = out[half_ + pair];
-            out[pair] = rounded(real * cos_[pair] - imaginary * sin_[pair], bf16);
-            out[half_ + pair] = rounded(real * sin_[pair] + imaginary * cos_[pair], bf16);
-        }
+        const int64_t normed = gain ? ring_.value_size : 0;
+        if (gain) rms_norm(head, gain, eps, normed, ring_.bf16, out);
+        for (int64_t i = normed; i < ring_.head_size; ++i) out[i] = rounded(head[i], ring_.bf16);
+        if (ring_.is_latent()) out += ring_.value_size;
+        ring_.interleaved ? turn<2>(out, out + 1) : turn<1>(out, out + ring_.pairs);
     }
 
     void make_ring_row(const float* kv, uint8_t* row) const {
-        const int64_t size = ring_.head_size, half_row = ring_.kv_heads * size;
-        for (int64_t head = 0; head < ring_.kv_heads; ++head) {
-            norm_and_rotate(kv + head * size, ring_.key_gain, ring_.key_eps, head_);
-            store_activations(head_, size, ring_.bf16, row + head * ring_.head_bytes());
+        const int64_t size = ring_.head_size;
+        for (int64_t head = 0; head < ring_.kv_heads; ++head, kv += size, row += ring_.head_bytes()) {
+            norm_and_rotate(kv, ring_.key_gain, ring_.key_eps, head_);
+            store_activations(head_, size, ring_.bf16, row);
+            if (ring_.is_latent()) continue;
+            const float* values = ring_.own_values ? kv + ring_.kv_heads * size : kv;
+            if (ring_.value_gain) rms_norm(values, ring_.value_gain, ring_.value_eps, size, ring_.bf16, head_);
+            store_activations(ring_.value_gain ? head_ : values, size, ring_.bf16,
+                              row + ring_.bytes_to_values());
         }
-        store_activations(kv + half_row, half_row, ring_.bf16, row + ring_.row_bytes() / 2);
     }
 
   private:
+    template <int Stride>
+    void turn(float* reals, float* imaginaries) const {
+        const bool bf16 = ring_.bf16;
+        for (int64_t pair = 0, pairs = ring_.pairs; pair < pairs; ++pair) {
+            const float real = reals[Stride * pair], imaginary = imaginaries[Stride * pair];
+            reals[Stride * pair] = rounded(real * cos_[pair] - imaginary * sin_[pair], bf16);
+            imaginaries[Stride * pair] = rounded(real * sin_[pair] + imaginary * cos_[pair], bf16);
+        }
+    }
+
     const Ring& ring_;
-    const int64_t half_;
     float *const cos_, *const sin_, *const head_;
 };
 
@@ -82,6 +93,7 @@ std::vector<Span> list_spans(const Ring& ring, const Attention& call, std::vecto
                 Span& span = spans.emplace_back();
                 span.request = request, span.slot = call.slots[request], span.head = head;
                 span.first_position = first, span.context_rows = std::min(length, end - first);
+                span.first_offset = first - end;
             } while ((first += length) < end);
             spans.back().block_rows = call.depth;
         }
@@ -91,7 +103,7 @@ std::vector<Span> list_spans(const Ring& ring, const Attention& call, std::vecto
 }
 
 // Adds the later spans' softmaxes to the first's. `shares` holds 2 * lanes floats.
-void join(const Span* first, const Span* end, int64_t head_size, float* shares) {
+void join(const Span* first, const Span* end, int64_t value_size, float* shares) {
     const int64_t lanes = first->lanes;
     for (const Span* span = first + 1; span < end; ++span) {
         for (int64_t lane = 0; lane < lanes; ++lane) {
@@ -101,7 +113,7 @@ void join(const Span* first, const Span* end, int64_t head_size, float* shares) 
             first->peaks[lane] = peak;
             first->totals[lane] = first->totals[lane] * kept + span->totals[lane] * added;
         }
-        for (int64_t row = 0; row < head_size * lanes; row += lanes)
+        for (int64_t row = 0; row < value_size * lanes; row += lanes)
             for (int64_t lane = 0; lane < lanes; ++lane)
                 first->sums[row + lane] =
                     first->sums[row + lane] * shares[lane] + span->sums[row + lane] * shares[lanes + lane];
@@ -114,7 +126,7 @@ void store_keys_and_values(const Ring& ring, const float* kv, const int64_t* slo
                            int64_t rows) {
     check_slots(ring, slots, rows);
     float* work = scratch(2 * ring.head_size);
-    for (int64_t row = 0; row < rows; ++row, kv += 2 * ring.kv_heads * ring.head_size)
+    for (int64_t row = 0; row < rows; ++row, kv += ring.kv_width())
         Rotation(ring, positions[row], work).make_ring_row(kv, ring.row(slots[row], positions[row]));
 }
 
@@ -122,15 +134,14 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
     check_slots(ring, call.slots, call.batch);
     const int64_t size = ring.head_size, width = padded(size), rows = call.batch * call.depth;
     const int64_t group = call.heads / ring.kv_heads, members = call.depth * group;
-    const int64_t lanes = divide_up(members, kernel.lanes) * kernel.lanes,
-                  kv_width = 2 * ring.kv_heads * size;
+    const int64_t lanes = divide_up(members, kernel.lanes) * kernel.lanes;
     std::vector<int64_t> firsts;
     std::vector<Span> spans = list_spans(ring, call, firsts);
 
     const int64_t per_span = padded((2 + width) * lanes), per_head = width * lanes;
     const int64_t per_worker = padded(kKeyTile * (width + lanes) + lanes), kv_heads = firsts.size() - 1;
-    float* const work =
-        scratch(team.threads * per_worker + spans.size() * per_span + kv_heads * per_head + rows * kv_width);
+    float* const work = scratch(team.threads * per_worker + spans.size() * per_span + kv_heads * per_head +
+                                rows * 2 * ring.kv_heads * size);
     float* const softmaxes = work + team.threads * per_worker;
     float* const queries = softmaxes + spans.size() * per_span;  // [batch, kv_heads, width, lanes]
     uint8_t* const blocks = reinterpret_cast<uint8_t*>(queries + kv_heads * per_head);
@@ -138,7 +149,8 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
     int64_t keys = 0;
     for (Span& span : spans) {
         span.ring = &ring, span.block = blocks + span.request * call.depth * ring.row_bytes();
-        span.group = group, span.causal = call.causal, span.scale = M_LOG2E / std::sqrt(double(size));
+        span.group = group, span.scale = call.score_scale;
+        span.rows_ahead = call.rows_ahead, span.row_window = call.row_window;
         span.queries = queries + (span.request * ring.kv_heads + span.head) * per_head, span.lanes = lanes;
         span.sums = softmaxes + (&span - spans.data()) * per_span;
         span.peaks = span.sums + per_head, span.totals = span.peaks + lanes;
@@ -149,7 +161,7 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
         float* const rotated = work + worker * per_worker;
         for (int64_t offset = 0, row = request * call.depth; offset < call.depth; ++offset, ++row) {
             const Rotation rotation(ring, call.positions[row], rotated + size);
-            rotation.make_ring_row(call.kv + row * kv_width, blocks + row * ring.row_bytes());
+            rotation.make_ring_row(call.kv + row * ring.kv_width(), blocks + row * ring.row_bytes());
             for (int64_t head = 0; head < call.heads; ++head) {
                 const float* query = call.queries + (row * call.heads + head) * size;
                 rotation.norm_and_rotate(query, call.query_gain, call.query_eps, rotated);
@@ -164,14 +176,16 @@ void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attenti
     Phase finish(kv_heads, [&](int64_t item, int worker) {
         const Span& span = spans[firsts[item]];
         float* const result = work + worker * per_worker;
-        join(&span, spans.data() + firsts[item + 1], size, result);
+        join(&span, spans.data() + firsts[item + 1], ring.value_size, result);
         for (int64_t lane = 0; lane < members; ++lane) {
-            for (int64_t channel = 0; channel < size; ++channel)
-                result[channel] = span.sums[channel * lanes + lane] / span.totals[lane];
             const int64_t row = span.request * call.depth + lane / group,
                           head = span.head * group + lane % group;
-            store_activations(result, size, ring.bf16,
-                              call.out + (row * call.heads + head) * ring.head_bytes());
+            float total = span.totals[lane];
+            if (call.sinks) total += std::exp2(call.sinks[head] * float(M_LOG2E) - span.peaks[lane]);
+            for (int64_t channel = 0; channel < ring.value_size; ++channel)
+                result[channel] = span.sums[channel * lanes + lane] / total * call.value_scale;
+            store_activations(result, ring.value_size, ring.bf16,
+                              call.out + (row * call.heads + head) * ring.bytes(ring.value_size));
         }
     });
     team.sized_for(2 * keys * size * lanes).run(prepare, weigh, finish);

@@ -12,28 +12,32 @@ constexpr int kPadding = 16;  // every tier's lanes, and its products' rows, div
 
 constexpr int64_t padded(int64_t count) { return (count + kPadding - 1) / kPadding * kPadding; }
 
-// One layer's ring [slots, window, 2 * kv_heads * head_size], and how its keys are made.
+// One layer's ring [slots, window, row], and how its rows are made. A latent's values are the first
+// `value_size` channels of its keys. Otherwise the two sizes are equal, and a row's values follow its keys.
 struct Ring {
     uint8_t* cells;
-    long long slots, window, kv_heads, head_size;
-    int bf16;
-    const float *key_gain, *frequencies;
-    float key_eps;
+    const float *key_gain, *value_gain, *frequencies;  // values may have no gain
+    long long slots, window, kv_heads, head_size, value_size, pairs;
+    int bf16, interleaved, own_values;  // the last: they have a projection of their own
+    float key_eps, value_eps;
 
-    int64_t head_bytes() const { return head_size * (bf16 ? 2 : 4); }
-    int64_t row_bytes() const { return 2 * kv_heads * head_bytes(); }
+    bool is_latent() const { return value_size < head_size; }
+    int64_t bytes(int64_t channels) const { return channels * (bf16 ? 2 : 4); }
+    int64_t head_bytes() const { return bytes(head_size); }
+    int64_t bytes_to_values() const { return is_latent() ? 0 : kv_heads * head_bytes(); }
+    int64_t row_bytes() const { return kv_heads * head_bytes() + bytes_to_values(); }
+    int64_t kv_width() const { return (own_values ? 2 : 1) * kv_heads * head_size; }
     uint8_t* row(int64_t slot, int64_t position) const {
         return cells + (slot * window + (position % window + window) % window) * row_bytes();
     }
 };
 
 struct Attention {
-    const float *queries, *kv, *query_gain;
+    const float *queries, *kv, *query_gain, *sinks;  // the last two may be null
     const int64_t *slots, *starts, *lasts, *positions;
     uint8_t* out;
-    long long batch, depth, heads, reach;  // reach: the most context rows that a block sees
-    float query_eps;
-    int causal;
+    long long batch, depth, heads, reach, rows_ahead, row_window;  // as in `AttentionSizes`
+    float query_eps, score_scale, value_scale;
 };
 
 // A stretch of one request's keys, for the queries of one KV head. Query q is of block row q / group.
@@ -42,14 +46,15 @@ struct Span {
     int64_t request, slot, head, first_position, context_rows;
     const uint8_t* block;  // its rows are laid out as the ring's, and follow the context's
     int64_t block_rows, group;
-    bool causal;
+    int64_t first_offset;  // its first key's position, less that of the block's first row
+    int64_t rows_ahead, row_window;
     const float* queries;  // [head_size, lanes]
     int64_t lanes;
     float scale;  // from a product to a base-2 score
 
     // Its softmax. Weights are 2^(score - peak), and peaks are whole numbers.
     float *peaks, *totals;  // [lanes]
-    float* sums;            // [padded(head_size), lanes]
+    float* sums;            // [padded(value_size), lanes]
 };
 
 struct SpanKernel {

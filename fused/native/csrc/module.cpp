@@ -8,9 +8,10 @@ namespace {
 // A converter, as `address` is.
 int ring_of(PyObject* fields, void* target) {
     Ring& ring = *static_cast<Ring*>(target);
-    return PyArg_ParseTuple(fields, "O&O&O&LLLLpf", address, &ring.cells, address, &ring.key_gain, address,
-                            &ring.frequencies, &ring.slots, &ring.window, &ring.kv_heads, &ring.head_size,
-                            &ring.bf16, &ring.key_eps);
+    return PyArg_ParseTuple(fields, "O&O&O&O&LLLLLLpppff", address, &ring.cells, address, &ring.key_gain,
+                            address, &ring.value_gain, address, &ring.frequencies, &ring.slots, &ring.window,
+                            &ring.kv_heads, &ring.head_size, &ring.value_size, &ring.pairs, &ring.bf16,
+                            &ring.interleaved, &ring.own_values, &ring.key_eps, &ring.value_eps);
 }
 
 PyObject* call_store_keys_and_values(PyObject*, PyObject* arguments) {
@@ -29,11 +30,12 @@ PyObject* call_attend(PyObject*, PyObject* arguments) {
     Team team;
     Ring ring;
     Attention c;
-    if (!PyArg_ParseTuple(arguments, "(iiO&)O&O&O&O&O&O&O&O&O&LLLLfp", &tier, &team.threads, address,
+    if (!PyArg_ParseTuple(arguments, "(iiO&)O&O&O&O&O&O&O&O&O&O&LLLLLLfff", &tier, &team.threads, address,
                           &team.openmp, ring_of, &ring, address, &c.queries, address, &c.kv, address,
-                          &c.query_gain, address, &c.slots, address, &c.starts, address, &c.lasts, address,
-                          &c.positions, address, &c.out, &c.batch, &c.depth, &c.heads, &c.reach, &c.query_eps,
-                          &c.causal))
+                          &c.query_gain, address, &c.sinks, address, &c.slots, address, &c.starts, address,
+                          &c.lasts, address, &c.positions, address, &c.out, &c.batch, &c.depth, &c.heads,
+                          &c.reach, &c.rows_ahead, &c.row_window, &c.query_eps, &c.score_scale,
+                          &c.value_scale))
         return nullptr;
     return run_without_gil([&] { attend(span_kernel(tier), team, ring, c); });
 }

@@ -69,13 +69,21 @@ struct Product {
     }
 };
 
-INLINE void widen_head(const Ring& ring, const uint8_t* head, float* out) {
+INLINE void widen_head(const Ring& ring, const uint8_t* head, int64_t size, float* out) {
     int64_t i = 0;
-    for (; i + kLanes <= ring.head_size; i += kLanes)
+    for (; i + kLanes <= size; i += kLanes)
         store(out + i, ring.bf16 ? load_bf16(head + 2 * i) : load<F32>(head + 4 * i));
-    for (; i < ring.head_size; ++i)
+    for (; i < size; ++i)
         store(out + i,
               ring.bf16 ? uint32_t(load<uint16_t>(head + 2 * i)) << 16 : load<uint32_t>(head + 4 * i));
+}
+
+// Hides a key from the block rows that it is too far ahead of or behind. `offset` is as `first_offset`.
+INLINE void mask(const Span& span, int64_t offset, float* scores) {
+    const int64_t first_seeing = (offset - span.rows_ahead) * span.group;
+    for (int64_t lane = 0; lane < first_seeing; ++lane) scores[lane] = -__builtin_inff();
+    for (int64_t lane = (offset + span.row_window) * span.group; lane < span.lanes; ++lane)
+        scores[lane] = -__builtin_inff();
 }
 
 // Turns scores [keys, lanes] into weights, and leaves in `kept` what the earlier sums must be scaled by.
@@ -104,7 +112,7 @@ void attend_span(const Span& given, float* scratch) {
     const Span span = given;  // copies, which the compiler knows that no store changes
     const Ring ring = *span.ring;
     const int64_t size = ring.head_size, width = padded(size), lanes = span.lanes;
-    const int64_t count = span.context_rows + span.block_rows, to_value = ring.row_bytes() / 2;
+    const int64_t count = span.context_rows + span.block_rows, to_value = ring.bytes_to_values();
     const int64_t first_cell = (span.first_position % ring.window + ring.window) % ring.window;
     const uint8_t* const cells = ring.row(span.slot, 0);
     auto key_at = [&](int64_t index) {
@@ -115,7 +123,7 @@ void attend_span(const Span& given, float* scratch) {
     };
     // Past the last key or channel, products work on stale scratch, and nothing reads their results.
     float *heads = scratch, *scores = heads + kKeyTile * width, *kept = scores + kKeyTile * lanes;
-    for (int64_t lane = 0; lane < lanes; ++lane) span.peaks[lane] = -__builtin_inff(), span.totals[lane] = 0;
+    for (int64_t lane = 0; lane < lanes; ++lane) span.peaks[lane] = -__FLT_MAX__, span.totals[lane] = 0;
     __builtin_memset(span.sums, 0, width * lanes * sizeof(float));
 
     for (int64_t first = 0; first < count; first += kKeyTile) {
@@ -127,18 +135,16 @@ void attend_span(const Span& given, float* scratch) {
 
         for (int key = 0; key < keys; key += kRows) {
             for (int row = 0; row < kRows && key + row < keys; ++row)
-                widen_head(ring, key_at(first + key + row), heads + row * width);
+                widen_head(ring, key_at(first + key + row), size, heads + row * width);
             Product scoring{heads, width, 1, span.queries, nullptr, scores + key * lanes, size, lanes};
             scoring.run(ahead);
         }
-        for (int key = 0; span.causal && key < keys; ++key)
-            for (int64_t lane = 0; lane < (first + key - span.context_rows) * span.group; ++lane)
-                scores[key * lanes + lane] = -__builtin_inff();
+        for (int key = 0; key < keys; ++key) mask(span, span.first_offset + first + key, scores + key * lanes);
         weigh(span, ring.bf16, scores, keys, kept);
 
         for (int key = 0; key < keys; ++key)
-            widen_head(ring, key_at(first + key) + to_value, heads + key * width);
-        for (int64_t channel = 0; channel < width; channel += kRows) {
+            widen_head(ring, key_at(first + key) + to_value, ring.value_size, heads + key * width);
+        for (int64_t channel = 0; channel < ring.value_size; channel += kRows) {
             Product mixing{heads + channel, 1, width, scores, kept, span.sums + channel * lanes, keys, lanes};
             mixing.run(ahead);
         }

@@ -8,7 +8,7 @@ from dspark.fused.native import dense
 from dspark.fused.ops import REFERENCE_OPS
 from dspark.fused.types import Context
 from support import dense_cases
-from support.dense_cases import DenseInputs, Heads, each_attention, span
+from support.dense_cases import DenseInputs, Heads, each_attention, each_stored, span
 from support.fused_cases import assert_same_bits
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -37,8 +37,9 @@ def test_huge_scores_do_not_overflow(each_tier, dtype):
     dense_cases.check_huge_scores(dense, "cpu", dtype)
 
 
-def test_a_request_stands_alone(each_tier, dtype):
-    dense_cases.check_a_request_stands_alone(dense, "cpu", dtype, 1100)
+@pytest.mark.parametrize("form", ["qwen3", "latent"])
+def test_a_request_stands_alone(each_tier, dtype, form):
+    dense_cases.check_a_request_stands_alone(dense, "cpu", dtype, 1100, form)
 
 
 def test_threads_change_no_bit(dtype):
@@ -69,7 +70,7 @@ def test_a_huge_ring_is_touched_only_at_its_valid_rows(dtype):
     assert_same_bits(got, expected)
 
 
-@pytest.mark.parametrize("heads", [Heads(8, 4, 128), Heads(3, 1, 22)])
+@each_stored
 def test_keys_and_values_are_stored(dtype, heads):
     dense_cases.check_store(dense, heads, "cpu", dtype)
 
@@ -79,7 +80,7 @@ def test_the_reference_is_plain_softmax_attention(dtype):
 
     arguments = DenseInputs(Heads(2, 3, 32), "cpu", dtype).attention(4, [(0, 49)], 50)
     queries, kv, layer, ring, _, positions = arguments
-    rotated = norm_and_rotate(queries, layer.query_norm, layer.frequencies, positions, dtype)
+    rotated = norm_and_rotate(queries, layer.query_norm, layer, positions, dtype)
     keys, values = torch.cat([ring[1], ring_rows(kv, layer, positions, dtype)]).chunk(2, 1)
     heads = (x.double().unflatten(1, (-1, 32)).transpose(0, 1) for x in (rotated, keys, values))
     expected = torch.nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True).transpose(0, 1)

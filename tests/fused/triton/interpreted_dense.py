@@ -8,9 +8,10 @@ import torch
 
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.ops import REFERENCE_OPS
-from dspark.fused.triton import TRITON_OPS, grouped_attention
+from dspark.fused.triton import TRITON_OPS
+from dspark.fused.triton.grouped_attention import plain
 from support import dense_cases
-from support.dense_cases import DenseInputs, Heads, each_attention, span
+from support.dense_cases import DenseInputs, Heads, each_attention, each_stored, span
 from support.fused_cases import Inputs, assert_matches, assert_same_bits
 from support.interpreter import INTERPRETED, ON_CARD
 
@@ -64,7 +65,7 @@ def test_swiglu_scales_each_row_alone(device, dtype, width):
     assert got[4, 5].isnan()
 
 
-@pytest.mark.parametrize("heads", [Heads(8, 4, 128), Heads(3, 1, 22)])
+@each_stored
 def test_keys_and_values_are_stored(device, dtype, heads):
     dense_cases.check_store(TRITON_OPS, heads, device, dtype)
 
@@ -75,16 +76,32 @@ def test_attention_reads_only_valid_cells(device, dtype, heads, depth, window, s
     dense_cases.check_attention(TRITON_OPS, arguments)
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_latent_queries_are_absorbed_and_values_expanded(device, dtype, stored):
+    """Heads of 40 + 6 key channels and 70 value channels, from a latent of 72."""
+    inputs = Inputs(None, device, dtype)
+    up, queries, mixed = (
+        inputs.normal(2, 110, 72, dtype=stored),
+        inputs.normal(17, 92),
+        inputs.normal(17, 144),
+    )
+    for name, x, rest in (("absorb_queries", queries, (1.3, dtype)), ("expand_values", mixed.to(dtype), ())):
+        got, expected = (getattr(ops, name)(x, up, 40, *rest) for ops in BOTH)
+        assert_matches(got, expected, stray_share=0.03)
+        assert_same_bits(getattr(TRITON_OPS, name)(x[15:], up, 40, *rest), got[15:])
+
+
 def test_huge_scores_do_not_overflow(device, dtype):
     dense_cases.check_huge_scores(TRITON_OPS, device, dtype)
 
 
-def test_a_request_stands_alone(device, dtype):
-    dense_cases.check_a_request_stands_alone(TRITON_OPS, device, dtype, 150)
+@pytest.mark.parametrize("form", ["qwen3", "latent"])
+def test_a_request_stands_alone(device, dtype, form):
+    dense_cases.check_a_request_stands_alone(TRITON_OPS, device, dtype, 150, form)
 
 
 def test_spans_grow_once_every_program_has_one(device, dtype, monkeypatch):
-    monkeypatch.setattr(grouped_attention, "_PROGRAMS", 8)
+    monkeypatch.setattr(plain, "_PROGRAMS", 8)
     arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(
         2, [span(7 * 128), span(7 * 128 + 1)], 900
     )
@@ -93,12 +110,12 @@ def test_spans_grow_once_every_program_has_one(device, dtype, monkeypatch):
 
 def test_whole_strands_give_the_bits_of_single_spans(device, dtype, monkeypatch):
     """With 10 spans in 2 strands, and contexts that use every span, some, one and none."""
-    monkeypatch.setattr(grouped_attention, "_PROGRAMS", 10)
+    monkeypatch.setattr(plain, "_PROGRAMS", 10)
     spans = [span(1100), span(400), span(5), (0, -1)]
     arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(2, spans, 1100)
     arguments[3][..., :16] *= torch.linspace(0, 3, 1100, device=device)[:, None]  # spans get different peaks
     singly = TRITON_OPS.attend_grouped(*arguments)
-    monkeypatch.setattr(grouped_attention, "_STRAND_PROGRAMS", 8)
+    monkeypatch.setattr(plain, "_STRAND_PROGRAMS", 8)
     with intercept_launches((launches := []).append):
         TRITON_OPS.attend_grouped(*arguments)
     assert launches[0].grid == (1, 2, 4)

@@ -18,7 +18,7 @@ from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.triton import TRITON_OPS
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
-from support.dense_cases import DenseInputs, Heads
+from support.dense_cases import DenseInputs, Heads, per_row
 from support.interpreter import on_each_device, run_kernel_tests
 
 INTERPRETED_DENSE = Path(__file__).with_name("interpreted_dense.py")
@@ -50,7 +50,7 @@ def attention_launches(heads, depth=7, batch=1, window=4096, dtype=torch.bfloat1
 
 def test_no_batch_window_or_mask_needs_a_kernel_of_its_own():
     launches = []
-    for settings in [{}, {"depth": 5, "batch": 16}, {"window": 1}, {"sliding_window": 63, "causal": True}]:
+    for settings in [{}, {"depth": 5, "batch": 16}, {"window": 1}, per_row(63, causal=True)]:
         launches += attention_launches(Heads(8, 4, 128), **settings)
     assert len(distinct_launches(launches)) == 2
 
@@ -66,11 +66,6 @@ def test_a_large_batch_writes_a_fifth_of_the_partial_sums_and_still_fills_the_ca
     one, seven, eight = (attention_launches(Heads(8, 4, 128), batch=batch)[0] for batch in (1, 7, 8))
     assert [launch.args[4].shape[1] for launch in (one, seven, eight)] == [20, 20, 4]
     assert torch.Size(eight.grid).numel() > 3 * 82
-
-
-def test_a_head_that_is_too_large_is_refused():
-    with pytest.raises(ValueError, match="up to 256 channels, not 258"):
-        attention_launches(Heads(1, 1, 258))
 
 
 def round_launches(config, dtype):

@@ -7,14 +7,14 @@ from dspark.drafter import Drafter
 from dspark.exl3.quantize.quantizer import quantize_matrix
 from dspark.tools.quantization import job
 from support.commands import run_json
-from support.golden import CASES, DENSE_SETS, golden_folder, golden_set, load_case
+from support.golden import CASES, DENSE_SETS, golden_folder, golden_set, golden_target, load_case
 
 NEAR_MARGIN = 0.5  # no golden case has a near tie in its routing
 
 
 @pytest.fixture(scope="module", autouse=True)
 def each_matrix_once():
-    """The five dense sets share nearly all their weights, and the search is the cost of this test."""
+    """A set's configs share nearly all their weights, and the search is the cost of this test."""
     known = {}
 
     def remembered(source, bits, *, seed, **options):
@@ -31,7 +31,8 @@ def each_matrix_once():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "variant"), [("v41-native", ""), ("v4", ""), *DENSE_SETS])
 def test_ids_hold_up_to_the_first_near_tie(name, variant, tmp_path):
-    report = run_json("quantize", golden_folder(name, variant, tmp_path), tmp_path / "k8", "--bits", 8)
+    options = "--bits", 8, *(("--target", golden_target(name)) if golden_target(name) else ())
+    report = run_json("quantize", golden_folder(name, variant, tmp_path), tmp_path / "k8", *options)
     assert max(matrix["relative_error"] for matrix in report["matrices"]) < 0.006
     drafter, compared = Drafter.load(tmp_path / "k8", kv_format="none"), 0
     for index in CASES:

@@ -34,7 +34,13 @@ from ..clock import milliseconds, read_bandwidth, take_turns
 
 _NEAR, _FAR = 300, 300_000  # positions
 _SHORT_CONTEXT = 128  # rows
-_OP_COMPONENTS = {"attend": "attention", "attend_grouped": "attention", "enter_sublayer": "hyper-connections"}
+_OP_COMPONENTS = {
+    "attend": "attention",
+    "attend_grouped": "attention",
+    "absorb_queries": "attention linears",
+    "expand_values": "attention linears",
+    "enter_sublayer": "hyper-connections",
+}
 
 
 @dataclass(frozen=True)
@@ -249,6 +255,9 @@ class Bench:
         if call.name in ("attend", "attend_grouped"):
             rows = min(self.context, getattr(call.args[2], "sliding_window", None) or self.context)
             return key.batch * self._probe.ring[0, 0, :rows].nbytes
+        if call.name in ("absorb_queries", "expand_values"):
+            up, key_size = call.args[1:3]
+            return (up[:, :key_size] if call.name == "absorb_queries" else up[:, key_size:]).nbytes
         if call.name == "enter_sublayer":
             return call.args[2].fn.nbytes
         return parts[call.name].nbytes if call.name in parts else 0
