@@ -1,6 +1,6 @@
 import pytest
 
-from support.checkpoints import FAMILIES, write_family, write_tiny_checkpoint
+from support.checkpoints import ATTENTION_FAMILIES, FAMILIES, write_family, write_tiny_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -8,7 +8,10 @@ def tiny(tmp_path_factory):
     return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="session", params=FAMILIES)
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in ATTENTION_FAMILIES)) for name in FAMILIES],
+)
 def each_tiny(request, tmp_path_factory):
     return write_family(tmp_path_factory.mktemp("tiny"), request.param)
 

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
-from dspark.drafter.families.dense.attention import AttentionSpec
+from dspark.drafter.families.dense.attention import AttentionSpec, LatentSizes
+from dspark.drafter.families.dense.rotary import Rotary
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors
 
@@ -55,6 +56,26 @@ def write_tiny_checkpoint(folder, base=V41_TINY, *, seed=0, dense=False, native=
     return write_checkpoint(folder, tiny_tensors(config, seed=seed, dense=dense, native=native), config)
 
 
+def _attention_family(rope, interleaved=False, head_size=64, kv_heads=2, **attention):
+    """A config's frequencies are read from its RoPE's keys, so none are given here."""
+    rotary = Rotary((), 1.0, {"rope_type": "default", "rope_theta": 1e4} | rope, interleaved)
+    sizes = {"max_positions": 1 << 20, "head_size": head_size, "kv_heads": kv_heads}
+    spec = AttentionSpec(sliding_causal=False, **attention)
+    return {"base": DENSE_TINY, "rotary": rotary, "attention": spec, **sizes}
+
+
+# One for each way through attention's kernels but the plainest.
+ATTENTION_FAMILIES = {
+    "dense-per-row": _attention_family({}, window_per_row=True, bias=True, sinks=True),
+    "dense-interleaved": _attention_family({"rope_dim": 48}, interleaved=True, value_scale=0.6),
+    "dense-gemma": _attention_family(
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        kv_heads=1,
+        is_gemma=True,
+        keys_are_values=True,
+    ),
+    "dense-latent": _attention_family({}, True, 80, 1, latent=LatentSizes(128, 64, 32, 16, 32)),
+}
 # All take the same taps, keep 16 context rows and draft 5 tokens.
 FAMILIES = {
     "v41": {"base": V41_TINY},
@@ -66,12 +87,14 @@ FAMILIES = {
         "markov_kind": "rnn",
         "pruned_vocab_size": 300,
     },
+    **ATTENTION_FAMILIES,
 }
 
 
 def write_family(folder, family, **sizes):
     options = FAMILIES[family] | sizes
     if options["base"] is DENSE_TINY:  # a config has no key for the window of a full layer
-        windows, attention = (16,) * options.get("stages", 2), AttentionSpec(sliding_causal=False)
+        attention = options.get("attention", AttentionSpec(sliding_causal=False))
+        windows = (16 + attention.window_per_row,) * options.get("stages", 2)
         options = {"sliding_windows": windows, "attention": attention} | options
     return write_tiny_checkpoint(folder, **options)

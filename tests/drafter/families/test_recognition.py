@@ -127,7 +127,7 @@ def test_the_full_size_layouts_have_the_released_counts():
         (DEEPSPEC, {"tap_ids": "after"}, "--tap-ids must be input or output"),
         (SPECULATORS | {"speculators_model_type": "eagle3"}, {}, "this is a speculators eagle3 drafter"),
         (LAYERS | {"architectures": ["LlamaForCausalLMEagle3"]}, {}, "this is an EAGLE drafter"),
-        (DEEPSPEC | {"architectures": ["Gemma4DSparkModel"]}, {}, "this is a drafter with Gemma layers"),
+        (DEEPSPEC | {"model_type": "gemma3"}, {}, "this is a drafter with Gemma layers"),
         (LAYERS | {"architectures": ["Qwen3ForCausalLM"]}, {}, "a model without a DSpark drafter.*'qwen3'"),
         (
             {"model_type": "deepseek_v4", "num_nextn_predict_layers": 1},
@@ -138,7 +138,7 @@ def test_the_full_size_layouts_have_the_released_counts():
         (LAYERS | {"medusa_num_heads": 4}, {}, "this is a Medusa drafter"),
         (DFLASH | {"architectures": ["DominoDraftModel"]}, {}, "this is a Domino drafter"),
         (DFLASH | {"tap_shift": 2}, {}, "tap_shift is 2"),
-        (DFLASH | {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is 0.5"),
+        (DFLASH | {"partial_rotary_factor": 0.3}, {}, "partial_rotary_factor must give an even number"),
         (
             DEEPSPEC | {"rope_scaling": {"rope_type": "yarn"}},
             {},
@@ -148,7 +148,7 @@ def test_the_full_size_layouts_have_the_released_counts():
         ([], {}, "must hold a JSON object"),
         (DEEPSPEC | {"rope_parameters": {"rope_theta": 1, "rope_type": "dynamic"}}, {}, "rope_type is 'dyn"),
         (DEEPSPEC | {"rope_parameters": {"rope_theta": 9, "rope_type": "llama3"}}, {}, "not valid llama3"),
-        (DEEPSPEC | {"attention_bias": True}, {}, "attention_bias is True"),
+        (DEEPSPEC | {"attention_bias": True}, {}, "q_proj.bias is missing"),
         (DEEPSPEC | {"markov_head_type": "lstm"}, {}, "markov_head_type is 'lstm'"),
         (DEEPSPEC | {"layer_types": ["linear_attention"] * 2}, {}, "layer_types must give"),
         (DEEPSPEC | {"num_key_value_heads": 3}, {}, "must divide num_attention_heads"),
