@@ -13,6 +13,8 @@ from dspark.drafter.families.dense.rotary import Rotary
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors
 
+from .matrices import SCALED, make_matrix
+
 FULL_DENSE = replace(DENSE_TINY, sliding_windows=(None, None))
 # The same layers in the flat formats.
 LAYERS = config_document(FULL_DENSE)["transformer_layer_config"]
@@ -31,11 +33,14 @@ DFLASH = LAYERS | {
 }
 
 
-def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False):
+def tiny_tensors(config=V41_TINY, *, seed=0, dense=False, native=False, formats=()):
+    """`formats` are keys of `matrices.FORMATS`, which the linears take in turn."""
     weights = SyntheticWeights(config, seed=seed, native=native)
     tensors = {name: weights.tensor(name) for name in weights.layout.tensors}
-    for name in weights.layout.linears:
-        matrix = weights.matrix(name)
+    for index, (name, sizes) in enumerate(weights.layout.linears.items()):
+        matrix = (
+            make_matrix(formats[index % len(formats)], *sizes, index) if formats else weights.matrix(name)
+        )
         tensors |= matrix_tensors(DenseMatrix(matrix.dequantize().bfloat16()) if dense else matrix, name)
     if (ids := weights.target_ids()) is not None:
         tensors["d2t"] = ids - torch.arange(len(ids))
@@ -50,10 +55,12 @@ def write_checkpoint(folder, tensors, config=V41_TINY):
     return folder
 
 
-def write_tiny_checkpoint(folder, base=V41_TINY, *, seed=0, dense=False, native=False, **sizes):
+def write_tiny_checkpoint(folder, base=V41_TINY, *, seed=0, dense=False, native=False, formats=(), **sizes):
     """EXL3 and FP8 unless `dense` or `native`. `sizes` override fields of `base`."""
     config = replace(base, **sizes)
-    return write_checkpoint(folder, tiny_tensors(config, seed=seed, dense=dense, native=native), config)
+    return write_checkpoint(
+        folder, tiny_tensors(config, seed=seed, dense=dense, native=native, formats=formats), config
+    )
 
 
 def _attention_family(rope, interleaved=False, head_size=64, kv_heads=2, **attention):
@@ -81,6 +88,7 @@ FAMILIES = {
     "v41": {"base": V41_TINY},
     "v4": {"base": V4_TINY, "native": True},
     "dense": {"base": DENSE_TINY, "max_positions": 1 << 20},
+    "dense-packed": {"base": DENSE_TINY, "max_positions": 1 << 20, "formats": tuple(SCALED)},
     "dense-rnn": {
         "base": DENSE_TINY,
         "max_positions": 1 << 20,

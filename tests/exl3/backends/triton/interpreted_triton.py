@@ -58,6 +58,7 @@ def test_decoders_match_the_reference(device):
 
 def test_a_wrong_decoder_is_named(device, monkeypatch):
     right = check.codebook_values
+    monkeypatch.setattr(check, "_CODED", ())  # they take seconds
     monkeypatch.setattr(check, "codebook_values", lambda name: right(name).roll(int(name == "mcg")))
     assert check_decoders(device) == ["mcg codebook (plain)"]
 
@@ -97,12 +98,19 @@ def test_matrices_of_any_format_share_an_input(assert_agrees):
     assert_agrees(lambda backend: backend.linear(matrices), torch.randn(9, 200))
 
 
-@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("w4a16-asym-32", "fp8-block") else pytest.mark.slow)
+        for name in SCALED
+    ],
+)
 def test_codes_with_float_scales(assert_agrees, name):
     matrices = [make_matrix(name, 200, 130 if name == "fp8-block" else 100)]
     assert_agrees(lambda backend: backend.linear(matrices), torch.randn(2, 200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "power"), [("w4a16-row", -70), ("w8a16-asym-64", 50), ("fp8-channel", 50)])
 def test_float_scales_of_any_size_and_sign_keep_their_precision(assert_agrees, name, power):
     matrix = make_matrix(name, 128, 16)
@@ -211,11 +219,11 @@ def assert_rows_stand_alone(product, expected, *inputs):
 @pytest.mark.parametrize(
     ("format", "width"),
     [
-        *[("exl3", 1024), ("fp8", 300), ("dense", 300), ("w4a16-asym", 128)],
-        *(
-            pytest.param(format, 1024, marks=pytest.mark.slow)
-            for format in ("w4a16", "w8a16", "fp8-block", "nvfp4")
-        ),
+        ("exl3", 1024),
+        ("fp8", 300),
+        ("dense", 300),
+        pytest.param("w4a16", 1024, marks=pytest.mark.slow),
+        *(pytest.param(name, 200, marks=pytest.mark.slow) for name in ("w8a16-asym", "fp8-block", "nvfp4")),
     ],
 )
 def test_a_row_gets_the_same_bits_in_any_batch(serving, device, format, width):

@@ -21,6 +21,7 @@ from dspark.tools.bench.sass.loops import decoding_loops
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.ptx_emulator import emulate
 
+INTERPRETED_TRITON = Path(__file__).with_name("interpreted_triton.py")
 META = TritonBackend("meta", torch.bfloat16)
 
 
@@ -42,12 +43,18 @@ def bank_launches(rows, backend=META, format="exl3", shared="exl3"):
 
 @on_each_device
 def test_kernels(kernel_device):
-    run_kernel_tests(Path(__file__).with_name("interpreted_triton.py"), device=kernel_device)
+    run_kernel_tests(INTERPRETED_TRITON, device=kernel_device)
+
+
+@pytest.mark.slow
+@on_each_device
+def test_kernels_of_the_other_formats(kernel_device):
+    run_kernel_tests(INTERPRETED_TRITON, device=kernel_device, options=("-m", "slow"))
 
 
 @pytest.mark.slow
 def test_kernels_as_compiled():
-    run_kernel_tests(Path(__file__).with_name("interpreted_triton.py"), device="ptx")
+    run_kernel_tests(INTERPRETED_TRITON, device="ptx", options=("-m", ""))
 
 
 def test_compiled_code_agrees_and_a_stray_access_would_show():
