@@ -96,9 +96,9 @@ def largest_graph_batch(weights: Weights, slots: int, depth: int, device: torch.
 
 
 def _card_memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes. What torch holds but doesn't use counts as free."""
-    free, total = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+    """Free and total bytes. Torch first gives back what it doesn't use, which leaves out live graphs' pools."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)
 
 
 @contextmanager

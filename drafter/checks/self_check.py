@@ -36,6 +36,7 @@ _RECORD_OPS = ("store_context", "split_query_and_kv")
 _NEGLIGIBLE_CHANCE = 1e-20
 _NO_CANDIDATE = -1e30  # a logit that has no chance, and can still be subtracted from itself
 _FEW_ROWS = 8  # products take other kernels above this
+_MANY_ROWS, _MANY_REQUESTS = 40, 8  # a card then takes wide tiles, and merges attention's strands
 _PROBE_WINDOW = 1000  # at most: enough for attention to split its work, and cheap
 _PROBE_POSITION = 70_001  # large enough to show a poor reduction of RoPE angles
 
@@ -121,18 +122,27 @@ def _blame(
     return name
 
 
+def _probe_rounds(depth: int, device: torch.device) -> list[tuple[bool, int, int]]:
+    """(sampled, requests, inserted rows): one round for each set of kernels that the device has."""
+    rounds = [(False, 1, 3), (True, _FEW_ROWS // depth + 1, _FEW_ROWS + 1)]
+    return rounds + [(False, max(_MANY_REQUESTS, _MANY_ROWS // depth), _MANY_ROWS)] * (device.type == "cuda")
+
+
 def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtype) -> None:
-    """A greedy round with few rows and a short context, then a sampled one with more and a full window."""
+    """The first round has a short context, and the others a full window."""
     window, depth, stop = min(config.window, _PROBE_WINDOW), config.block_size, _PROBE_POSITION
     ring = torch.empty(config.stages, 2, window, config.ring_width, dtype=dtype, device=device)
     ring.normal_(generator=torch.Generator(device).manual_seed(0))
-    for sampled, batch, rows in ((False, 1, 3), (True, _FEW_ROWS // depth + 1, _FEW_ROWS + 1)):
+    for sampled, batch, rows in _probe_rounds(depth, device):
         rows = min(rows, window)
         positions, stop = torch.arange(stop, stop + rows, device=device), stop + rows
         model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
         ones = torch.ones(batch, dtype=torch.int64, device=device)
-        context = Context(ones, ones * (stop - (window if sampled else rows)), ones * (stop - 1))
-        anchors = ones.cumsum(0) * (config.vocab_size // (batch + 1))
+        context = Context(
+            ones, ones * (stop - (window if rows > _FEW_ROWS or sampled else rows)), ones * (stop - 1)
+        )
+        # Two kinds of request, so that the reference needs few experts.
+        anchors = (ones.cumsum(0) % 2 + 1) * (config.vocab_size // 3)
         limit = ones[:1] * (stop + depth - 2)  # clamps the last row
         block = ring, context, Anchors(anchors, model.embed(anchors)), limit, depth
         n_out = depth - config.first_draft_row

@@ -44,9 +44,10 @@ class Case:
         expected = call()
         sound = [plan for plan in plans.candidates[self.rows] if self._gives(expected, plan, call)]
         del expected
-        return tuner.race(
-            {str(plan): partial(self._run, plan) for plan in sound or [plans.plainest]}, _MARGIN
-        )
+        sound = sound or [plans.plainest]
+        if sound[0] != plans.candidates[self.rows][0]:  # a failed race must not bring the default back
+            tuner.store.save(self.key, Verdict(str(sound[0]), {}))
+        return tuner.race({str(plan): partial(self._run, plan) for plan in sound}, _MARGIN)
 
     def _gives(self, expected: Tensor, plan: Plan, call: Call) -> bool:
         self.adopt(plan)

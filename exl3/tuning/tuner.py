@@ -49,7 +49,7 @@ class Tuner:
                 self.failure, self.seconds_left = f"tuning stopped at {key} ({first_line(error)})", 0
                 log.warning("%s", self.failure)
                 # A fault can end the process's use of the card. The next start must not repeat it.
-                if not isinstance(error, torch.OutOfMemoryError):
+                if not isinstance(error, torch.OutOfMemoryError) and not self.knows(key, answers):
                     self.store.save(key, Verdict(default, {}))
             self.seconds_left -= self._now() - started
         winner = self.store.winner(key)

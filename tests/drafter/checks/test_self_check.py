@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter, SelfCheckError
+from dspark.drafter.checks import self_check
 from dspark.drafter.loading import require_room
 from dspark.drafter.runtime.runner import GraphKey
 from support.drafting import assert_same_bits, feed, fields, random_taps
@@ -45,6 +46,17 @@ def test_a_wrong_op_is_named(tiny, name, spoil):
     ops = drafter._parts.ops
     drafter._parts.ops = ops.replacing(**{name: spoil(getattr(ops, name))})
     with pytest.raises(SelfCheckError, match=f"cpu: {name} is off by"):
+        drafter.self_check()
+
+
+def test_a_card_is_also_probed_with_the_rows_that_take_wide_tiles(tiny, monkeypatch):
+    rounds = self_check._probe_rounds
+    monkeypatch.setattr(self_check, "_probe_rounds", lambda depth, _: rounds(depth, torch.device("cuda")))
+    drafter = Drafter.load(tiny)
+    drafter.self_check()
+    sound = drafter._parts.built["mtp.1.attn.wo_a"]
+    drafter._parts.built["mtp.1.attn.wo_a"] = lambda x: sound(x) * (2 if len(x) > 32 else 1)
+    with pytest.raises(SelfCheckError, match="wo_a is off by"):
         drafter.self_check()
 
 
@@ -101,8 +113,6 @@ def test_a_graph_that_skips_work_is_named(tiny, key):
 
 def test_weights_that_wont_fit_are_refused_before_loading(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (4000 << 20, 24576 << 20))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
     card = torch.device("cuda:0")
     require_room(card, {"weights": 3000 << 20})
     with pytest.raises(ValueError, match=r"won't fit cuda:0.*weights 5,511.*4,000 of 24,576 MiB are free"):

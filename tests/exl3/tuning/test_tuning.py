@@ -156,6 +156,15 @@ def test_a_failed_race_leaves_the_defaults(caplog, error, retried):
     assert tune(ScriptedClock(tiles_of).tuner(), Product(), rows=(12, 30)) == [TWO if retried else FOUR, TWO]
 
 
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
+def test_a_failed_race_does_not_bring_back_a_default_that_was_dropped(error):
+    def failing(work):
+        raise error("CUDA error")
+
+    assert tune(ScriptedClock(failing).tuner(), Product(wrong=[FOUR])) == [TWO]
+    assert tune(ScriptedClock(failing).tuner(seconds=0), Product()) == [TWO]
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
