@@ -4,16 +4,18 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
+from ..protocol.reading import MIB, failure, read_json
+from ..protocol.writing import Output
 from .fields import convert_fields
-from .files import write_whole
 from .log.schema import Cost, Seconds
 
 _VERSION = 1
+_MOST_BYTES = MIB
+_FILE = Output.json_with("a cost table", "format_version", "verify_seconds")
 _Passes = Annotated[Sequence[Cost], Meta(min_length=2)]
 _Tokens = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0)]
 _Time = Annotated[Seconds | None, "a number of seconds"]
@@ -41,23 +43,19 @@ class CostTable:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            stored = json.loads(Path(path).expanduser().read_bytes())
+            stored = read_json(path, _MOST_BYTES)
             if not isinstance(stored, dict) or "format_version" not in stored:
                 raise ValueError('it is not an object with a "format_version"')
             if (version := stored["format_version"]) != _VERSION:
-                raise ValueError(f"its version is {version!r}, and this release reads {_VERSION}")
+                raise ValueError(f"its version is {version!r:.20}, and this release reads {_VERSION}")
             known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
             return cls(known.pop("verify_seconds", ()), **known)
-        except OSError as error:
-            raise OSError(f"cannot read the cost table {path}: {error.strerror}") from None
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"cannot read the cost table {path}: it is not JSON ({error})") from None
-        except ValueError as error:
-            raise ValueError(f"cannot read the cost table {path}: {error}") from None
+        except (OSError, ValueError) as error:
+            raise failure(f"read the cost table {path}", error) from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps({"format_version": _VERSION, **self.as_fields()}, indent=2)
-        write_whole(Path(path).expanduser(), f"{text}\n")
+        _FILE.write(path, f"{text}\n")
 
     def as_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

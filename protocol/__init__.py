@@ -1,4 +1,5 @@
 """What both ends of the wire agree on. CONTRACT.md is the specification.
 
-Nothing here imports torch. The drafter uses `arguments`, `info` and `window`, which need no other library.
+`reading`, `writing` and `text` are how both ends treat users' files and others' words.
+Nothing here imports torch, and the modules that the drafter uses need no other library.
 """

@@ -11,10 +11,10 @@ import zmq
 from zmq.auth import load_certificate
 from zmq.utils import z85
 
-PathLike = str | os.PathLike[str]
+from .reading import MIB, PathLike, failure, read_bytes
 
 _FILE_VERSION = "1"
-_MAX_FILE_CHARACTERS = 1 << 20
+_MOST_BYTES = MIB
 # zmq.auth reads one certificate from a file, but public ones may be joined. Z85 has no quotes or spaces.
 _SETTING = re.compile(
     r"""^[ \t]*(version\b|public-key|secret-key)(?:[ \t]*=[ \t]*["']?([^\s"']*))?""", re.MULTILINE
@@ -102,12 +102,11 @@ def _create(path: Path, mode: int, text: str) -> None:
 
 def _find_keys(path: Path, name: str) -> list[bytes]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_FILE_CHARACTERS + 1)
+        text = read_bytes(path, _MOST_BYTES).decode("utf-8-sig").replace("\r", "\n")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; copy it as `dspark keygen` wrote it") from None
-    if len(text) > _MAX_FILE_CHARACTERS:
-        raise ValueError(f"{path} is too large to be a key file")
+    except (OSError, ValueError) as error:
+        raise failure(f"read the key file {path}", error) from None
     settings = _SETTING.findall(text)
     if any(found == "version" and value != _FILE_VERSION for found, value in settings):
         raise ValueError(f"{path}: this release reads version {_FILE_VERSION} of key files")

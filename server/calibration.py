@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from math import exp
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from ..protocol.info import LEAST_TEMPERATURE, MOST_BIAS, MOST_TEMPERATURE
-from ..protocol.keys import PathLike
+from ..protocol.reading import MIB, PathLike, failure, read_json
+from ..protocol.writing import Output
 
 VERSION = 1
-_MOST_BYTES = 1 << 20  # so that a log given by mistake is not read whole
+CALIBRATION_FILE = Output.json_with("a calibration file", "format_version", "drafter", "temperatures")
+_MOST_BYTES = MIB
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,15 @@ class _Versioned(msgspec.Struct):
 
 def read_calibration(path: PathLike) -> Calibration:
     try:
-        with Path(path).open("rb") as file:
-            text = file.read(_MOST_BYTES).decode("utf-8-sig")
-        if (version := msgspec.json.decode(text, type=_Versioned).format_version) == VERSION:
-            stored = msgspec.json.decode(text, type=Calibration)
+        document = read_json(path, _MOST_BYTES)
+        if (version := msgspec.convert(document, _Versioned).format_version) == VERSION:
+            stored = msgspec.convert(document, Calibration)
             fingerprint = (stored.fingerprint or "").strip().lower() or None
             return replace(stored, drafter=stored.drafter.strip().lower(), fingerprint=fingerprint)
-    except OSError as error:
-        raise OSError(f"cannot read the calibration {path}: {error.strerror}") from None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a calibration file (one JSON object, in UTF-8): {error}") from None
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{path} is not a calibration file: {error}") from None
+    except (OSError, ValueError) as error:
+        raise failure(f"read the calibration {path}", error) from None
     raise ValueError(f"{path} has format version {version:g}, and this release reads {VERSION}; upgrade it")
 
 

@@ -16,6 +16,7 @@ from ..protocol.endpoints import Endpoint, parse_endpoint
 from ..protocol.info import Limits
 from ..protocol.keys import PathLike, read_key_pair, read_public_keys
 from ..protocol.socket_files import check_owners
+from .descriptors import Doorman
 
 log = logging.getLogger("dspark.server")
 
@@ -86,9 +87,10 @@ class Listener:
 
     def _bind(self, endpoint: Endpoint) -> str:
         try:
-            if endpoint.is_file:
-                self.socket.setsockopt(zmq.USE_FD, self._listen_owner_only(endpoint.address))
-            self.socket.bind(str(endpoint))
+            if endpoint.port is None:
+                self._bind_ipc(endpoint)
+            else:
+                self.socket.bind(str(endpoint))
         except (OSError, zmq.ZMQError) as error:
             reasons = {
                 errno.EADDRINUSE: "it is in use",
@@ -98,19 +100,30 @@ class Listener:
             raise OSError(f"cannot bind {endpoint}: {reason}") from None
         return str(endpoint) if endpoint.port is None else self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def _listen_owner_only(self, path: str) -> int:
+    def _bind_ipc(self, endpoint: Endpoint) -> None:
         """libzmq would delete whatever is at the path, even a live server's socket, and obey the umask."""
-        with suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path) or ".", 0o700)
-        check_owners(path)
-        _remove_if_abandoned(path)
-        with sockets.socket(sockets.AF_UNIX) as listening:
-            listening.bind(path)
-            self._cleanup.callback(_remove_if_ours, os.path.abspath(path), os.stat(path).st_ino)
-            os.chmod(path, 0o600)  # before listening, so nobody gets in first
-            listening.listen(100)
-            listening.setblocking(False)
-            return listening.detach()
+        path = endpoint.address
+        with sockets.socket(sockets.AF_UNIX) as listening, sockets.socket(sockets.AF_UNIX) as nameless:
+            if endpoint.is_file:
+                with suppress(FileExistsError):
+                    os.mkdir(os.path.dirname(path) or ".", 0o700)
+                check_owners(path)
+                _remove_if_abandoned(path)
+                nameless.bind(path)  # only a bound socket can listen
+                os.unlink(path)
+                listening.bind(path)
+                self._cleanup.callback(_remove_if_ours, os.path.abspath(path), os.stat(path).st_ino)
+                os.chmod(path, 0o600)  # before listening, so nobody gets in first
+            else:
+                nameless.bind("")
+                listening.bind(f"\0{path[1:]}")
+            for each in (listening, nameless):
+                each.listen(100)
+                each.setblocking(False)
+            theirs = os.dup(listening.fileno())  # libzmq closes it
+            self.socket.setsockopt(zmq.USE_FD, theirs)
+            self.socket.bind(str(endpoint))
+            self._cleanup.callback(Doorman(theirs, listening.dup(), nameless.dup()).close)
 
 
 class _AllowList:

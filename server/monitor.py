@@ -12,6 +12,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from ..protocol.endpoints import Endpoint, parse_endpoint
 from .metrics import Metrics
 
+_MOST_CONNECTIONS = 64
+
 
 def parse_address(text: str) -> Endpoint:
     """PORT, on loopback, or HOST:PORT."""
@@ -32,6 +34,19 @@ class _Handler(WSGIRequestHandler):
 
 class _HttpServer(ThreadingMixIn, WSGIServer):
     daemon_threads = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._connections: set[Any] = set()
+
+    def verify_request(self, request: Any, _: Any) -> bool:
+        """Idle connections here must not take the descriptors that engines need."""
+        self._connections.add(request)
+        return len(self._connections) <= _MOST_CONNECTIONS
+
+    def close_request(self, request: Any) -> None:
+        self._connections.discard(request)
+        super().close_request(request)
 
     def server_bind(self) -> None:
         """The inherited one looks the host's name up, which can stall for seconds."""

@@ -9,9 +9,12 @@ from typing import Annotated
 
 import typer
 
+from ..protocol.text import harmless, make_logs_harmless
+
 # An engine and a sidecar on one CPU take turns, so each may use every core, provided that the waiting one's
 # OpenMP threads go to sleep. By default they spin for milliseconds. This still bridges the gap between ops.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
+_LONGEST_ERROR = 2000  # characters
 
 
 def _collect_commands(package_name: str, summary: str) -> typer.Typer:
@@ -44,13 +47,20 @@ def _options(
     pass
 
 
+def _shortened(message: str) -> str:
+    """A message may quote a value of any length. Its subject is at the start, and its advice at the end."""
+    half = _LONGEST_ERROR // 2
+    return message if len(message) <= _LONGEST_ERROR else f"{message[:half]} ... {message[-half:]}"
+
+
 def main() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         for name, value in _SHORT_SPIN.items():
             os.environ.setdefault(name, value)  # torch reads them once, when it is imported
+    make_logs_harmless()
     try:
         app(prog_name="dspark")
     except (ValueError, OSError) as error:
         # These are how the package reports bad input and an unusable environment; the rest are bugs.
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {harmless(_shortened(str(error)))}", file=sys.stderr)
         sys.exit(1)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
 from rich.progress import Progress
+
+from .console import PlainConsole
 
 _LOG_INTERVAL = 60  # seconds
 
@@ -14,7 +15,7 @@ _LOG_INTERVAL = 60  # seconds
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[..., None]]:
     """Gives `advance(amount, note="")`. A log file gets a line a minute instead of a bar."""
-    console = Console(stderr=True)
+    console = PlainConsole(stderr=True)
     logged = time.monotonic()
     with Progress(console=console) as bar:
         task = bar.add_task(title, total=total)

@@ -1,16 +1,18 @@
 """Reads prompt files: JSON Lines or one JSON array, as editors and shells save them."""
 
-import gzip
-import io
 import json
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..protocol.reading import check_nesting, describe_undecodable, failure, read_bytes, too_deep
+
+_MOST_BYTES = 1 << 30
+_MOST_PROMPTS = 2_000_000
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have a BOM in the middle
+_parse_one = json.JSONDecoder().raw_decode
 _EXAMPLE = '{"prompt": "..."}'
 
 
@@ -29,45 +31,54 @@ class _LineError(ValueError):
 def read_prompts(path: str | Path) -> list[Prompt]:
     """Raises ValueError naming the line and the cause rather than skip anything."""
     try:
-        text = _decode(Path(path).read_bytes())
-        prompts = [_as_prompt(value, text, offset) for value, offset in _entries(text)]
+        prompts = json.loads(read_bytes(path, _MOST_BYTES, may_be_gzipped=True), cls=_PromptsDecoder)
     except _LineError as error:
         raise ValueError(f"{path}, {error}") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}, {describe_undecodable(error)}") from None
+    except (OSError, ValueError) as error:
+        raise failure(f"read the prompts {path}", error) from None
     if not prompts:
         raise ValueError(f"{path} has no prompts; it needs one {_EXAMPLE} a line")
     return prompts
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith(b"\x1f\x8b"):
-        data = gzip.decompress(data)
-    try:
-        # The docs promise UTF-16, which Windows shells write. This is how `json.loads` reads bytes.
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding, "replace")
-        cause = (
-            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save it as UTF-8"
-        )
-        raise _LineError(before, len(before), cause) from None
+class _PromptsDecoder(json.JSONDecoder):
+    """Takes any number of documents, where the usual decoder takes one."""
+
+    def decode(self, s: str, *_: Any) -> list[Prompt]:  # type: ignore[override]
+        text, prompts = s.replace("\r\n", "\n").replace("\r", "\n"), list[Prompt]()
+        for value, offset in _entries(text):
+            if len(prompts) == _MOST_PROMPTS:
+                raise ValueError(f"it holds more than the limit of {_MOST_PROMPTS:,} prompts")
+            prompts.append(_as_prompt(value, text, offset))
+        return prompts
 
 
 def _entries(text: str) -> Iterator[tuple[Any, int]]:
     """Each entry with its offset. An entry may span lines, as a pretty-printer leaves it."""
     offset = _skip_blank(text, 0)
     while offset < len(text):
-        value, end = _parse(text, offset)
-        if isinstance(value, list):
-            for _ in value:
-                offset = _skip_blank(text, offset + 1)  # past the bracket or the comma
-                item, item_end = _parse(text, offset)
-                yield item, offset
-                offset = _skip_blank(text, item_end)
+        if text[offset] == "[":
+            end = yield from _items(text, offset)
         else:
+            value, end = _parse(text, offset)
             yield value, offset
         offset = _skip_blank(text, end)
+
+
+def _items(text: str, start: int) -> Generator[tuple[Any, int], None, int]:
+    """An array's items one by one, so that each is checked before the next is read. Returns its end."""
+    offset = _skip_blank(text, start + 1)
+    while not text.startswith("]", offset):
+        item, end = _parse(text, offset)
+        yield item, offset
+        offset = _skip_blank(text, end)
+        if text.startswith(",", offset):
+            offset = _skip_blank(text, offset + 1)
+        elif not text.startswith("]", offset):
+            raise _LineError(text, end, "not valid JSON (expecting a comma or a closing bracket)")
+    return offset + 1
 
 
 def _skip_blank(text: str, offset: int) -> int:
@@ -77,15 +88,18 @@ def _skip_blank(text: str, offset: int) -> int:
 
 def _parse(text: str, offset: int) -> tuple[Any, int]:
     try:
-        return json.JSONDecoder().raw_decode(text, offset)
+        value, end = _parse_one(text, offset)
+        check_nesting(value)
     except json.JSONDecodeError as error:
         # An unclosed object is only noticed on a later line, so name the one where it starts.
-        blamed = error.pos if text[offset] == "[" else offset
         where = f"line {error.lineno}, column {error.colno}"
         cause = f"not valid JSON ({error.msg.removesuffix(' at')} at {where}); expected {_EXAMPLE}"
-        raise _LineError(text, blamed, cause) from None
+        raise _LineError(text, offset, cause) from None
     except RecursionError:
-        raise _LineError(text, offset, "nested too deeply") from None
+        raise _LineError(text, offset, str(too_deep())) from None
+    except ValueError as error:
+        raise _LineError(text, offset, str(error)) from None
+    return value, end
 
 
 def _as_prompt(entry: Any, text: str, offset: int) -> Prompt:

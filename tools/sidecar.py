@@ -68,8 +68,10 @@ def private_sidecar(checkpoint: str, *options: str) -> Iterator[PrivateSidecar]:
     for name in _DEPLOYMENT_VARIABLES + _CHECKPOINT_VARIABLES * (checkpoint == BUNDLED_DRAFTER):
         os.environ.pop(f"DSPARK_{name}", None)
     with ExitStack() as stack:
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, previous)
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if (previous := signal.getsignal(ending)) != signal.SIG_IGN:
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, ending, previous)
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= SOCKET_FOLDER_LIMIT else "/tmp"
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dspark-", dir=parent))
         endpoint = f"ipc://{folder}/sidecar"

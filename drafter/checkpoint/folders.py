@@ -1,6 +1,5 @@
 """Finds a model's files, in a local folder or on the Hugging Face hub."""
 
-import json
 import logging
 import os
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from ...protocol.hub_ids import HUB_ID_FORM, HubId, commit_of, parse_hub_id
+from ...protocol.reading import MIB, failure, read_json
 from ..errors import CheckpointError
 from .tensor_files import GGUF_ADVICE, Shard, StoredTensor, list_tensors, open_shard, refuse_stand_in
 
@@ -18,6 +18,7 @@ BUNDLED = Path(__file__).parents[1] / "bundled"
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_MOST_JSON_BYTES, _MOST_INDEX_BYTES = 64 * MIB, 256 * MIB
 
 
 class ModelFolder:
@@ -56,7 +57,7 @@ class ModelFolder:
     def find(self, file_name: str) -> Path | None:
         if self.local:
             path = self.local / file_name
-            return path if path.is_file() else None
+            return path if path.exists() else None
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -76,14 +77,14 @@ class ModelFolder:
         return Path(cached)
 
     def read_json(self, file_name: str) -> Any:
-        """None if there is no such file. Bytes go to the parser, which handles BOMs and UTF-16."""
+        """None if there is no such file."""
         if (path := self.find(file_name)) is None:
             return None
         refuse_stand_in(path)
         try:
-            return json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+            return read_json(path, _MOST_INDEX_BYTES if file_name == _INDEX else _MOST_JSON_BYTES)
+        except ValueError as error:
+            raise CheckpointError(str(failure(f"read {path}", error))) from None
 
     def read_config(self) -> Any:
         if (document := self.read_json(_CONFIG)) is None:

@@ -18,6 +18,7 @@ from ..errors import CheckpointError
 _LFS_POINTER = b"version https://git-lfs"
 GGUF_ADVICE = "GGUF, which is for llama.cpp; give the safetensors checkpoint that it was converted from"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS = 8
 DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -85,6 +86,10 @@ def list_tensors(shards: Iterable[Shard], wanted: Callable[[str], bool]) -> dict
             dtype, shape = shard.entries[name]
             if dtype not in DTYPES:
                 raise CheckpointError(f"{name} has the unsupported dtype {dtype}")
+            if len(shape) > _MOST_DIMENSIONS:
+                raise CheckpointError(
+                    f"{name} has {len(shape):,} dimensions; the limit is {_MOST_DIMENSIONS}"
+                )
             if homes.setdefault(name, shard.path) != shard.path:
                 raise CheckpointError(f"{name} is in both {homes[name]} and {shard.path}")
             found[name] = StoredTensor(DTYPES[dtype], tuple(shape), partial(shard.read, name))
@@ -93,6 +98,8 @@ def list_tensors(shards: Iterable[Shard], wanted: Callable[[str], bool]) -> dict
 
 def refuse_stand_in(path: Path) -> None:
     """Says what a file is, if its first bytes show that it isn't what its name or place promised."""
+    if path.exists() and not path.is_file():
+        raise CheckpointError(f"{path} is a folder, a pipe or a device, not a file")
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from ...protocol.hub_ids import commit_of, parse_hub_id
+from ...protocol.reading import MIB, failure, read_json, too_large
 
 log = logging.getLogger("dspark.engines")
 
+_TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_TEXT_FILES = ("*config.json", "*.index.json", "*.jinja", *_TOKENIZER_FILES)
+_MOST_TEXT_BYTES = 256 * MIB
 _PACKED_FOR_ROWS = 6  # an anchor and the usual block; a hint, as any row count works
 
 
@@ -32,9 +37,12 @@ def load_target(name: str, device: str | torch.device | None, dtype: torch.dtype
 def pretrained_source(name: str) -> dict[str, Any]:
     """`from_pretrained`'s arguments for a folder or a hub id, so that every part comes from one commit."""
     if os.path.isdir(name) or not (hub_id := parse_hub_id(name)):
+        _check_text_files(Path(name))
         return {"pretrained_model_name_or_path": name}
     repository, subfolder, revision = hub_id
     config_file = cached_file(repository, "config.json", subfolder=subfolder, revision=revision)
+    if config_file:
+        _check_text_files(Path(config_file).parent)
     if commit := config_file and commit_of(config_file):
         log.info("%s is commit %s", name, commit)
     return {
@@ -42,6 +50,18 @@ def pretrained_source(name: str) -> dict[str, Any]:
         "subfolder": subfolder,
         "revision": commit or revision,
     }
+
+
+def _check_text_files(folder: Path) -> None:
+    """transformers would read them whole, whatever their size."""
+    for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()):
+        try:
+            if path.name == "config.json":
+                read_json(path, _MOST_TEXT_BYTES)
+            elif path.stat().st_size > _MOST_TEXT_BYTES:
+                raise too_large(_MOST_TEXT_BYTES)
+        except ValueError as error:
+            raise failure(f"read {path}", error) from None
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:

@@ -15,6 +15,7 @@ import torch
 log = logging.getLogger("dspark.exl3")
 
 FORMAT_VERSION = 1
+_MOST_BYTES = 16 << 20
 
 
 class Verdict(NamedTuple):
@@ -85,6 +86,8 @@ class Store:
         if self.path is None:
             return {}
         try:
+            if self.path.stat().st_size > _MOST_BYTES or not self.path.is_file():
+                raise ValueError(f"it is not a file of at most {_MOST_BYTES >> 20} MiB")
             stored = json.loads(self.path.read_bytes())
             choices = stored.pop("choices")
             if stored == self.header:

@@ -12,6 +12,8 @@ from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint
+from ...protocol.text import make_logs_harmless
+from ..descriptors import raise_descriptor_limit
 from ..faults import DeviceFault
 from ..monitor import Monitor
 from ..server import Server
@@ -82,7 +84,8 @@ def run_replica(settings: Settings, on_ready: Callable[[dict[str, Any]], None]) 
 
 
 def on_stop_signal(action: Callable[[], object]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    for number in (signal.SIGTERM, signal.SIGINT, *hangup):
         signal.signal(number, lambda *_: action())
 
 
@@ -92,6 +95,8 @@ def prepare_process(settings: Settings) -> None:
     root = logging.getLogger("dspark")
     root.handlers, root.propagate = [handler], False
     root.setLevel(settings.log_level.upper())
+    make_logs_harmless()
+    raise_descriptor_limit()
     on_stop_signal(_abandon_start)
     if settings.exit_with_stdin:
         exit_after(_read_stdin_to_its_end)

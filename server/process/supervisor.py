@@ -14,6 +14,7 @@ from typing import Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
 from ...protocol.info import Limits
+from ...protocol.text import harmless
 from ..calibration import read_calibration
 from ..listener import Listener
 from ..monitor import parse_address
@@ -136,7 +137,7 @@ def _run_child(settings: Settings, pipe: Connection) -> None:
     try:
         sys.exit(run_replica(replace(settings, exit_with_stdin=False), pipe.send))
     except (ValueError, OSError) as error:
-        sys.exit(f"error: {settings.label}{error}")
+        sys.exit(f"error: {settings.label}{harmless(str(error))}")
 
 
 def _supervise(plans: list[Settings]) -> int:

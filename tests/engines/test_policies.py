@@ -150,7 +150,7 @@ def test_a_cost_table_takes_numpys_numbers():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not JSON"),
+        ("", "not valid JSON"),
         ("[1, 2]", 'with a "format_version"'),
         ('{"format_version": 2}', "its version is 2"),
         ('{"format_version": 1}', "verify_seconds must"),
@@ -161,7 +161,7 @@ def test_a_cost_table_takes_numpys_numbers():
         pytest.param(
             f'{{"format_version": 1, "verify_seconds": [1, {10**400}]}}', "verify_seconds must", id="huge"
         ),
-        pytest.param("[" * 100_000, "not JSON", id="deep"),
+        pytest.param("[" * 100_000, "nested", id="deep"),
     ],
 )
 def test_a_bad_cost_table_is_named(tmp_path, text, message):

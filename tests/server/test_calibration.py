@@ -50,8 +50,9 @@ def test_extreme_confidences_stay_in_order(temperature, bias):
 
 def test_an_editors_copy_reads_the_same_or_is_explained(tmp_path):
     assert read_calibration(write(tmp_path, "utf-8-sig", note="mine")) == read_calibration(write(tmp_path))
-    with pytest.raises(ValueError, match="in UTF-8"):
-        read_calibration(write(tmp_path, "utf-16"))
+    (tmp_path / "latin").write_bytes(b'{"note": "caf\xe9"}')
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        read_calibration(tmp_path / "latin")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_an_editors_copy_reads_the_same_or_is_explained(tmp_path):
         ({"format_version": None}, "not a calibration file"),
         ({"temperatures": []}, "temperatures"),
         ({"temperatures": [1, 0, 1]}, "temperatures"),
-        ({"temperatures": [1, math.nan, 1]}, "JSON is malformed"),
+        ({"temperatures": [1, math.nan, 1]}, "temperatures"),
         ({"temperatures": [1, True, "1"]}, "temperatures"),
         ({"biases": [0]}, "for each temperature"),
         ({"biases": [0, 0, 11]}, "biases"),

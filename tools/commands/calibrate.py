@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from ...engines.files import write_whole
 from ..options import AsJson
 from ..reporting.options import Logs, OnlyDrafter
 
@@ -23,22 +22,23 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Fit a temperature and a bias for each draft position's confidence, from logs."""
+    from ...server.calibration import CALIBRATION_FILE
+    from ..console import PlainConsole
     from ..reporting.fit import fit_log
-    from ..reporting.output import check_destination
     from ..reporting.rounds import Log
     from ..reporting.tables import Section, describe_skipped
-    from ..reporting.terminal import plain_console, print_section
+    from ..reporting.terminal import print_section
 
-    check_destination(out, logs)
+    CALIBRATION_FILE.check(out)
     log = Log(logs, drafter)
     fit = fit_log(log, bias)
     stored = fit.calibration.to_json()
-    write_whole(out, json.dumps(stored, indent=2) + "\n")
+    CALIBRATION_FILE.write(out, json.dumps(stored, indent=2) + "\n")
     if as_json:
         details = {"rounds": fit.rounds, "by_position": fit.positions, "skipped": log.skipped.kinds}
         print(json.dumps(stored | details))
         return
-    console = plain_console()
+    console = PlainConsole()
     console.print(f"Wrote {out}, from {fit.rounds:,} rounds.", soft_wrap=True)
     note = "Errors are on the fitted rounds. Try the file on another log with `dspark report --calibration`."
     headings = ["Draft", "Offered", "Temperature", "Bias", "Error uncalibrated", "Error now"]

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ...protocol.text import harmless
 from ..generation import MaxNewTokens, as_record, configure_output, describe_missed_rounds, summarise, warm_up
 from ..options import AsJson
 from ..sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
@@ -67,7 +68,7 @@ def _stream_answer(engine: "Engine", prompt: str, max_new_tokens: int, out: Cons
     for token in engine.stream([prompt], max_new_tokens=max_new_tokens):
         mark = "" if token.drafted == in_drafts else opening if token.drafted else closing
         in_drafts = token.drafted
-        out.print(Text(mark + token.text, _DRAFTED if in_drafts else ""), end="", soft_wrap=True)
+        out.print(Text(mark + harmless(token.text), _DRAFTED if in_drafts else ""), end="", soft_wrap=True)
     out.print(Text(f"{closing if in_drafts else ''}\n"))
     assert token.completion is not None
     return token.completion

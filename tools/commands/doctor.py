@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ...protocol.text import harmless
 from ..options import AsJson, Device, Dtype, opens_checkpoint
 
 
@@ -40,7 +41,9 @@ def command(
         table = Table("back end", "family", "check", "result", "detail", title=hardware_name(chosen))
         for finding in findings:
             result = "[green]ok" if finding.passed else "[red]FAILED"
-            table.add_row(finding.backend, finding.family, finding.name, result, Text(finding.detail))
+            table.add_row(
+                finding.backend, finding.family, finding.name, result, Text(harmless(finding.detail))
+            )
         Console().print(table)
         print(
             ", ".join(f"{name} {version or 'not installed'}" for name, version in package_versions().items())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ...protocol.text import harmless
 from ..generation import MaxNewTokens, TargetDtype, as_record, configure_output
 from ..options import AsJson
 from ..prompts import read_prompts
@@ -110,7 +111,7 @@ def _print_answers(tokens: Iterable["Token"], as_json: bool) -> list["Completion
     completions = []
     for token in tokens:
         if not as_json:
-            print(token.text, end="\n\n" if token.completion else "", flush=True)
+            print(harmless(token.text), end="\n\n" if token.completion else "", flush=True)
         if token.completion:
             completions.append(token.completion)
             if as_json:

@@ -31,8 +31,9 @@ def command(
 
 def _show(facts: dict[str, Any]) -> None:
     from rich import box
-    from rich.console import Console
     from rich.table import Table
+
+    from ..console import PlainConsole
 
     layers = f" of {facts['target_layers']}" if facts["target_layers"] else ""
     limit = "a limit, set by --window" if facts["window_is_limit"] else "all that it was trained to see"
@@ -66,4 +67,4 @@ def _show(facts: dict[str, Any]) -> None:
     memory.add_row(
         "on a card", "the embedding stays on the host", f"{facts['card_bytes'] / _MIB:,.1f}", style="bold"
     )
-    Console(markup=False, highlight=False, emoji=False).print(summary, memory)
+    PlainConsole().print(summary, memory)

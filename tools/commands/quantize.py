@@ -62,8 +62,9 @@ def command(
 def _print_errors(matrices: list[dict[str, Any]], *, calibrated: bool) -> None:
     from statistics import fmean
 
-    from rich.console import Console
     from rich.table import Table
+
+    from ..console import PlainConsole
 
     key, measure = ("output_error", "output") if calibrated else ("relative_error", "weight")
     groups: dict[tuple[str, float], list[dict[str, Any]]] = {}
@@ -76,4 +77,4 @@ def _print_errors(matrices: list[dict[str, Any]], *, calibrated: bool) -> None:
         table.add_row(
             component, f"{bits:g}", str(len(group)), f"{mean:.4f}", f"{worst[key]:.4f}", worst["name"]
         )
-    Console().print(table)
+    PlainConsole().print(table)

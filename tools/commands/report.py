@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from ...engines.files import write_whole
 from ..options import AsJson
 from ..reporting.options import Logs, OnlyDrafter
 
@@ -43,20 +42,19 @@ def command(
     from ...server.calibration import read_calibration
     from ..reporting.analysis import analyse
     from ..reporting.costs import parse_costs
-    from ..reporting.output import check_destination
     from ..reporting.rounds import Log
     from ..reporting.terminal import print_report
 
     given = parse_costs(costs, verify_ms, plain_ms, draft_ms)
     if html:
-        check_destination(html, logs)
+        from ..reporting.page import PAGE, render_page
+
+        PAGE.check(html)
     report = analyse(Log(logs, drafter), given, read_calibration(calibration) if calibration else None)
     if as_json:
         print(json.dumps(report))
     else:
         print_report(report)
     if html:
-        from ..reporting.page import render_page
-
-        write_whole(html, render_page(report))
+        PAGE.write(html, render_page(report))
         print(f"Wrote {html}", file=sys.stderr)

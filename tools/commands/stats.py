@@ -43,8 +43,9 @@ def command(
 
 
 def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
-    from rich.console import Console
     from rich.table import Table
+
+    from ..console import PlainConsole
 
     rows = {
         "drafter": f"{info['family']} {info['identity'][:12]}, for {info['target'] or 'an unnamed target'}",
@@ -65,7 +66,7 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
     table = Table(title=endpoint, title_justify="left", show_header=False)
     for row in rows.items():
         table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)
+    PlainConsole().print(table)
 
 
 def _counts(by_status: dict[str, int]) -> str:

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from ...drafter.checkpoint.tensor_files import refuse_stand_in
 from .openings import draw_opening
 from .writer import Writer, Written
 
@@ -89,6 +90,7 @@ def read_corpus(folder: Path) -> tuple[CorpusSettings, list[Written]]:
 
 def _read(path: Path) -> tuple[CorpusSettings, list[Written]]:
     """The states are mapped from the file, so a corpus may be larger than memory."""
+    refuse_stand_in(path)
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -99,7 +101,7 @@ def _read(path: Path) -> tuple[CorpusSettings, list[Written]]:
             tokens, states, lengths, prompt_lengths = map(
                 file.get_tensor, ("tokens", "states", "lengths", "prompt_lengths")
             )
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}); delete it to have it written again") from None
     ends = list(accumulate(lengths.tolist()))
     return settings, [

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ...drafter.checkpoint.saving import WEIGHTS_FILE, TensorFile, publish
 from ...drafter.checkpoint.tensor_files import raw_bytes
+from ...protocol.reading import MIB, failure, read_bytes, read_json
 
 _FORMAT_VERSION = 1
+_MOST_BYTES = 64 * MIB  # of the job or its journal
 _JOB, _NEW_JOB = "job.json", "job.new"
 
 
@@ -38,8 +40,12 @@ class Workspace:
         (self._checkpoint / "config.json").unlink(missing_ok=True)
         self.weights = TensorFile(self._checkpoint / WEIGHTS_FILE, outlines)
         self.finished: dict[str, dict[str, Any]] = {}
-        for line in self._journal.read_bytes().splitlines() if self._journal.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):
+        try:
+            lines = read_bytes(self._journal, _MOST_BYTES).splitlines() if self._journal.exists() else []
+        except ValueError as error:
+            raise failure(f"read {self._journal}", error) from None
+        for line in filter(None, lines):
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
                 entry = json.loads(line)
                 if entry["sha256"] == self._digest(entry["tensors"], entry["report"]):
                     self.finished[entry["report"]["name"]] = entry["report"]
@@ -103,7 +109,7 @@ def _claim(folder: Path, job: dict[str, Any]) -> None:
         (folder / _NEW_JOB).replace(folder / _JOB)
         return
     try:
-        earlier = dict(json.loads((folder / _JOB).read_bytes()))
+        earlier = dict(read_json(folder / _JOB, _MOST_BYTES))
         version = earlier["format_version"]
     except (OSError, ValueError, KeyError, TypeError):
         raise FileExistsError(

@@ -3,16 +3,23 @@
 import re
 from html import escape
 
+from ...protocol.text import printable
+from ...protocol.writing import Output
 from .plots import plot
 from .style import STYLE
-from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, printable, sections
+from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, sections
 
+_TITLE = "<title>DSpark acceptance report</title>"
+PAGE = Output(
+    "a page from `dspark report`",
+    lambda data: data.startswith(b"<!doctype") and _TITLE.encode() in data[:1024],
+)
 _HEAD = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>DSpark acceptance report</title>
+{_TITLE}
 <style>{STYLE}</style>
 """
 _INTERVAL = re.compile(r"(?<= )\[[\d.]+, [\d.]+\]$")

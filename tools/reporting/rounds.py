@@ -16,6 +16,7 @@ from .lines import Skipped, read_lines
 from .replay import Replay
 
 MAX_OPEN_REQUESTS = 8192  # beyond any engine's batch; past it, the longest silent request counts as ended
+_MOST_RUNS = 100_000
 _BATCH_ROUNDS = 8192
 _MAX_STATUSES = 64
 _WORST_REQUESTS = 5
@@ -101,7 +102,7 @@ class Log:
     def batches(self) -> Iterator[Batch]:
         rows: list[_Row] = []
         for line in read_lines(self.paths, self.skipped):
-            run = self.runs.get(line.run) or self.runs.setdefault(line.run, Run())
+            run = self.runs.get(line.run) or self._add_run(line.run)
             if isinstance(line, RoundLine):
                 if row := self._take_round(line, run):
                     rows.append(row)
@@ -146,6 +147,13 @@ class Log:
             {"request": name, "rounds": rounds, "accepted_length": -length}
             for _, length, rounds, name in sorted(self._worst, reverse=True)
         ]
+
+    def _add_run(self, name: str) -> Run:
+        if len(self.runs) == _MOST_RUNS:
+            raise ValueError(
+                f"the logs hold more than the limit of {_MOST_RUNS:,} runs; report fewer at once"
+            )
+        return self.runs.setdefault(name, Run())
 
     def _take_round(self, line: RoundLine, run: Run) -> _Row | None:
         hashes = run.drafter or "", run.fingerprint or ""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...protocol.text import printable
+
 Report = dict[str, Any]
 
 _LONGEST_NAME = 80
@@ -18,13 +20,6 @@ class Section:
     headings: Sequence[str]
     rows: list[Sequence[str]]
     chosen_row: int | None = None
-
-
-def printable(text: str, limit: int | None = None) -> str:
-    """Spells out what a terminal would obey, or what would reorder or hide a page's text."""
-    if limit and len(text) > limit:
-        text = text[: limit - 1] + "…"
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def describe_source(report: Report) -> list[tuple[str, str]]:

@@ -4,19 +4,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, printable, sections
+from ...protocol.text import printable
+from ..console import PlainConsole
+from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, sections
 
 _COLOURS = {"enable": "green", "dont": "red", "fix": "red"}
 _WIDEST_TEXT = 100
 
 
-def plain_console() -> Console:
-    """One that takes a log's words as they are."""
-    return Console(markup=False, emoji=False, highlight=False)
-
-
 def print_report(report: Report) -> None:
-    console = plain_console()
+    console = PlainConsole()
     width = min(console.width, _WIDEST_TEXT)
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")

@@ -21,7 +21,7 @@ def test_writers_share_a_file_line_by_line(tmp_path, monkeypatch):
     def write(name):
         with AcceptanceLog(path, wait=True) as log:
             for number in range(500):
-                log.write({"type": name, "number": number, "request": "\ud800\n<b>" * 20})
+                log.write({"type": name, "run": name, "number": number, "request": "\ud800\n<b>" * 20})
 
     threads = [threading.Thread(target=write, args=[name]) for name in "abc"]
     for thread in threads:
@@ -50,8 +50,12 @@ def test_what_a_log_already_holds_is_kept_and_spoils_no_new_line(tmp_path, old):
         (b'{"prompt": "hello"}\n', "not a plain acceptance log"),
         (gzip.compress(b'{"v":1}\n'), "not a plain acceptance log"),
         (b'{"v":2,"type":"run"}\n', "version 2"),
+        (b'{\n  "v": 1\n}\n', "not a plain acceptance log"),
+        (b'{"v":1,"type":"settings"}\n', "not a plain acceptance log"),
+        (b'{"v":1,\n"name":"mine"}\n', "not a plain acceptance log"),
+        (b"\n" * 70_000 + b"notes", "not a plain acceptance log"),
     ],
-    ids=["prompts", "gzip", "newer"],
+    ids=["prompts", "gzip", "newer", "indented", "versioned", "wrapped", "blank at first"],
 )
 def test_another_file_is_left_alone(tmp_path, old, message):
     (path := tmp_path / "log").write_bytes(old)

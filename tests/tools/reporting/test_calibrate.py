@@ -95,10 +95,10 @@ def test_useless_confidences_still_give_a_file_that_helps(fit, tmp_path, confide
     ],
 )
 def test_an_unfit_log_leaves_the_old_file(fit, tmp_path, first, requests, cause):
-    (tmp_path / "out").write_text("old")
+    (tmp_path / "out").write_text(old := '{"format_version": 1, "drafter": "old", "temperatures": [1]}')
     with pytest.raises(ValueError, match=cause):
         fit([*first, *drawn(requests)])
-    assert (tmp_path / "out").read_text() == "old"
+    assert (tmp_path / "out").read_text() == old
 
 
 def test_a_calibration_is_for_one_drafter_and_never_replaces_a_log(tmp_path):
@@ -108,7 +108,7 @@ def test_a_calibration_is_for_one_drafter_and_never_replaces_a_log(tmp_path):
     out.write_text(json.dumps(json.loads(out.read_text()) | {"drafter": "beef"}))
     with pytest.raises(ValueError, match="fitted for drafter 'beef'"):
         run("report", log, "--calibration", out)
-    with pytest.raises(ValueError, match="is a log"):
+    with pytest.raises(ValueError, match="not a calibration file"):
         run("calibrate", log, "--out", log)
 
 

@@ -117,7 +117,7 @@ def test_a_wrong_path_is_named_and_no_log_is_overwritten(tmp_path):
     for arguments, cause in (
         ([tmp_path / "absent"], "no log at"),
         ([tmp_path], "is a folder"),
-        (["--html", first, second], "is a log"),
+        (["--html", first, second], "not a page from `dspark report`"),
         ([first, "--html", tmp_path], "is a folder"),
     ):
         with pytest.raises((ValueError, OSError), match=cause):

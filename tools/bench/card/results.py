@@ -4,15 +4,18 @@ import getpass
 import json
 import re
 import socket
-import uuid
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ....protocol.writing import Output
 from .page import MARK, render_page
 
 KIND, FORMAT_VERSION = "dspark bench card", 1
+_NAME = f"from `{KIND}`"
+_RESULTS = Output(_NAME, lambda data: data.startswith(_as_json({"kind": KIND})[:-3].encode()))
+_PAGE = Output(_NAME, lambda data: data.startswith(MARK.encode()))
 _FREE_TEXT = ("error", "log", "detail")  # the keys whose values may quote anything
 _FOLDERS = re.compile(r"(?<![\w.])(?:/[^/\s'\"]+)+/")
 
@@ -26,9 +29,8 @@ def choose_path(given: Path | None) -> Path:
         raise ValueError(f"--output must end in .json, not {given.name!r}")
     if not given.parent.is_dir():
         raise ValueError(f"--output: there is no folder {given.parent}")
-    for path, start in ((given, _as_json({"kind": KIND})[:-3]), (page_path(given), MARK)):
-        if path.exists() and not _starts_with(path, start):
-            raise FileExistsError(f"{path} exists and is not from this command; nothing is overwritten")
+    _RESULTS.check(given)
+    _PAGE.check(page_path(given))
     return given
 
 
@@ -38,16 +40,8 @@ def page_path(path: Path) -> Path:
 
 def save(results: dict[str, Any], path: Path) -> None:
     """Each file is replaced whole, so that it is readable whenever the run ends."""
-    for target, text in ((path, _as_json(results)), (page_path(path), render_page(results))):
-        target = target.resolve()
-        unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
-        try:
-            unfinished.write_text(text, encoding="utf-8")
-            unfinished.replace(target)
-        except OSError as error:
-            raise OSError(f"can't write {target}: {error.strerror}") from error
-        finally:
-            unfinished.unlink(missing_ok=True)
+    _RESULTS.write(path, _as_json(results))
+    _PAGE.write(page_path(path), render_page(results))
 
 
 def anonymised(value: Any, key: str = "") -> Any:
@@ -71,10 +65,3 @@ def anonymised(value: Any, key: str = "") -> Any:
 
 def _as_json(results: dict[str, Any]) -> str:
     return json.dumps(results, indent=1) + "\n"
-
-
-def _starts_with(path: Path, start: str) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(start)) == start.encode()

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
+from ...console import PlainConsole
 from .plan import MACHINE, Part
 from .results import FORMAT_VERSION, KIND, anonymised, save
 from .supervisor import run_part
@@ -18,7 +17,7 @@ _SPARE = 0.02  # of the time limit, for starting and for stopping the last part
 
 def run(parts: Sequence[Part], device: str | None, short: bool, seconds: float, path: Path) -> dict[str, Any]:
     """A CPU always gets the short form. If there is no such device it raises, and writes nothing."""
-    console, started = Console(stderr=True, markup=False, highlight=False), time.monotonic()
+    console, started = PlainConsole(stderr=True), time.monotonic()
     first: dict[str, Any] = {}
     with console.status("Looking at the machine"):
         run_part(MACHINE, device or "", "short", seconds / 4, first.update)

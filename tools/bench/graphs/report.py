@@ -4,22 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from ...console import PlainConsole
+from ...figures import save_figure
+
 _MIB = 1 << 20
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(f"--plot must end in {', '.join(_PLOT_SUFFIXES)}, not {path.name!r}")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {path.parent}")
 
 
 def show(results: dict[str, Any]) -> None:
-    console, keys = Console(highlight=False, markup=False), results["keys"]
+    console, keys = PlainConsole(), results["keys"]
     console.print(_title(results))
     steps = _table(
         "step", "eager\np50", "\np99", "replay\np50", "\np99", "launches", "MiB\nread", "of\nbandw."
@@ -84,7 +78,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
     breakdown.set(ylabel="ms, each component timed alone")
     breakdown.legend(reverse=True, loc="upper left", bbox_to_anchor=(1, 1))
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, "bench graphs")
 
 
 def _title(results: dict[str, Any]) -> str:

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ...bench.prompt_lookup import RULE
+from ...console import PlainConsole
 from ...generation import MaxNewTokens, configure_output, describe_missed_rounds
 from ...options import AsJson, print_result
 from ...prompts import read_prompts
@@ -45,7 +45,7 @@ def _print_report(report: dict[str, Any]) -> None:
     for source, row in [*report["sources"].items(), ("overall", report["overall"])]:
         figures = ("-" if row[key] is None else f"{row[key]:.2f}" for key in columns.values())
         table.add_row(Text(source), f"{row['exact']}/{row['prompts']}", *figures)
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     console.print(f"Target {report['target']}, drafter {report['drafter']} on {report['backend']}", table)
     console.print("Exact: answers equal to transformers' own greedy generate(), token for token.")
     console.print(f"Prompt lookup, up to {report['drafts_per_round']} drafts a round: {RULE}.")

@@ -41,12 +41,13 @@ def command(
     **opening: Any,
 ) -> None:
     """Time graph replay against eager steps, key by key."""
-    from ...bench.graphs.report import check_plot_path, draw, show
+    from ...bench.graphs.report import draw, show
     from ...bench.graphs.timing import Workload, benchmark, open_weights
+    from ...figures import check_plot_path
     from ...machine import chosen_device
 
     if plot:
-        check_plot_path(plot)
+        check_plot_path(plot, "bench graphs")
     workload = Workload(
         batch_sizes=parse_counts(batch_sizes, "--batch-sizes"),
         depths=None if depths is None else parse_counts(depths, "--depths"),

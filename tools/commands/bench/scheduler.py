@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from ...bench.lockstep import PromptsOption, chosen_prompts
+from ...console import PlainConsole
 from ...generation import MaxNewTokens, configure_output, describe_missed_rounds
 from ...options import AsJson, print_result
 from ...sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
@@ -30,7 +30,7 @@ def command(
 
     texts, table = chosen_prompts(prompts), CostTable.load(costs) if costs else None
     options = ["--slots", str(_SLOTS), *(["--calibration", str(calibration)] if calibration else [])]
-    with private_sidecar(drafter, *options) as sidecar, Console(stderr=True).status("Measuring"):
+    with private_sidecar(drafter, *options) as sidecar, PlainConsole(stderr=True).status("Measuring"):
         from ...bench.scheduler import measure
 
         configure_output()
@@ -50,7 +50,7 @@ def _print_report(report: dict[str, Any]) -> None:
     table = Table("Policy", *columns)
     for name, row in report["policies"].items():
         table.add_row(name, *(f"{row[key]:.2f}" for key in columns.values()))
-    console, costs = Console(markup=False, highlight=False), report["costs"]
+    console, costs = PlainConsole(), report["costs"]
     console.print(f"{report['target']} on {report['hardware']}, {report['prompts']} prompts, greedy", table)
     passes = ", ".join(f"{1000 * each:.1f}" for each in costs["verify_seconds"])
     console.print(

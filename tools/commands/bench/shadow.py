@@ -3,10 +3,10 @@
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from ...bench.lockstep import PromptsOption, chosen_prompts
+from ...console import PlainConsole
 from ...generation import MaxNewTokens, configure_output
 from ...options import AsJson, print_result
 from ...sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Time inside the shadow hook against the engine's step, and its memory, with a frozen sidecar."""
     texts = chosen_prompts(prompts)
-    with private_sidecar(drafter) as sidecar, Console(stderr=True).status("Measuring"):
+    with private_sidecar(drafter) as sidecar, PlainConsole(stderr=True).status("Measuring"):
         from ...bench.shadow_timing import measure
 
         configure_output()
@@ -45,7 +45,7 @@ def _print_report(report: dict[str, Any]) -> None:
             f"{row['hook_share']:.2%}",
             f"{row['step_over_plain']:.3f}x",
         )
-    console, memory = Console(markup=False, highlight=False), report["memory"]
+    console, memory = PlainConsole(), report["memory"]
     console.print(f"{report['target']} on {report['hardware']}", table)
     console.print("Share: of the step, spent in the hook.")
     console.print("Against plain: the whole step, over that of an engine without a shadow, taking turns.")
