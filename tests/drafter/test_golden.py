@@ -6,6 +6,7 @@ from dspark.fused.reference.kv import round_record
 from support.golden import (
     CASES,
     DENSE_SETS,
+    SELECTOR_SETS,
     SETS,
     assert_within,
     check_in_process,
@@ -37,7 +38,8 @@ def test_bf16_drafts_match(tmp_path, name, device):
 @pytest.mark.parametrize("name", [name for name, variant in DENSE_SETS if not variant])
 def test_a_dense_drafters_intermediate_tensors_match(tmp_path, name):
     folder, drafter = golden_set(name), load_golden(name, "", tmp_path, slots=2)
-    assert (drafter.info.tap_layers, drafter.info.target_layers) == ((1, 3, 5), 6)
+    assert drafter.info.tap_layers == ((2, 5) if name.endswith("w4a16") else (1, 3, 5))
+    assert drafter.info.target_layers == (8 if name in SELECTOR_SETS else 6)
     for case in (load_case(folder, index) for index in (0, 4, 6)):
         trace = check_in_process(drafter, case)
         assert_within(drafter.main_x(case["taps"])[-4:], case["main_x"], 1e-4)

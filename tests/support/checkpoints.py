@@ -7,8 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY, SyntheticWeights
+from dspark.drafter.checks.synthetic import DENSE_TINY, DFLASH2_TINY, V4_TINY, V41_TINY, SyntheticWeights
 from dspark.drafter.families.dense.attention import AttentionSpec, LatentSizes
+from dspark.drafter.families.dense.logits import LogitSpec
+from dspark.drafter.families.dense.mlp import MlpSpec
+from dspark.drafter.families.dense.norms import NormSpec
 from dspark.drafter.families.dense.rotary import Rotary
 from dspark.drafter.families.recognition import config_document
 from dspark.exl3.formats import DenseMatrix, matrix_tensors
@@ -80,7 +83,12 @@ ATTENTION_FAMILIES = {
         kv_heads=1,
         is_gemma=True,
         keys_are_values=True,
-    ),
+    )
+    | {
+        "norms": NormSpec(sandwich=True),
+        "mlp": MlpSpec("gelu_pytorch_tanh"),
+        "logits": LogitSpec(embedding_scale=11.3, cap=5.0, scale=2.0),
+    },
     "dense-latent": _attention_family({}, True, 80, 1, latent=LatentSizes(128, 64, 32, 16, 32)),
 }
 # All take the same taps, keep 16 context rows and draft 5 tokens.
@@ -95,14 +103,15 @@ FAMILIES = {
         "markov_kind": "rnn",
         "pruned_vocab_size": 300,
     },
+    "dense-dflash2": {"base": DFLASH2_TINY, "max_positions": 1 << 20, "block_size": 5, "first_draft_row": 0},
     **ATTENTION_FAMILIES,
 }
 
 
 def write_family(folder, family, **sizes):
     options = FAMILIES[family] | sizes
-    if options["base"] is DENSE_TINY:  # a config has no key for the window of a full layer
-        attention = options.get("attention", AttentionSpec(sliding_causal=False))
+    if family.startswith("dense"):  # a config has no key for the window of a full layer
+        attention = options.get("attention", replace(options["base"].attention, sliding_causal=False))
         windows = (16 + attention.window_per_row,) * options.get("stages", 2)
         options = {"sliding_windows": windows, "attention": attention} | options
     return write_tiny_checkpoint(folder, **options)

@@ -13,6 +13,7 @@ from .shared import shared_folder
 CASES = range(7)
 # The prefix of each set of expected values: (KV format, depth)
 VARIANTS = {"": ("none", 5), "kvq.": ("v41", 5), "kvq_v4.": ("v4", 5), "short.": ("none", 4)}
+SELECTOR_SETS = "dflash2", "dflash2-scaled", "dflash2-w4a16"
 # Each dense set's other configs.
 _DENSE = {
     "qwen3": (),
@@ -24,6 +25,7 @@ _DENSE = {
     "muse": (),
     "gemma4": (),
     "kimi-k3-mla": (),
+    **dict.fromkeys(SELECTOR_SETS, ()),
 }
 DENSE_SETS = [(name, variant) for name, others in _DENSE.items() for variant in ("", *others)]
 SETS = [
@@ -82,9 +84,9 @@ class Case:
     def tolerances(self, variant="", dtype=torch.float32):
         """Absolute: (logits, confidences)."""
         if dtype == torch.bfloat16:
-            return 0.3, 0.02 if self.name in _DENSE else 0.05
+            return 0.4 if self.name in SELECTOR_SETS else 0.3, 0.02 if self.name in _DENSE else 0.05
         if self.name in _DENSE:
-            far = 1e-2 if self.name in ("qwen3", "speculators") else 2e-2
+            far = 1e-2 if self.name in ("qwen3", "speculators", *SELECTOR_SETS) else 2e-2
             return (far, 1e-3) if self.index == 5 else (1e-3, 1e-4)
         if self.index >= 5:
             return 0.1, 5e-3
@@ -95,7 +97,8 @@ class Case:
         assert torch.as_tensor(ids).tolist() == self[f"{variant}ids"].tolist()
         if f"{variant}confidence" in self.tensors:
             assert_within(confidences, self[f"{variant}confidence"], confidence)
-        assert_within(margins, self[f"{variant}margin"], 2 * logits)  # a difference of two logits
+        if dtype == torch.float32 or self.name not in SELECTOR_SETS:  # else the runner-up may be no candidate
+            assert_within(margins, self[f"{variant}margin"], 2 * logits)  # a difference of two logits
 
 
 def assert_within(got, expected, tolerance):
@@ -118,5 +121,11 @@ def check_in_process(drafter, case, variant="", slot=1):
     trace = drafter.trace([slot], case["anchor"][None], positions[-1:], depth=depth_of(variant))
     trace = {name: value[0].cpu() for name, value in trace.items()}
     case.check(trace["ids"], trace["confidences"], trace["margins"], variant, dtype)
-    assert_within(trace["logits"], case[f"{variant}logits"], case.tolerances(variant, dtype)[0])
+    got, expected = trace["logits"], case[f"{variant}logits"]
+    if dtype == torch.bfloat16 and case.name in SELECTOR_SETS:  # the last candidates may differ
+        assert_within(trace["margins"], -got.topk(2).values.diff()[:, 0], 1e-3)
+        both = (got != -torch.inf) & (expected != -torch.inf)
+        assert both.sum() >= 0.9 * expected.isfinite().sum()
+        got, expected = got[both], expected[both]
+    assert_within(got, expected, case.tolerances(variant, dtype)[0])
     return trace

@@ -11,10 +11,12 @@ from dspark.drafter.checkpoint.folders import ModelFolder
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checkpoint.target_config import TargetConfig
 from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
+from dspark.drafter.families.architectures import _FLAT
 from dspark.drafter.families.key_table import SPELLINGS
 from dspark.drafter.families.recognition import config_document, parse_config
 from support.checkpoints import DEEPSPEC, DFLASH, FULL_DENSE, tiny_tensors, write_checkpoint
 from support.drafting import feed, random_taps
+from support.golden import golden_set, golden_target
 
 # Written apart from the loader's tables.
 MATHS = {
@@ -32,7 +34,7 @@ MATHS = {
     "markov_head_type": "lstm",
     "swa_window_size": 3,
     "attention_value_scale": 0.6,
-    "partial_rotary_factor": 0.25,
+    "partial_rotary_factor": 0.5,
     "backbone_rotary_base": 5e6,
     "hidden_act": "swigluoai",
     "hidden_activation": "gelu_pytorch_tanh",
@@ -41,7 +43,7 @@ MATHS = {
     "logits_mup_width_multiplier": 4.0,
     "final_logit_softcapping": 5.0,
     "logit_scale": 0.5,
-    "conv_kernel_size": 2,
+    "conv_kernel_size": 3,
     "selector_rank": 8,
     "projector_type": "domino",
     "dspark_fixup_head_type": "gru",
@@ -72,6 +74,17 @@ FAMILIES = {
     "deepspec": (FULL_DENSE, DEEPSPEC, None, {"partial_rotary_factor", *NEEDS_SLIDING}),
     "dflash": (NO_HEADS, DFLASH, "dflash_config", {"confidence_head_with_markov", *NEEDS_SLIDING}),
 }
+NEEDS_HEADS = {"confidence_head_with_markov"}
+IDLE_IN_GOLDEN = {
+    "dflash2": {"use_swa", "sliding_window_non_causal", *NEEDS_HEADS},  # layer_types and is_causal overrule
+    "dflash-sliding": {"use_swa", *NEEDS_HEADS},
+    "dflash-bias": NEEDS_SLIDING | NEEDS_HEADS,
+    "jetspec": NEEDS_SLIDING | NEEDS_HEADS,
+    "lfm2": NEEDS_SLIDING,
+    "muse": {"use_swa", *NEEDS_HEADS},
+    "gemma4": {"hidden_activation", "dspark_attention", *NEEDS_SLIDING},  # the values tried are its own
+    "kimi-k3-mla": NEEDS_SLIDING,
+}
 
 
 def with_keys(document, section, keys):
@@ -87,16 +100,16 @@ def test_every_key_of_the_loaders_tables_is_tried():
     assert {each.name for names in SPELLINGS.values() for each in names} == {*MATHS, *SWITCHES}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_maths_key_changes_the_logits_or_is_refused(tmp_path, family):
-    config, document, section, idle = FAMILIES[family]
-    write_checkpoint(tmp_path, tiny_tensors(config, dense=True), config)
+def skipped_keys(folder, document, section, **options):
+    """Those that load and change nothing. A key that the config has already is changed where it stands."""
 
-    def outcome(**keys):
+    def outcome(key=None, value=None):
+        home = next(
+            (name for name, inner in document.items() if type(inner) is dict and key in inner), section
+        )
+        changed = with_keys(document, None if key in document else home, {key: value} if key else {})
         try:
-            drafter = Drafter.load(
-                rewritten(tmp_path, with_keys(document, section, keys)), slots=1, window=16
-            )
+            drafter = Drafter.load(rewritten(folder, changed), slots=1, window=16, **options)
         except CheckpointError:
             return None
         feed(drafter, 0, random_taps(12))
@@ -104,9 +117,33 @@ def test_each_maths_key_changes_the_logits_or_is_refused(tmp_path, family):
 
     plain = outcome()
     assert plain
-    skipped = {key for key, value in MATHS.items() if outcome(**{key: value}) == plain}
-    skipped |= {key for key in SWITCHES if outcome(**{key: True}) == plain == outcome(**{key: False})}
-    assert skipped == idle
+    skipped = {key for key, value in MATHS.items() if outcome(key, value) == plain}
+    return skipped | {key for key in SWITCHES if outcome(key, True) == plain == outcome(key, False)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_maths_key_changes_the_logits_or_is_refused(tmp_path, family):
+    config, document, section, idle = FAMILIES[family]
+    write_checkpoint(tmp_path, tiny_tensors(config, dense=True), config)
+    assert skipped_keys(tmp_path, document, section) == idle
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IDLE_IN_GOLDEN)
+def test_so_it_does_in_each_trainers_own_config(tmp_path, name):
+    document = json.loads((golden_set(name) / "config.json").read_text())
+    (tmp_path / "model.safetensors").symlink_to(golden_set(name) / "model.safetensors")
+    section = "dflash_config" if "dflash_config" in document else None
+    assert skipped_keys(tmp_path, document, section, target=golden_target(name)) == IDLE_IN_GOLDEN[name]
+
+
+def test_every_dense_architecture_is_tried():
+    names = {
+        document["architectures"][0] for _, document, _, _ in FAMILIES.values() if "architectures" in document
+    }
+    for name in IDLE_IN_GOLDEN:
+        names.add(json.loads((golden_set(name) / "config.json").read_text())["architectures"][0])
+    assert {label.split("/")[0] for label, row in _FLAT.items() if not row.refusal} <= names
 
 
 @pytest.mark.parametrize(
