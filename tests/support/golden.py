@@ -28,12 +28,17 @@ _DENSE = {
     **dict.fromkeys(SELECTOR_SETS, ()),
 }
 DENSE_SETS = [(name, variant) for name, others in _DENSE.items() for variant in ("", *others)]
+_FORMATS = ("w4a16", "w4a16-asym", "fp8", "fp8-block", "fp8-tensor", "nvfp4", "nvfp4-modelopt")
+_PACKED = (*(f"dense-{format}" for format in _FORMATS), "borrowed-heads")
+_OTHER_HEADS = ("nvfp4_ct.", "fp8.", "fp8_modelopt.")  # each in a target of its own
 SETS = [
     *(("v41", variant) for variant in VARIANTS),
     ("v41-exl3", ""),
     ("v41-native", ""),
     *(("v4", variant) for variant in ("", "kvq.", "short.")),
     *DENSE_SETS,
+    *((name, "") for name in _PACKED),
+    *(("borrowed-heads", variant) for variant in _OTHER_HEADS),
 ]
 
 
@@ -60,15 +65,16 @@ def golden_folder(name, variant, scratch):
     return folder
 
 
-def golden_target(name):
+def golden_target(name, variant=""):
     """Where a set borrows from a target that its config doesn't name."""
-    target = golden_set(name) / "target"
+    suffix = "-" + variant[:-1].replace("_", "-") if variant in _OTHER_HEADS else ""
+    target = golden_set(name) / f"target{suffix}"
     return target if target.is_dir() else None
 
 
 def load_golden(name, variant, scratch, device="cpu", dtype="float32", **options):
     kv_format = "v4" if (name, variant) == ("v4", "kvq.") else VARIANTS.get(variant, ["none"])[0]
-    options.setdefault("target", golden_target(name))
+    options.setdefault("target", golden_target(name, variant))
     return Drafter.load(golden_folder(name, variant, scratch), device, dtype, kv_format, **options)
 
 
@@ -83,6 +89,10 @@ class Case:
 
     def tolerances(self, variant="", dtype=torch.float32):
         """Absolute: (logits, confidences)."""
+        if self.name in _PACKED:
+            return (
+                (0.4, 0.02) if dtype == torch.bfloat16 else (1e-2, 1e-3) if self.index == 5 else (1e-3, 1e-4)
+            )
         if dtype == torch.bfloat16:
             return 0.4 if self.name in SELECTOR_SETS else 0.3, 0.02 if self.name in _DENSE else 0.05
         if self.name in _DENSE:

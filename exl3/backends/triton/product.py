@@ -38,9 +38,10 @@ def product_options(formats: tuple[int, ...], plan: Plan, parts: int) -> dict[st
 
 def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
     """Fewer tiles decode the weights more often, and leave room for more programs."""
+    if parts > 1 and any(SCALED_FP8.value <= kind < BF16.value for kind in formats):
+        return [Plan(1, 255)]  # decoding the remainders too leaves no registers for a second tile
     if parts > 1 or max(formats) >= BF16.value:
-        decodes_twice = parts > 1 and any(SCALED_FP8.value <= kind < BF16.value for kind in formats)
-        return [Plan(1)] if rows <= 8 else [Plan(2, 255) if decodes_twice else Plan(4), Plan(1)]
+        return [Plan(1)] if rows <= 8 else [Plan(4), Plan(1)]
     # 96 registers leave room for five programs on a multiprocessor, 128 for four and 168 for three.
     words, roomy = max(map(run_words, formats)), any(map(_is_roomy, formats))
     is_light = words <= 10 and max(formats) < SCALED_FP8.value  # scale words take registers too

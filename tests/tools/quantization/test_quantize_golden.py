@@ -29,7 +29,9 @@ def each_matrix_once():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "variant"), [("v41-native", ""), ("v4", ""), *DENSE_SETS])
+@pytest.mark.parametrize(
+    ("name", "variant"), [("v41-native", ""), ("v4", ""), ("dense-nvfp4-modelopt", ""), *DENSE_SETS]
+)
 def test_ids_hold_up_to_the_first_near_tie(name, variant, tmp_path):
     options = "--bits", 8, *(("--target", golden_target(name)) if golden_target(name) else ())
     report = run_json("quantize", golden_folder(name, variant, tmp_path), tmp_path / "k8", *options)
