@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+from ..exl3.capture import card_memory
 from ..exl3.interface import Backend
 from ..exl3.selection import select_backend
 from ..exl3.tuning import Tuner
@@ -67,7 +68,7 @@ def passing_needs(weights: Weights) -> dict[str, int]:
 def require_room(device: torch.device, needs: dict[str, int]) -> None:
     """Refuses before anything is read, rather than running out of memory minutes later."""
     if device.type == "cuda":
-        free, total = _card_memory(device)
+        free, total = card_memory(device)
         room = f"{free >> 20:,} of {total >> 20:,} MiB are free"
     elif device.type == "cpu":
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -88,17 +89,11 @@ def largest_graph_batch(weights: Weights, slots: int, depth: int, device: torch.
     wanted = min(slots, MAX_GRAPH_BATCH)
     if device.type != "cuda":
         return wanted
-    spare = max(_card_memory(device)[0] - sum(passing_needs(weights).values()), 0)
+    spare = max(card_memory(device)[0] - sum(passing_needs(weights).values()), 0)
     fitting = _ALLOWED_BATCH + spare // (_LOGIT_COPIES * 4 * depth * weights.config.draft_vocab_size)
     if fitting < wanted:
         log.warning("%s has room for graphs of only %d requests; larger steps will be split", device, fitting)
     return min(fitting, wanted)
-
-
-def _card_memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes. Torch first gives back what it doesn't use, which leaves out live graphs' pools."""
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)
 
 
 @contextmanager

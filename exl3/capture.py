@@ -21,6 +21,13 @@ def uncaptured(step: Step) -> Step:
     return step
 
 
+def card_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes, once torch has given back its spare ones. Live graphs keep theirs."""
+    with _one_capture_at_a_time:
+        torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)
+
+
 class _CudaCapturer:
     """Its graphs share one memory pool, so they must be replayed one at a time."""
 

@@ -85,7 +85,7 @@ def test_the_ladder_stops_where_the_card_is_full(monkeypatch, caplog):
     weights, card = named_weights("qwen3-8b", meta=True), torch.device("cuda", 0)
     batches = []
     for free in (0, 2 << 30, 20 << 30):
-        monkeypatch.setattr(loading, "_card_memory", lambda device, free=free: (free, 24 << 30))
+        monkeypatch.setattr(loading, "card_memory", lambda device, free=free: (free, 24 << 30))
         batches.append(loading.largest_graph_batch(weights, 1000, 7, card))
     assert 4 == batches[0] < batches[1] < batches[2] == 256
     assert caplog.text.count("larger steps will be split") == 2
