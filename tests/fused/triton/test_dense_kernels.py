@@ -112,6 +112,38 @@ def test_the_float32_kernels_fit(architecture):
     assert "attend_spans_kernel" in {kernel.name for kernel in kernels}
 
 
+# The published drafters' heads, and their blocks. Masks need no kernel of their own.
+PUBLISHED_HEADS = {
+    "dflash-and-muse": (Heads(8, 4, 128), 16),
+    "gpt-oss": (Heads(8, 8, 64), 8),
+    "nemotron": (Heads(2, 16, 128, "sinks"), 8),
+    "lfm2": (Heads(8, 4, 64, "interleaved"), 9),
+    "gemma4": (Heads(1, 16, 512, "gemma"), 7),
+    "kimi-k3": (Heads(1, 64, 512, "latent"), 7),
+}
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.parametrize("family", PUBLISHED_HEADS)
+def test_each_familys_attention_uses_tensor_cores_and_no_local_memory(family):
+    heads, depth = PUBLISHED_HEADS[family]
+    inputs = DenseInputs(heads, META, torch.bfloat16)
+    arguments = _, kv, layer, ring, _, positions = inputs.attention(depth, [(0, 3)], 4096)
+    with intercept_launches((launches := []).append):
+        TRITON_OPS.store_keys_and_values(kv, layer, ring, positions, positions)
+        mixed = TRITON_OPS.attend_grouped(*arguments)
+        if heads.form == "latent":
+            up = inputs.normal(64, 256, 512, dtype=torch.bfloat16)
+            TRITON_OPS.absorb_queries(inputs.normal(depth, 64 * 192), up, 128, 1.0, torch.bfloat16)
+            TRITON_OPS.expand_values(mixed, up, 128)
+    kernels = compile_all(distinct_launches(launches), 86)
+    assert [kernel.name for kernel in kernels if kernel.local_bytes] == []
+    products = [kernel for kernel in kernels if kernel.name.startswith(("attend", "multiply"))]
+    assert products
+    assert all("HMMA" in kernel.sass for kernel in products)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
 @pytest.mark.parametrize(
