@@ -49,15 +49,18 @@ def too_large(most_bytes: int) -> ValueError:
     return ValueError(f"it holds more than the limit of {amount}")
 
 
-def read_bytes(path: PathLike, most_bytes: int, *, may_be_gzipped: bool = False) -> bytearray:
+def read_bytes(path: PathLike, most_bytes: int, *, most_inflated: int = 0) -> bytearray:
+    """With `most_inflated` it may be gzipped. That limit is lower, since reaching it takes time."""
     data = bytearray()
     with open_input(path, most_bytes) as file:
-        source = inflated(file) if may_be_gzipped else file
+        source = inflated(file) if most_inflated else file
         try:
             while piece := source.read(MIB):
-                if len(data) + len(piece) > most_bytes:
-                    raise too_large(most_bytes)
                 data += piece
+                if source is not file and len(data) > most_inflated:
+                    raise ValueError(f"{too_large(most_inflated)} for a gzipped file")
+                if len(data) > most_bytes:
+                    raise too_large(most_bytes)
         except GZIP_ERRORS as error:
             raise ValueError(f"it is a damaged gzip file: {error}") from None
     return data

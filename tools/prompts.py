@@ -9,7 +9,7 @@ from typing import Any
 
 from ..protocol.reading import check_nesting, describe_undecodable, failure, read_bytes, too_deep
 
-_MOST_BYTES = 1 << 30
+_MOST_BYTES, _MOST_INFLATED = 1 << 30, 256 << 20
 _MOST_PROMPTS = 2_000_000
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have a BOM in the middle
 _parse_one = json.JSONDecoder().raw_decode
@@ -31,7 +31,7 @@ class _LineError(ValueError):
 def read_prompts(path: str | Path) -> list[Prompt]:
     """Raises ValueError naming the line and the cause rather than skip anything."""
     try:
-        prompts = json.loads(read_bytes(path, _MOST_BYTES, may_be_gzipped=True), cls=_PromptsDecoder)
+        prompts = json.loads(read_bytes(path, _MOST_BYTES, most_inflated=_MOST_INFLATED), cls=_PromptsDecoder)
     except _LineError as error:
         raise ValueError(f"{path}, {error}") from None
     except UnicodeDecodeError as error:

@@ -141,7 +141,7 @@ def test_a_pipe_is_read_even_if_its_writer_comes_a_little_later(tmp_path):
 
 
 def test_what_gzip_hides_counts_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompts, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(prompts, "_MOST_INFLATED", 1 << 20)
     monkeypatch.setattr(prompts, "_MOST_PROMPTS", 10)
     monkeypatch.setattr(lines, "_MOST_BYTES", 1 << 20)
     monkeypatch.setattr(lines, "_MOST_UNUSABLE_LINES", 100)
