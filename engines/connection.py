@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import inf
 from time import monotonic
 from typing import Any
 
 from ..client import Client, Draft, ServerInfo, Status, Step
+from ..protocol.info import MOST_PADDING
 from .fit import served_depth
 from .log.records import RunRecords
 
@@ -69,7 +71,11 @@ class Connection:
         info = self.poll()
         drafts = [self.untapped] * len(steps)
         if info and (tapped := {index: step for index, step in enumerate(steps) if step.taps is not None}):
-            answers = self.client.step(list(tapped.values()), depth=served_depth(info), **options)
+            answers = self.client.step(
+                [_without_padding(step, info) for step in tapped.values()],
+                depth=served_depth(info),
+                **options,
+            )
             for index, answer in zip(tapped, answers, strict=True):
                 drafts[index] = answer
             if self._records and (latest := self.client.info):
@@ -89,6 +95,12 @@ class Connection:
             self._records.follow(info)
         self.untapped = Draft(Status.CATCHING_UP, detail="its last pass ran before the handshake")
         self.info = info
+
+
+def _without_padding(step: Step, info: ServerInfo) -> Step:
+    """A target may pick a padding row, which the drafter lacks. Any anchor keeps the window unbroken."""
+    is_padding = step.anchor is not None and 0 <= step.anchor - info.vocab_size < MOST_PADDING
+    return replace(step, anchor=info.vocab_size - 1) if is_padding else step
 
 
 class Outages:

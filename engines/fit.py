@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..client import ServerInfo
+from ..protocol.info import MOST_PADDING
 
 
 @dataclass(frozen=True)
@@ -11,11 +12,15 @@ class TargetShape:
     vocab_size: int
     layers: int
 
+    def holds(self, vocab_size: int) -> bool:
+        """Whether the target has this vocabulary, with or without padding after it."""
+        return 0 <= self.vocab_size - vocab_size <= MOST_PADDING
+
     def check(self, info: ServerInfo) -> None:
         """Raises ValueError, naming every difference, unless the handshake `info` suits this target."""
         sizes = (
             ("hidden size", info.hidden_size, self.hidden_size),
-            ("vocabulary size", info.vocab_size, self.vocab_size),
+            ("vocabulary size", None if self.holds(info.vocab_size) else info.vocab_size, self.vocab_size),
             ("layer count", info.target_layers, self.layers),
         )
         faults = [

@@ -6,6 +6,7 @@ from math import isfinite
 
 SAMPLING = "sampling"  # the feature's name in the handshake
 LEAST_TEMPERATURE, MOST_TEMPERATURE, MOST_BIAS = 0.05, 20.0, 10.0  # of a calibration
+MOST_PADDING = 1024  # a target's rows beyond the drafter's vocabulary; with more, it is another one
 _LONGEST_NAME = 128
 
 

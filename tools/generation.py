@@ -25,10 +25,11 @@ MaxNewTokens = Annotated[int, typer.Option(min=1, help="The most tokens in an an
 
 
 def configure_output() -> None:
-    """Our warnings go to stderr. transformers' progress bars do so only on a terminal."""
+    """Our messages go to stderr. transformers' progress bars do so only on a terminal."""
     from transformers.utils.logging import disable_progress_bar
 
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("dspark.engines.hub").setLevel(logging.INFO)  # a hub id's commit
     if not sys.stderr.isatty():
         disable_progress_bar()
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...exl3.formats import Exl3Matrix, Matrix, is_activation_scale, matrix_tensors, read_matrix
 from ...exl3.formats.trellis import padded
+from ...protocol.info import MOST_PADDING
 from ..errors import CheckpointError
 from ..families.keys import Keys
 from ..families.quantization import QUANTIZATION_KEY, refuse_transforms
@@ -21,7 +22,6 @@ _EMBEDDINGS = (
 )
 _HEADS = r"(.+\.)?lm_head|head|output|(model\.)?llm\.unembed"
 _HEAD = "lm_head"  # in messages
-_MOST_PADDING = 1024  # rows; with more, it is another vocabulary
 
 
 class Lender:
@@ -77,7 +77,7 @@ class Lender:
         outline = whole(StoredTensor.outline)
         wanted = padded(self._vocab_size) if isinstance(outline, Exl3Matrix) else self._vocab_size
         padding = outline.out_features - wanted
-        if not 0 <= padding <= _MOST_PADDING or (not padding and target_ids is None):
+        if not 0 <= padding <= MOST_PADDING or (not padding and target_ids is None):
             return {}
         return {
             key.removeprefix(f"{_HEAD}."): StoredTensor(part.dtype, tuple(part.shape), partial(read, key))
@@ -95,7 +95,7 @@ class Lender:
         return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
 
     def _unpadded(self, tensor: StoredTensor) -> StoredTensor:
-        if len(tensor.shape) == 2 and 0 < tensor.shape[0] - self._vocab_size <= _MOST_PADDING:
+        if len(tensor.shape) == 2 and 0 < tensor.shape[0] - self._vocab_size <= MOST_PADDING:
             return _rows(tensor, slice(self._vocab_size), self._vocab_size)
         return tensor
 

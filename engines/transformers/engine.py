@@ -20,7 +20,9 @@ from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten
 from .loading import load_target, pack_linears
 from .request import Request
 from .results import Completion, Token
-from .sampling import Sampler, Sampling, warn_of_unapplied_settings
+from .sampling import Sampler, Sampling
+from .settings import history_rules, warn_of_unapplied_settings
+from .stops import Stops, default_stop_ids, id_set, string_tuple
 from .target import Target
 from .text import TextStream, decode, encode_prompt
 from .timing import measure_costs
@@ -57,7 +59,7 @@ class Engine:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1)
         self._target = Target(model)
-        warn_of_unapplied_settings(model.generation_config)
+        warn_of_unapplied_settings(model.generation_config, bool(self._target.rope))
         if client or shadow:
             self._target.check_speculation()
         name, shape = model.name_or_path or None, self._target.shape
@@ -77,6 +79,11 @@ class Engine:
         if self._is_shadow:
             raise ValueError("shadow mode verifies no drafts, so it takes no policy")
         self._policy = policy
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """What ends an answer by default: the generation config's ids and the chat template's end of turn."""
+        return default_stop_ids(self.model, self.tokenizer)
 
     @classmethod
     def load(
@@ -102,12 +109,19 @@ class Engine:
         max_new_tokens: int = 128,
         sampling: Sampling | None = None,
         stop_ids: Iterable[int] | None = None,
+        stop_strings: Iterable[str] | None = None,
     ) -> list[Completion]:
         """A completion per prompt, in order. A string is a user's turn; token ids are used as they are.
 
-        `stop_ids` replaces those of the model's generation config.
+        `stop_ids` and `stop_strings` replace the model's own. An answer keeps the token that stopped it.
         """
-        tokens = self.stream(prompts, max_new_tokens=max_new_tokens, sampling=sampling, stop_ids=stop_ids)
+        tokens = self.stream(
+            prompts,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            stop_ids=stop_ids,
+            stop_strings=stop_strings,
+        )
         completions = {token.prompt_index: token.completion for token in tokens if token.completion}
         return [completions[index] for index in sorted(completions)]
 
@@ -118,6 +132,7 @@ class Engine:
         max_new_tokens: int = 128,
         sampling: Sampling | None = None,
         stop_ids: Iterable[int] | None = None,
+        stop_strings: Iterable[str] | None = None,
     ) -> Iterator[Token]:
         """Like `generate`, but yields each token when it is final. Prompts in a batch interleave."""
         if isinstance(prompts, str):
@@ -126,7 +141,7 @@ class Engine:
         sampling = sampling or Sampling()
         if sampling.temperature and sampling.draft_temperature and self._is_shadow:
             raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
-        stops = _id_set(self.model.generation_config.eos_token_id if stop_ids is None else stop_ids)
+        stops = self._stops(stop_ids, stop_strings)
         encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
         return self._run(
             self._new_request(index, prompt, max_new_tokens, stops, sampling)
@@ -146,7 +161,7 @@ class Engine:
             raise ValueError("cannot measure costs until a sidecar has said which layers to tap")
         costs = measure_costs(
             self._target,
-            lambda prompt: self._new_request(0, prompt, sys.maxsize, frozenset(), sampling or Sampling()),
+            lambda prompt: self._new_request(0, prompt, sys.maxsize, Stops(), sampling or Sampling()),
             self._drafting,
             info,
             context=context,
@@ -160,15 +175,31 @@ class Engine:
         """Puts a table in the log, if there is one. A report projects the speed-up from it."""
         self._drafting.record_costs(costs)
 
+    def _stops(self, ids: Iterable[int] | None, strings: Iterable[str] | None) -> Stops:
+        stop_ids, vocab_size = self.stop_ids if ids is None else id_set(ids), self._target.shape.vocab_size
+        if outside := [each for each in stop_ids if not 0 <= each < vocab_size and each not in self.stop_ids]:
+            raise ValueError(f"stop id {outside[0]} is outside the target's 0 to {vocab_size - 1}")
+        strings = self.model.generation_config.stop_strings if strings is None else strings
+        return Stops(stop_ids, string_tuple(strings), self.tokenizer)
+
     def _new_request(
-        self, index: int, prompt: list[int], max_new_tokens: int, stops: frozenset[int], sampling: Sampling
+        self, index: int, prompt: list[int], max_new_tokens: int, stops: Stops, sampling: Sampling
     ) -> Request:
+        max_new_tokens = min(max_new_tokens, self._target.context_length + 1 - len(prompt))
+        rules = history_rules(
+            self.model.generation_config,
+            prompt,
+            max_new_tokens=max_new_tokens,
+            stop_ids=stops.ids,
+            repetition_penalty=sampling.repetition_penalty,
+            device=self.model.device,
+        )
         return Request(
             prompt_index=index,
             prompt=prompt,
-            max_new_tokens=min(max_new_tokens, self._target.context_length + 1 - len(prompt)),
-            stop_ids=stops,
-            sampler=Sampler(sampling, self.model.generation_config, prompt, index),
+            max_new_tokens=max_new_tokens,
+            stops=stops,
+            sampler=Sampler(sampling, rules, prompt, index),
             cache=self._target.new_cache(),
             text=TextStream(self.tokenizer),
             completion=Completion(prompt_tokens=len(prompt)),
@@ -211,6 +242,7 @@ class Engine:
     def _round(self, request: Request, proposal: Proposal) -> list[Token]:
         """Verifies one request's drafts in one pass, and leaves its cache and taps at the last token kept."""
         started, remaining = perf_counter(), request.remaining
+        proposal = self._mind_the_rope_switch(request, proposal)
         drafts = proposal.drafts
         # A draft for the last allowed token is judged by the row before it, so it is never read.
         inputs = [request.anchor, *drafts][:remaining]
@@ -225,6 +257,16 @@ class Engine:
         request.completion.target_seconds += seconds
         self._drafting.record(request, proposal, accepted, kept, seconds)
         return self._newest_tokens(request, kept, accepted)
+
+    def _mind_the_rope_switch(self, request: Request, proposal: Proposal) -> Proposal:
+        """Phi reads its text again when it changes RoPE tables. A pass stops short of that position."""
+        switch, held = self._target.rope.rereads_at, request.cache.length
+        if switch is not None and held < switch:
+            return proposal._replace(drafts=proposal.drafts[: switch - held - 1])
+        if held == switch:
+            request.cache, text = self._target.new_cache(), request.prompt + request.completion.token_ids
+            self._target.prefill(request.cache, text[:-1], self._prefill_chunk, (), 0, len(text))
+        return proposal
 
     def _wanted_taps(self) -> tuple[tuple[int, ...], int]:
         """The layers to tap in the next pass, and how many of the latest rows the drafter can use."""
@@ -268,7 +310,3 @@ class Engine:
         if len(token_ids) > context:
             raise ValueError(f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}")
         return token_ids
-
-
-def _id_set(ids: int | Iterable[int] | None) -> frozenset[int]:
-    return frozenset([ids] if isinstance(ids, int) else () if ids is None else map(int, ids))

@@ -1,24 +1,17 @@
 """Loading a target, and making its short passes cheap on a CPU."""
 
-import logging
 import os
 import platform
-from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
-from ...protocol.hub_ids import commit_of, parse_hub_id
-from ...protocol.reading import MIB, failure, read_json, too_large
+from .sources import optional_file, pretrained_source, processors_chat_template
+from .weights import check_format, check_weights
 
-log = logging.getLogger("dspark.engines")
-
-_TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_TEXT_FILES = ("*config.json", "*.index.json", "*.jinja", *_TOKENIZER_FILES)
-_MOST_TEXT_BYTES = 256 * MIB
 _PACKED_FOR_ROWS = 6  # an anchor and the usual block; a hint, as any row count works
 
 
@@ -29,39 +22,38 @@ def load_target(name: str, device: str | torch.device | None, dtype: torch.dtype
         raise FileNotFoundError(f"cannot load the target {name}: no such folder")
     # On a CPU bf16 is slow, and its near ties fall differently in a verify pass and a plain one.
     default = torch.float32 if device.type == "cpu" else "auto"
+    model, tokenizer = load_pretrained(name, dtype=dtype or default)
+    return model.to(device).eval(), tokenizer
+
+
+def load_pretrained(name: str, **options: Any) -> tuple[Any, Any]:
+    """A whole model and its tokenizer, or an error. `options` go to the model's `from_pretrained`."""
     source = pretrained_source(name)
-    model: Any = AutoModelForCausalLM.from_pretrained(**source, dtype=dtype or default)
-    return model.to(device).eval(), AutoTokenizer.from_pretrained(**source)
+    try:
+        config = transformers.AutoConfig.from_pretrained(**source)
+        check_format(config)
+        if path := optional_file(source, "generation_config.json"):
+            # The model's loader takes a damaged file for an absent one, and so loses its stop ids.
+            transformers.GenerationConfig.from_pretrained(path.parent)
+        model, report = _auto_class(config).from_pretrained(
+            **source, **options, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        check_weights(model, report)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**source)
+        tokenizer.chat_template = tokenizer.chat_template or processors_chat_template(source)
+    except (ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise ValueError(f"cannot load the target {name}: {error}") from error
+    model.name_or_path = name  # with its subfolder and revision, for the log
+    return model, tokenizer
 
 
-def pretrained_source(name: str) -> dict[str, Any]:
-    """`from_pretrained`'s arguments for a folder or a hub id, so that every part comes from one commit."""
-    if os.path.isdir(name) or not (hub_id := parse_hub_id(name)):
-        _check_text_files(Path(name))
-        return {"pretrained_model_name_or_path": name}
-    repository, subfolder, revision = hub_id
-    config_file = cached_file(repository, "config.json", subfolder=subfolder, revision=revision)
-    if config_file:
-        _check_text_files(Path(config_file).parent)
-    if commit := config_file and commit_of(config_file):
-        log.info("%s is commit %s", name, commit)
-    return {
-        "pretrained_model_name_or_path": repository,
-        "subfolder": subfolder,
-        "revision": commit or revision,
-    }
-
-
-def _check_text_files(folder: Path) -> None:
-    """transformers would read them whole, whatever their size."""
-    for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()):
-        try:
-            if path.name == "config.json":
-                read_json(path, _MOST_TEXT_BYTES)
-            elif path.stat().st_size > _MOST_TEXT_BYTES:
-                raise too_large(_MOST_TEXT_BYTES)
-        except ValueError as error:
-            raise failure(f"read {path}", error) from None
+def _auto_class(config: Any) -> Any:
+    """The language model alone where transformers has a class for it, and else the whole with its towers."""
+    for kind in ("CausalLM", "ImageTextToText", "MultimodalLM"):
+        auto = getattr(transformers, f"AutoModelFor{kind}", None)
+        if auto and type(config) in auto._model_mapping:
+            return auto
+    raise ValueError(f"transformers has no model of type {config.model_type!r} that generates text")
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:

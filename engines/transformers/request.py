@@ -11,6 +11,7 @@ from ..verification import DraftDistribution
 from .cache import RequestCache
 from .results import Completion
 from .sampling import Sampler
+from .stops import Stops
 from .text import TextStream
 
 
@@ -19,7 +20,7 @@ class Request:
     prompt_index: int
     prompt: list[int]
     max_new_tokens: int
-    stop_ids: frozenset[int]
+    stops: Stops
     sampler: Sampler
     cache: RequestCache
     text: TextStream
@@ -44,8 +45,9 @@ class Request:
         return self.completion.finish_reason is not None
 
     def usable(self, drafts: Sequence[int]) -> list[int]:
-        """The drafts that could become output: none past a stop token or the length cap."""
-        stops = (index + 1 for index, draft in enumerate(drafts) if draft in self.stop_ids)
+        """The drafts that could become output: none past a stop or the length cap."""
+        answer, counts = self.completion.token_ids, range(1, len(drafts))
+        stops = (count for count in counts if self.stops.end(self.prompt, answer, drafts[:count]))
         return list(drafts[: min(next(stops, len(drafts)), self.remaining)])
 
     def extend(self, logits: Tensor, drafts: Sequence[int], sources: Sequence[DraftDistribution] = ()) -> int:
@@ -59,7 +61,7 @@ class Request:
             source = sources[accepted] if sources and draft is not None else None
             answer.append(self.sampler.choose(row, answer, draft, source))
             accepted += self.anchor == draft
-            if self.anchor in self.stop_ids:
+            if self.stops.end(self.prompt, answer):
                 self.completion.finish_reason = "stop"
             elif not self.remaining:
                 self.completion.finish_reason = "length"

@@ -1,8 +1,7 @@
 """From the target's logits at one position to its token."""
 
-import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,23 +13,7 @@ from transformers.generation import logits_process
 from ...client import DraftSampling
 from ...protocol.arguments import whole_number
 from ..verification import DraftDistribution, verify_draft
-
-logger = logging.getLogger("dspark.engines")
-
-# Settings of a generation config that change greedy text and that we don't apply, with their off values.
-_UNAPPLIED: dict[str, object] = {
-    "begin_suppress_tokens": [],
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "num_beams": 1,
-    "sequence_bias": None,
-    "stop_strings": [],
-    "watermarking_config": None,
-}
+from .settings import Rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,25 +46,17 @@ class Sampling:
                 raise ValueError(f"{name} must be {rule}, not {getattr(self, name)}")
 
 
-def warn_of_unapplied_settings(config: Any) -> None:
-    names = [name for name, off in _UNAPPLIED.items() if getattr(config, name, None) not in (None, off)]
-    if names:
-        logger.warning(
-            "the target's generation config sets %s, which this engine does not apply; "
-            "its text may differ from transformers' generate()",
-            ", ".join(names),
-        )
-
-
 class Sampler:
     """One request's choice of tokens. Its randomness is keyed by position, not by round."""
 
-    def __init__(self, sampling: Sampling, config: Any, prompt: Sequence[int], prompt_index: int) -> None:
+    def __init__(
+        self, sampling: Sampling, history_rules: Sequence[Rule], prompt: Sequence[int], prompt_index: int
+    ) -> None:
         self._sampling, self.temperature = sampling, float(sampling.temperature)
         self._prompt = list(prompt)
         self._seed = np.random.SeedSequence(sampling.seed).entropy
         self._prompt_index = prompt_index
-        self._history_rules = _history_rules(sampling, config)
+        self._history_rules = history_rules
 
     def draft_sampling(self, answered: int) -> DraftSampling | None:
         """A new seed each round. Discarded drafts can sway a scheduler, so their noise must not return."""
@@ -132,18 +107,3 @@ class Sampler:
         if sampling.top_p < 1:
             scores = logits_process.TopPLogitsWarper(sampling.top_p)(unused, scores)
         return scores[0].softmax(-1)
-
-
-def _history_rules(sampling: Sampling, config: Any) -> list[Callable[..., Tensor]]:
-    """What transformers' greedy `generate` takes from a model's generation config, in its order."""
-    rules: list[Callable[..., Tensor]] = []
-    repetition = sampling.repetition_penalty or config.repetition_penalty
-    if repetition not in (None, 1):
-        rules.append(logits_process.RepetitionPenaltyLogitsProcessor(float(repetition)))
-    if config.no_repeat_ngram_size:
-        rules.append(logits_process.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
-    if config.bad_words_ids:
-        rules.append(logits_process.NoBadWordsLogitsProcessor(config.bad_words_ids, config.eos_token_id))
-    if config.suppress_tokens:
-        rules.append(logits_process.SuppressTokensLogitsProcessor(config.suppress_tokens))
-    return rules

@@ -13,6 +13,16 @@ from torch import Tensor, nn
 
 from ..fit import TargetShape
 from .cache import RequestCache, refuse_target
+from .rope import LengthRope
+
+# By model type. The first kind can't be decoded here at all, and the second only without drafts.
+_UNSUPPORTED = {
+    "cpmant": "reads the whole text in every pass",
+    "minimax": "needs a cache class of its own",
+    "prophetnet": "reads one token a pass",
+    "recurrent_gemma": "keeps its state in its layers, where requests would share it",
+}
+_NO_BLOCKS = {"moshi": "a pass of several tokens ignores its sliding window"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,9 @@ class Target:
     def __init__(self, model: Any) -> None:
         self.model = model
         config = model.config.get_text_config(decoder=True)
+        if reason := _UNSUPPORTED.get(config.model_type):
+            raise ValueError(f"this engine cannot decode {type(model).__name__}, which {reason}")
+        self._model_type = config.model_type
         self.shape = TargetShape(config.hidden_size, config.vocab_size, config.num_hidden_layers)
         # A table of learned positions ends. Rotary ones don't, and scaled ones go past the stated length.
         rotary = getattr(config, "rope_parameters", None)
@@ -35,22 +48,33 @@ class Target:
         if model.config.is_encoder_decoder or not cache_names or not model.can_generate():
             raise ValueError(f"{type(model).__name__} is not a causal LM with a standard transformers cache")
         self._cache_argument = cache_names[0]
+        self.rope = LengthRope(model, config)
+        self._shares_kv = bool(getattr(config, "num_kv_shared_layers", 0))
         self._layers: nn.ModuleList | None = None
 
     def new_cache(self) -> RequestCache:
         return RequestCache(self.model.config)
 
     def prefill(
-        self, cache: RequestCache, prompt: Sequence[int], chunk: int, tap_layers: Sequence[int], window: int
+        self,
+        cache: RequestCache,
+        prompt: Sequence[int],
+        chunk: int,
+        tap_layers: Sequence[int],
+        window: int,
+        length: int | None = None,
     ) -> Pass:
-        """Reads and commits the prompt. Returns the taps of its last `window` tokens only."""
-        if len(prompt) > chunk and self._forgets_state:
+        """Reads and commits the prompt. Returns the taps of its last `window` tokens only.
+
+        `length` is what RoPE takes the sequence's length to be, by default the prompt's.
+        """
+        if len(prompt) > chunk and self._block_fault:
             chunk = len(prompt)
         tail: list[Tensor] = []
         for start in range(0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
             in_window = start + chunk > len(prompt) - window
-            result = self._forward(cache, tokens, tap_layers if in_window else (), logit_rows=1)
+            result = self._forward(cache, tokens, tap_layers if in_window else (), 1, length or len(prompt))
             cache.commit(len(tokens), len(tokens))
             if result.taps is not None:
                 tail.append(result.taps)
@@ -68,10 +92,16 @@ class Target:
         self.prefill(cache, [0, 0], 2, (), 0)
         self.verify(cache, [0, 0, 0], (0, self.shape.layers))
         cache.commit(3, 2)
-        if self._forgets_state:
-            refuse_target("a pass of several tokens ignores its recurrent state")
+        if self._block_fault:
+            refuse_target(self._block_fault)
 
     @cached_property
+    def _block_fault(self) -> str | None:
+        """Why only a request's first pass may have several tokens, if that is so."""
+        if self._forgets_state():
+            return "a pass of several tokens ignores its recurrent state"
+        return _NO_BLOCKS.get(self._model_type)
+
     def _forgets_state(self) -> bool:
         """Some recurrent layers take any pass of several tokens for a prompt's start, without an error."""
         if not self.new_cache().is_recurrent:
@@ -88,16 +118,27 @@ class Target:
         return torch.equal(*logits)
 
     def _forward(
-        self, cache: RequestCache, tokens: Sequence[int], tap_layers: Sequence[int], logit_rows: int
+        self,
+        cache: RequestCache,
+        tokens: Sequence[int],
+        tap_layers: Sequence[int],
+        logit_rows: int,
+        prompt_length: int | None = None,
     ) -> Pass:
         device = self.model.device
         optional = {
             "position_ids": torch.arange(cache.length, cache.length + len(tokens), device=device)[None],
             "logits_to_keep": logit_rows,
         }
+        if tap_layers and self._shares_kv and logit_rows < len(tokens):
+            # Given a count, layers that share their KV run on that many rows alone. Given indices, on all.
+            optional["logits_to_keep"] = torch.arange(len(tokens) - logit_rows, len(tokens), device=device)
         arguments = {name: value for name, value in optional.items() if name in self._parameters}
         arguments[self._cache_argument] = cache.states
-        with self._tapping(tap_layers) as states:
+        with (
+            self._tapping(tap_layers) as states,
+            self.rope.rotating(cache.length, len(tokens), prompt_length),
+        ):
             output = self.model(input_ids=torch.tensor([tokens], device=device), use_cache=True, **arguments)
         taps = [self._as_tap(states[layer], len(tokens)).to(device) for layer in tap_layers]
         return Pass(output.logits[0, -logit_rows:], torch.cat(taps, dim=1) if taps else None)
@@ -125,7 +166,10 @@ class Target:
 
     def _layer(self, index: int) -> nn.Module:
         if self._layers is None:
-            lists = (each for each in self.model.get_decoder().modules() if isinstance(each, nn.ModuleList))
+            # get_decoder leaves out vision towers, but in a few models it finds the head.
+            decoder = self.model.get_decoder()
+            parts = (decoder if list(decoder.children()) else self.model).modules()
+            lists = (each for each in parts if isinstance(each, nn.ModuleList))
             self._layers = next((each for each in lists if len(each) == self.shape.layers), None)
         if self._layers is None:
             raise ValueError(f"cannot tap {type(self.model).__name__}: found no list of its decoder layers")

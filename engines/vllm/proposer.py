@@ -63,7 +63,7 @@ class Proposer:
         )
         ids, confidences = both[0].fill_(PADDING).numpy(), both[1].view(torch.float32).numpy()
         if self.asker:
-            # The client has checked each id against the drafter's vocabulary, which is the target's.
+            # The client has checked each id against the drafter's vocabulary, which the target's holds.
             for row, draft in self.asker.ask(target, shape[1] if count is None else count).items():
                 ids[row, : len(draft.ids)], confidences[row, : len(draft.ids)] = draft.ids, draft.confidences
         if self._group is not None:

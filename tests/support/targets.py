@@ -80,7 +80,7 @@ class ScriptedClient:
     """Answers each step with `script(step)`: a list of drafts, or a status that says why there are none."""
 
     def __init__(self, model, script, **info):
-        config = model.config
+        config = model.config.get_text_config(decoder=True)
         self.handshake = SimpleNamespace(
             **{
                 "identity": "scripted",

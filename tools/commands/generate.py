@@ -25,6 +25,12 @@ def command(
         str | None, typer.Option(help="The sidecar's endpoint. Without one, decoding is plain.")
     ] = None,
     max_new_tokens: MaxNewTokens = 128,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Also end an answer at this text. Repeatable.")
+    ] = None,
+    stop_id: Annotated[
+        list[int] | None, typer.Option(min=0, help="Also end an answer at this token. Repeatable.")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="The target's device. Default: CUDA if any.")] = None,
     dtype: Annotated[
         TargetDtype | None, typer.Option(help="Default: float32 on a CPU, else the checkpoint's.")
@@ -68,11 +74,14 @@ def command(
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
     texts = [prompt.text for prompt in read_prompts(prompts)]
+    if stop and not all(stop):
+        raise ValueError("--stop takes text that is not empty")
     options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs)
 
     import torch
 
     from ...engines.transformers import Engine, Sampling
+    from ...engines.transformers.stops import string_tuple
 
     configure_output()
     sampling = Sampling(
@@ -88,7 +97,13 @@ def command(
     with options.connect(timeout) as parts:
         torch_dtype = getattr(torch, dtype) if dtype else None
         engine = Engine.load(target, device=device, dtype=torch_dtype, batch_size=batch_size, **parts)
-        tokens = engine.stream(texts, max_new_tokens=max_new_tokens, sampling=sampling)
+        tokens = engine.stream(
+            texts,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            stop_ids=engine.stop_ids.union(stop_id or ()),
+            stop_strings=(*string_tuple(engine.model.generation_config.stop_strings), *(stop or ())),
+        )
         options.prepare(engine, sampling)
         completions = _print_answers(_in_prompt_order(tokens), as_json)
         options.log_costs(engine, sampling, completions)

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ...engines.transformers.loading import pretrained_source
+from ...engines.transformers.loading import load_pretrained
+from ...engines.transformers.stops import default_stop_ids
+from ...engines.transformers.text import as_user_turn
 
 _ATTENTION = "dspark_folded_groups"
 _PREFILL_COLUMNS = 8  # keeps a large batch's activations near the cache
@@ -67,12 +69,10 @@ class Writer:
 
     def __init__(self, target: str, device: str, dtype: torch.dtype) -> None:
         AttentionInterface.register(_ATTENTION, _attend_with_folded_groups)
-        source = pretrained_source(target)
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(**source)
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            **source, dtype=dtype, attn_implementation=_ATTENTION
-        )
+        model, self.tokenizer = load_pretrained(target, dtype=dtype, attn_implementation=_ATTENTION)
         self.model = model.to(device).eval()
+        if model.config.get_text_config(decoder=True) is not model.config:
+            raise ValueError(f"cannot distil from {target}: {type(model).__name__} is not a text-only model")
         layer_types = getattr(model.config, "layer_types", None) or ()
         other_layers = set(layer_types) - {"full_attention"}
         if not layer_types and getattr(model.config, "sliding_window", None):
@@ -83,14 +83,10 @@ class Writer:
             raise ValueError(f"cannot distil from {target}: it has {', '.join(sorted(other_layers))} layers")
         renamed = "cache" in inspect.signature(model.base_model.forward).parameters
         self._cache_argument = "cache" if renamed else "past_key_values"
-        stop = model.generation_config.eos_token_id
-        self.stop_ids = torch.tensor([] if stop is None else stop, dtype=torch.int64).reshape(-1)
+        self.stop_ids = torch.tensor(sorted(default_stop_ids(model, self.tokenizer)), dtype=torch.int64)
 
     def chat_text(self, prompt: str) -> str:
-        if not self.tokenizer.chat_template:
-            return prompt
-        messages = [{"role": "user", "content": prompt}]
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return as_user_turn(self.tokenizer, prompt) if self.tokenizer.chat_template else prompt
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template)

@@ -76,6 +76,7 @@ class _AnsweredPrompts:
 
     def __iter__(self) -> Iterator[Passage]:
         from ...engines.transformers.loading import load_target
+        from ...engines.transformers.stops import default_stop_ids
         from ...engines.transformers.target import Target
         from ...engines.transformers.text import encode_prompt
 
@@ -83,7 +84,8 @@ class _AnsweredPrompts:
         target, config = Target(model), self._config
         shape = target.shape
         if (
-            (shape.hidden_size, shape.vocab_size) != (config.hidden_size, config.vocab_size)
+            shape.hidden_size != config.hidden_size
+            or not shape.holds(config.vocab_size)
             or config.target_layers not in (None, shape.layers)
             or max(config.tap_layers) > shape.layers
         ):
@@ -94,28 +96,32 @@ class _AnsweredPrompts:
                 f"{config.target_layers or f'at least {max(config.tap_layers)}'}"
             )
         most = min(_MOST_TOKENS, target.context_length)
-        new_tokens = min(_ANSWER_TOKENS, most // 2)
+        new_tokens, stops = min(_ANSWER_TOKENS, most // 2), sorted(default_stop_ids(model, tokenizer))
         prompts = sorted((encode_prompt(tokenizer, p)[new_tokens - most :] for p in self._prompts), key=len)
         for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
             batch = prompts[start : start + _PROMPTS_AT_ONCE]
-            for prompt, answer in zip(batch, _answers(model, batch, new_tokens), strict=True):
+            for prompt, answer in zip(batch, _answers(model, batch, new_tokens, stops), strict=True):
                 tokens = prompt + answer
                 with torch.inference_mode():
                     taps = target.prefill(target.new_cache(), tokens[:-1], most, config.tap_layers, most).taps
                 assert taps is not None
-                yield Passage(torch.tensor(tokens), taps.cpu(), len(prompt))
+                anchors = torch.tensor(tokens).clamp(max=config.vocab_size - 1)  # past it is only padding
+                yield Passage(anchors, taps.cpu(), len(prompt))
 
 
-def _answers(model: Any, prompts: list[list[int]], new_tokens: int) -> Iterator[list[int]]:
+def _answers(model: Any, prompts: list[list[int]], new_tokens: int, stops: list[int]) -> Iterator[list[int]]:
     """Greedy, each up to its stop token."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     output = model.generate(
-        ids, attention_mask=mask, do_sample=False, max_new_tokens=new_tokens, pad_token_id=0
+        ids,
+        attention_mask=mask,
+        do_sample=False,
+        max_new_tokens=new_tokens,
+        pad_token_id=0,
+        eos_token_id=stops or None,
     )
-    stop = model.generation_config.eos_token_id
-    stops = stop if isinstance(stop, list) else [stop]
     for answer in output[:, width:].tolist():
         yield answer[: next((at + 1 for at, token in enumerate(answer) if token in stops), None)]
 

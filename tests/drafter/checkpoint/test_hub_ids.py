@@ -7,13 +7,13 @@ from dataclasses import replace
 import huggingface_hub
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
 
 from dspark.drafter import CheckpointError
 from dspark.drafter.checkpoint.reading import Checkpoint
-from dspark.engines.transformers.loading import pretrained_source
+from dspark.engines.transformers import loading, sources
 from dspark.protocol.hub_ids import parse_hub_id
 from support.checkpoints import FULL_DENSE, tiny_tensors, write_checkpoint, write_tiny_checkpoint
+from support.targets import byte_tokenizer, tiny_target
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -83,9 +83,22 @@ def test_a_branch_that_moves_during_a_load_is_not_followed(snapshot, monkeypatch
     assert Checkpoint("owner/drafter").identity() == Checkpoint(old).identity()
 
 
-def test_an_engines_target_is_pinned_too(snapshot):
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, n_positions=8))
-    model.save_pretrained(snapshot("target", "v2", OLD) / "llm")
-    source = pretrained_source("owner/target/llm@v2")
-    snapshot("target", "v2", NEW)
-    assert torch.equal(GPT2LMHeadModel.from_pretrained(**source).lm_head.weight, model.lm_head.weight)
+def test_every_part_of_an_engines_target_comes_from_one_commit_and_subfolder(snapshot, monkeypatch, caplog):
+    model, tokenizer, resolve = tiny_target(), byte_tokenizer(), sources.cached_file
+    for stop, commit, subfolder in ((1, NEW, "llm"), (2, OLD, ""), (3, OLD, "llm")):
+        model.generation_config.eos_token_id, tokenizer.chat_template = stop, f"template {stop}"
+        model.lm_head.weight.fill_(stop)
+        for part in (model, tokenizer):
+            part.save_pretrained(snapshot("target", "v2", commit) / subfolder)
+
+    def resolve_then_move(*arguments, **options):
+        path = resolve(*arguments, **options)
+        snapshot("target", "v2", NEW)
+        return path
+
+    monkeypatch.setattr(sources, "cached_file", resolve_then_move)
+    with caplog.at_level(logging.INFO, "dspark"):
+        model, tokenizer = loading.load_target("owner/target/llm@v2", "cpu", torch.float32)
+    assert model.lm_head.weight[0, 0] == model.generation_config.eos_token_id == 3
+    assert (tokenizer.chat_template, model.name_or_path) == ("template 3", "owner/target/llm@v2")
+    assert caplog.messages.count(f"owner/target/llm@v2 is commit {OLD}") == 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dspark.engines.transformers import Engine
+from support.architectures import DYNAMIC, random_model, small_config
 from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_target
 
 PROMPT = list(range(3, 24))
@@ -79,6 +80,37 @@ def test_hyper_connection_streams_are_averaged():
 def test_a_drafter_that_does_not_fit_is_refused(model, difference, message):
     with pytest.raises(ValueError, match=message):
         Engine(model, client=ScriptedClient(model, None, **difference))
+
+
+def test_a_padded_vocabulary_fits_and_its_padding_never_reaches_the_drafter(model, answer):
+    client = ScriptedClient(model, lambda step: [0], vocab_size=32)
+    assert Engine(model, client=client).generate([PROMPT], max_new_tokens=16)[0].token_ids == answer
+    assert max(answer[:-1]) >= 32
+    for [step] in client.calls:
+        assert step.anchor == min((PROMPT + answer)[step.position + len(step.taps)], 31)
+
+
+def test_more_than_padding_is_another_vocabulary():
+    model = tiny_target(vocab_size=1100)
+    Engine(model, client=ScriptedClient(model, None, vocab_size=76))
+    with pytest.raises(ValueError, match="vocabulary size of 75"):
+        Engine(model, client=ScriptedClient(model, None, vocab_size=75))
+
+
+def test_layers_that_share_their_kv_are_tapped_at_every_row():
+    layers = ["sliding_attention", "full_attention"] * 2
+    model = random_model(small_config("gemma4_text", layer_types=layers, num_kv_shared_layers=2))
+    client = ScriptedClient(model, lambda step: [0], tap_layers=(3,), window=12)
+    Engine(model, client=client, prefill_chunk=8).generate([PROMPT], max_new_tokens=2)
+    expected = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[3][0, -12:]
+    torch.testing.assert_close(client.calls[0][0].taps, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_rope_that_follows_the_length_out_of_our_sight_is_refused():
+    model = random_model(small_config("llama", rope_parameters=DYNAMIC))
+    del model.model.rotary_emb.rope_type
+    with pytest.raises(ValueError, match="has dynamic RoPE"):
+        Engine(model)
 
 
 @pytest.mark.parametrize("drafts", [[1, 64], [-1]])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -87,26 +88,57 @@ def test_a_rejected_stop_token_stops_nothing(model, answer):
     assert completion.token_ids == answer[:6]
 
 
-@pytest.mark.parametrize("setting", ["repetition_penalty", "no_repeat_ngram_size", "suppress", "bad_words"])
-def test_the_generation_config_is_honoured(answer, setting):
-    model = tiny_target()
-    name, value = {
-        "repetition_penalty": (setting, 1.8),
-        "no_repeat_ngram_size": (setting, 1),
-        "suppress": ("suppress_tokens", [answer[3]]),
-        "bad_words": ("bad_words_ids", [answer[2:4]]),
-    }[setting]
-    setattr(model.generation_config, name, value)
-    expected = greedy_reference(model, PROMPT, 30)
-    assert expected != answer
-    assert speculate(model, expected, right=(5, 2)).token_ids == expected
+SETTINGS = {
+    "repetition_penalty": lambda answer: 1.8,
+    "encoder_repetition_penalty": lambda answer: 3.0,
+    "no_repeat_ngram_size": lambda answer: 1,
+    "encoder_no_repeat_ngram_size": lambda answer: 1,
+    "suppress_tokens": lambda answer: [answer[3]],
+    "begin_suppress_tokens": lambda answer: [answer[0]],
+    "bad_words_ids": lambda answer: [answer[2:4]],
+    "sequence_bias": lambda answer: [[answer[2:4], -50.0]],
+    "forced_eos_token_id": lambda answer: 1,
+    "forced_bos_token_id": lambda answer: 1,
+    "min_length": lambda answer: len(PROMPT) + 9,
+    "min_new_tokens": lambda answer: 9,
+    "exponential_decay_length_penalty": lambda answer: (1, 3.0),
+}
 
 
-def test_settings_that_are_not_applied_are_named(caplog):
-    model = tiny_target()
-    model.generation_config.min_new_tokens = 4
-    Engine(model)
-    assert "min_new_tokens" in caplog.text
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_generation_config_is_honoured(answer, name, caplog):
+    model, prompt = tiny_target(), [7] if name == "forced_bos_token_id" else PROMPT
+    if name.startswith(("min_", "exponential")):
+        model.generation_config.eos_token_id = answer[7]
+    before = greedy_reference(model, prompt, 20)
+    setattr(model.generation_config, name, SETTINGS[name](answer))
+    expected = greedy_reference(model, prompt, 20)
+    assert expected != before
+    client = ScriptedClient(model, drafts_from(prompt + expected, (5, 2)))
+    assert Engine(model, client=client).generate([prompt], max_new_tokens=20)[0].token_ids == expected
+    assert "does not apply" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "off"),
+    [
+        ("num_beams", 4, 1),
+        ("guidance_scale", 1.5, 1.0),
+        ("penalty_alpha", 0.6, 0.0),
+        ("dola_layers", "high", None),
+        ("force_words_ids", [[3]], None),
+        ("token_healing", True, False),
+        ("max_time", 2.0, None),
+        ("watermarking_config", transformers.WatermarkingConfig(), None),
+        ("cache_implementation", "quantized", "hybrid"),
+    ],
+)
+def test_settings_that_are_not_applied_are_named(model, monkeypatch, caplog, name, value, off):
+    for each in (off, value):
+        monkeypatch.setattr(model.generation_config, name, each)
+        Engine(model)
+    [warning] = caplog.messages
+    assert f"sets {name}, which" in warning
 
 
 def test_requests_share_drafter_calls_and_are_released(model):

@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import GenerationConfig
 
 from dspark.engines import CostTable, Scheduler, verification
 from dspark.engines.transformers import Completion, Engine, Sampling
 from dspark.engines.transformers import sampling as sampling_module
 from dspark.engines.transformers.request import Request
+from dspark.engines.transformers.stops import Stops
 from dspark.engines.verification import DraftDistribution, verify_draft
 from support.targets import ScriptedClient, drafts_from, tiny_target
 
@@ -57,14 +57,14 @@ def p_value(answers):
 
 def answers_from(propose):
     """Rounds of two drafts. `propose(anchor)` gives them, and what they were drawn from."""
-    config, sampling = GenerationConfig(), Sampling(**RULES, seed=7)
+    sampling = Sampling(**RULES, seed=7)
     for index in range(RUNS):
         request = Request(
             prompt_index=0,
             prompt=[0],
             max_new_tokens=LENGTH,
-            stop_ids=frozenset(),
-            sampler=sampling_module.Sampler(sampling, config, [0], index),
+            stops=Stops(),
+            sampler=sampling_module.Sampler(sampling, (), [0], index),
             cache=None,
             text=None,
             completion=Completion(prompt_tokens=1),
@@ -186,8 +186,7 @@ def test_unseeded_runs_and_repeated_prompts_differ():
 
 
 def choose(logits, answer=(), **settings):
-    config = GenerationConfig()
-    sampler = sampling_module.Sampler(Sampling(**settings), config, [0], 0)
+    sampler = sampling_module.Sampler(Sampling(**settings), (), [0], 0)
     return sampler.choose(torch.tensor(logits), list(answer), None)
 
 

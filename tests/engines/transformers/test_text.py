@@ -45,3 +45,13 @@ def test_the_chat_template_is_applied_if_there_is_one():
     assert decode(tokenizer, encode_prompt(tokenizer, "hi")) == "hi"
     tokenizer.chat_template = "{{messages[0].role}}: {{messages[0].content}}{{' A:' * add_generation_prompt}}"
     assert decode(tokenizer, encode_prompt(tokenizer, "hi")) == "user: hi A:"
+
+
+def test_a_template_that_reads_only_parts_gets_parts_and_one_that_drops_the_prompt_is_refused():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "Q:{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    assert decode(tokenizer, encode_prompt(tokenizer, "hi")) == "Q:hi"
+    for template, message in (("Q:", "leaves the prompt out"), ("{{ raise_exception('no') }}", "fails: no")):
+        tokenizer.chat_template = template
+        with pytest.raises(ValueError, match=message):
+            encode_prompt(tokenizer, "hi")

@@ -67,6 +67,18 @@ def test_without_a_drafter_text_is_plain_and_batch_mates_do_not_mix(generate, ex
     assert generate("--batch-size 3").stdout_bytes.decode() == "".join(f"{text}\n\n" for text in texts)
 
 
+def test_stop_options_end_answers(generate, expected):
+    texts = [byte_tokenizer().decode([token]) for token in expected[0]]
+    at = next(at for at, text in enumerate(texts) if text.isascii() and text.isalnum())
+    stops = {expected[0][at], expected[1][2]}
+    lines = records(generate(f"--json --stop {texts[at]} --stop never --stop-id {expected[1][2]}"))
+    ends = [next((n for n, token in enumerate(answer, 1) if token in stops), 8) for answer in expected]
+    assert [line["token_ids"] for line in lines] == [a[:n] for a, n in zip(expected, ends, strict=True)]
+    assert [line["finish_reason"] for line in lines[:2]] == ["stop", "stop"]
+    with pytest.raises(ValueError, match="stop id 512 is outside"):
+        generate("--stop-id 512")
+
+
 def test_an_absent_sidecar_costs_no_token_and_is_reported(generate, expected):
     with ipc_endpoint() as endpoint:
         result = generate(f"--drafter {endpoint} --timeout 0.01 --json")
@@ -134,6 +146,7 @@ def test_a_shadow_run_without_its_sidecar_or_its_disk_still_answers(generate, ex
         ("{1} --shadow {0}/log --log {0}/log", "not both"),
         ("{1} --shadow {0}/log --verify-length 2", "verifies no drafts"),
         ("{1} --shadow {0}/prompts.jsonl", "not a plain acceptance log"),
+        ("--stop ''", "not empty"),
         ("{1} --verify-length=-1", "a number from 0"),
         ("{1} --verify-threshold 30", "from 0 to 1"),
         ("{1} --log-token-ids", "needs --shadow or --log"),
