@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from ..fit import TargetShape
 from .cache import RequestCache, refuse_target
 from .rope import LengthRope
+from .stray_window import StrayWindow
 
-# By model type. The first kind can't be decoded here at all, and the second only without drafts.
+# By model type.
 _UNSUPPORTED = {
     "cpmant": "reads the whole text in every pass",
     "minimax": "needs a cache class of its own",
     "prophetnet": "reads one token a pass",
     "recurrent_gemma": "keeps its state in its layers, where requests would share it",
 }
-_NO_BLOCKS = {"moshi": "a pass of several tokens ignores its sliding window"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Target:
         config = model.config.get_text_config(decoder=True)
         if reason := _UNSUPPORTED.get(config.model_type):
             raise ValueError(f"this engine cannot decode {type(model).__name__}, which {reason}")
-        self._model_type = config.model_type
         self.shape = TargetShape(config.hidden_size, config.vocab_size, config.num_hidden_layers)
         # A table of learned positions ends. Rotary ones don't, and scaled ones go past the stated length.
         rotary = getattr(config, "rope_parameters", None)
@@ -49,6 +48,7 @@ class Target:
             raise ValueError(f"{type(model).__name__} is not a causal LM with a standard transformers cache")
         self._cache_argument = cache_names[0]
         self.rope = LengthRope(model, config)
+        self._stray_window = StrayWindow(model, self.new_cache().states.layers)
         self._shares_kv = bool(getattr(config, "num_kv_shared_layers", 0))
         self._layers: nn.ModuleList | None = None
 
@@ -68,7 +68,7 @@ class Target:
 
         `length` is what RoPE takes the sequence's length to be, by default the prompt's.
         """
-        if len(prompt) > chunk and self._block_fault:
+        if len(prompt) > chunk and (self._block_fault or len(prompt) > self._stray_window.size):
             chunk = len(prompt)
         tail: list[Tensor] = []
         for start in range(0, len(prompt), chunk):
@@ -100,7 +100,9 @@ class Target:
         """Why only a request's first pass may have several tokens, if that is so."""
         if self._forgets_state():
             return "a pass of several tokens ignores its recurrent state"
-        return _NO_BLOCKS.get(self._model_type)
+        if not self._stray_window.can_mask:
+            return "a pass of several tokens ignores the sliding window in its config"
+        return None
 
     def _forgets_state(self) -> bool:
         """Some recurrent layers take any pass of several tokens for a prompt's start, without an error."""
@@ -130,6 +132,8 @@ class Target:
             "position_ids": torch.arange(cache.length, cache.length + len(tokens), device=device)[None],
             "logits_to_keep": logit_rows,
         }
+        if not prompt_length and (mask := self._stray_window.mask(cache.length, len(tokens))) is not None:
+            optional["attention_mask"] = mask
         if tap_layers and self._shares_kv and logit_rows < len(tokens):
             # Given a count, layers that share their KV run on that many rows alone. Given indices, on all.
             optional["logits_to_keep"] = torch.arange(len(tokens) - logit_rows, len(tokens), device=device)

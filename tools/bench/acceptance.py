@@ -39,7 +39,7 @@ def measure(sidecar: PrivateSidecar, target: str, entries: Sequence[Prompt], tok
     speculative, plain = Engine(model, tokenizer, client=sidecar.client), Engine(model, tokenizer)
     encoded = [encode_prompt(tokenizer, entry.text) for entry in entries]
     # Before the linears are packed, so that the reference owes nothing to our code.
-    references = [_reference(model, each, tokens) for each in _track(encoded, "Reference")]
+    references = [_reference(model, each, tokens, plain.stop_ids) for each in _track(encoded, "Reference")]
     pack_linears(model)
     warm_up(speculative, plain)
     trials = []
@@ -50,10 +50,16 @@ def measure(sidecar: PrivateSidecar, target: str, entries: Sequence[Prompt], tok
     return {"backend": info.backend, **_report(trials)}
 
 
-def _reference(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
+def _reference(model: Any, prompt: list[int], max_new_tokens: int, stop_ids: frozenset[int]) -> list[int]:
     ids = torch.tensor([prompt], device=model.device)
     mask = torch.ones_like(ids)
-    output = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens)
+    output = model.generate(
+        ids,
+        attention_mask=mask,
+        do_sample=False,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=sorted(stop_ids) or None,
+    )
     return output[0, len(prompt) :].tolist()
 
 

@@ -70,6 +70,8 @@ TEXT = {name: {} for name in AS_THEY_COME.split()} | {
     "llama+longrope": {"rope_parameters": LONGROPE},
     "minicpm3+longrope": {"rope_parameters": LONGROPE},
     "llama+dynamic": NTK,
+    "llama+stray_window": {"sliding_window": 6},
+    "llama+stray_mixed_window": ALTERNATING | {"sliding_window": 6},
     "llama+yarn": {"rope_parameters": STEPS},
     "llama4_text+dynamic": NTK,
     "falcon+dynamic": NTK,
@@ -92,11 +94,11 @@ VISION_LANGUAGE = {
     "qwen3_vl": {"rope_parameters": MROPE},
     "qwen3_vl_moe": {"rope_parameters": MROPE, "moe_intermediate_size": 24},  # its loader goes by shape
 }
-PLAIN_ONLY = "falcon_mamba gemma3n_text jamba longcat_flash mamba moshi qwen4_text"
+PLAIN_ONLY = "falcon_mamba gemma3n_text jamba llama+stray_mixed_window longcat_flash mamba qwen4_text"
 REFUSED = "cpmant minimax openai-gpt prophetnet recurrent_gemma rwkv"
 QUICK = """
     phi3+longrope_unbounded llama+longrope llama+dynamic gemma3_text+by_layer gemma4_text+shared_kv
-    llama4_text+dynamic mistral3 moshi recurrent_gemma
+    llama4_text+dynamic mistral3 llama+stray_window recurrent_gemma
 """
 
 

@@ -67,14 +67,15 @@ def test_without_a_drafter_text_is_plain_and_batch_mates_do_not_mix(generate, ex
     assert generate("--batch-size 3").stdout_bytes.decode() == "".join(f"{text}\n\n" for text in texts)
 
 
-def test_stop_options_end_answers(generate, expected):
-    texts = [byte_tokenizer().decode([token]) for token in expected[0]]
-    at = next(at for at, text in enumerate(texts) if text.isascii() and text.isalnum())
-    stops = {expected[0][at], expected[1][2]}
-    lines = records(generate(f"--json --stop {texts[at]} --stop never --stop-id {expected[1][2]}"))
-    ends = [next((n for n, token in enumerate(answer, 1) if token in stops), 8) for answer in expected]
-    assert [line["token_ids"] for line in lines] == [a[:n] for a, n in zip(expected, ends, strict=True)]
-    assert [line["finish_reason"] for line in lines[:2]] == ["stop", "stop"]
+def test_stop_options_end_answers(generate, expected, tmp_path):
+    lines = records(generate(f"--json --stop-id {expected[1][2]}"))
+    end = expected[1].index(expected[1][2]) + 1
+    assert (lines[1]["token_ids"], lines[1]["finish_reason"]) == (expected[1][:end], "stop")
+    model, tokenizer = tiny_target(vocab_size=257), byte_tokenizer()
+    model.generation_config.sequence_bias = [[tokenizer.encode("z"), 100.0]]
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "sleepy")
+    assert generate("--stop zzz --stop never", target=tmp_path / "sleepy").stdout == "zzz\n\n" * 3
     with pytest.raises(ValueError, match="stop id 512 is outside"):
         generate("--stop-id 512")
 
