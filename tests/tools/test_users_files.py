@@ -161,7 +161,7 @@ def test_what_gzip_hides_counts_too(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "chat_template.jinja"])
 def test_a_targets_files_are_looked_at_before_transformers_reads_them(tmp_path, name):
-    from dspark.engines.transformers.loading import pretrained_source
+    from dspark.engines.transformers.sources import pretrained_source
 
     (tmp_path / name).touch()
     os.truncate(tmp_path / name, 4 << 30)

@@ -31,8 +31,8 @@ def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypa
     (tmp_path / "prompts.json").write_text(json.dumps(entries))
     reference = acceptance._reference
 
-    def spoil_the_third(model, prompt, count):
-        return reference(model, prompt, count) if len(prompt) > 1 else []
+    def spoil_the_third(model, prompt, *limits):
+        return reference(model, prompt, *limits) if len(prompt) > 1 else []
 
     monkeypatch.setattr(acceptance, "_reference", spoil_the_third)
     options = f"--prompts {tmp_path}/prompts.json --target {target} --drafter {drafter} --max-new-tokens 9"
