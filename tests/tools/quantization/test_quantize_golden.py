@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dspark.drafter import Drafter
+from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.exl3.quantize.quantizer import quantize_matrix
 from dspark.tools.quantization import job
 from support.commands import run_json
@@ -37,12 +38,15 @@ def test_ids_hold_up_to_the_first_near_tie(name, variant, tmp_path):
     report = run_json("quantize", golden_folder(name, variant, tmp_path), tmp_path / "k8", *options)
     assert max(matrix["relative_error"] for matrix in report["matrices"]) < 0.006
     drafter, compared = Drafter.load(tmp_path / "k8", kv_format="none"), 0
+    config = Checkpoint(tmp_path / "k8").config
     for index in CASES:
         case = load_case(golden_set(name), index)
         positions = case["positions"]
         drafter.insert(torch.full_like(positions, index), positions, case["taps"])
         ids = drafter.draft([index], case["anchor"][None], positions[-1:]).ids[0]
-        sure = int((case[f"{variant}margin"] >= NEAR_MARGIN).cumprod(0).sum())
-        assert ids[:sure].tolist() == case[f"{variant}ids"][:sure].tolist()
-        compared += sure
+        sure = case[f"{variant}margin"] >= NEAR_MARGIN
+        if config.markov_rank or getattr(config, "selector", None):  # a draft depends on the one before it
+            sure = sure.cumprod(0).bool()
+        assert ids[sure].tolist() == case[f"{variant}ids"][sure].tolist()
+        compared += int(sure.sum())
     assert compared >= len(CASES)
