@@ -56,6 +56,8 @@ def test_both_servers_answer_faulty_messages_alike(release, monkeypatch, count):
             for client in (first, second):
                 client.socket.send_multipart(frames)
             expected, reply = first.receive(), second.receive()
+            if "info" in expected:  # the handshake may gain fields
+                reply["info"] = {name: reply["info"][name] for name in expected["info"]}
             assert without_prose(reply) == without_prose(expected), frames
             statuses.update(each["status"] for each in (reply, *reply.get("results", ())))
             if number % 50 == 0:  # a mutated id may have made every later one stale

@@ -24,10 +24,12 @@ def attend_by_text(
     positions: Tensor,
     frequencies: Tensor,
     sinks: Tensor,
+    query_eps: None,
 ) -> Tensor:
     """The `attend` op for texts that fit the window and have equally many anchors, in slot order.
 
     The reference copies the window for each anchor. Here a text's anchors share one product.
+    A student is a V4.1 drafter, whose query heads have no norm.
     """
     (texts, window, width), anchors = ring.shape, len(context.lasts)
     rotated = rotate(queries.to(ring.dtype).unflatten(1, (-1, width)), positions, frequencies) * width**-0.5

@@ -42,7 +42,7 @@ def killed(source, tmp_path_factory):
     script = """if True:
         import os, signal
         from dspark.tools.cli import main
-        from dspark.tools.quantization._workspace import Workspace
+        from dspark.tools.quantization.workspace import Workspace
 
         def finish(self, *args, original=Workspace.finish):
             original(self, *args)
