@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..client import ServerInfo
 from ..protocol.info import MOST_PADDING
+from ..protocol.text import printable
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class TargetShape:
         if max(info.tap_layers) > self.layers:
             faults.append(f"it taps layer {max(info.tap_layers)}, and the target has {self.layers} layers")
         if faults:
-            made_for = f" (it was made for {info.target})" if info.target else ""
+            made_for = f" (it was made for {printable(info.target)})" if info.target else ""
             raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")
 
 

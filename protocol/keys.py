@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import zmq
-from zmq.auth import load_certificate
 from zmq.utils import z85
 
 from .reading import MIB, PathLike, failure, read_bytes
 
 _FILE_VERSION = "1"
 _MOST_BYTES = MIB
-# zmq.auth reads one certificate from a file, but public ones may be joined. Z85 has no quotes or spaces.
+# zmq.auth reads one certificate, and only from a path, but ours may be joined or piped.
+# Z85 has no quotes or spaces.
 _SETTING = re.compile(
     r"""^[ \t]*(version\b|public-key|secret-key)(?:[ \t]*=[ \t]*["']?([^\s"']*))?""", re.MULTILINE
 )
@@ -54,11 +54,12 @@ def write_key_pair(stem: Path) -> tuple[Path, Path]:
 
 def read_key_pair(path: PathLike) -> KeyPair:
     path = Path(path).expanduser()
-    if not path.is_file():
-        raise OSError(f"cannot read the secret key {path}: no regular file has that name")
-    if (count := len(_find_keys(path, "secret-key"))) != 1:
-        raise ValueError(f"{path} holds {count} secret keys; give one .key_secret from `dspark keygen`")
-    secret = _checked(load_certificate(path)[1] or b"", path)
+    secrets = _find_keys(path, "secret-key")
+    if len(secrets) != 1:
+        raise ValueError(
+            f"{path} holds {len(secrets)} secret keys; give one .key_secret from `dspark keygen`"
+        )
+    [secret] = secrets
     return KeyPair(zmq.curve_public(secret), secret)
 
 
@@ -119,4 +120,4 @@ def _checked(key: bytes, path: Path) -> bytes:
     with suppress(ValueError, KeyError, struct.error):
         if len(z85.decode(key)) == 32:
             return key
-    raise ValueError(f"{path}: a key must be 40 characters of Z85 in plain quotes, with nothing after them")
+    raise ValueError(f"{path}: a key must be 40 characters of Z85 in plain quotes")

@@ -46,7 +46,7 @@ def read_prompts(path: str | Path) -> list[Prompt]:
 class _PromptsDecoder(json.JSONDecoder):
     """Takes any number of documents, where the usual decoder takes one."""
 
-    def decode(self, s: str, *_: Any) -> list[Prompt]:  # type: ignore[override]
+    def decode(self, s: str, *_: Any) -> list[Prompt]:
         text, prompts = s.replace("\r\n", "\n").replace("\r", "\n"), list[Prompt]()
         for value, offset in _entries(text):
             if len(prompts) == _MOST_PROMPTS:

@@ -9,6 +9,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from ...client import ServerInfo
+from ...protocol.text import printable
 from .config import read_plan, share_log
 from .proposer import Proposer
 from .rows import Pass
@@ -83,9 +84,9 @@ class SidecarSpeculator(BaseSpeculator):
 def _introduce(info: ServerInfo, vllm_config: Any) -> None:
     logger.info(
         "sidecar ready: %s drafter %.12s on %s, tapping layers %s, with %d slots for vLLM's %d sequences",
-        info.family,
-        info.identity,
-        info.device,
+        printable(info.family),
+        printable(info.identity),
+        printable(info.device),
         list(info.tap_layers),
         info.slots,
         vllm_config.scheduler_config.max_num_seqs,

@@ -21,6 +21,8 @@ KEY = "0#9#%1+Ab=2:^!/3*?&<4>()[5]{}@6$#.-7aB#c"  # Z85 includes the comment sig
 def test_a_key_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "a.key").write_bytes(text.replace("KEY", KEY).encode(encoding))
     assert read_public_keys(tmp_path / "a.key") == [KEY.encode()]
+    (tmp_path / "b").write_bytes(text.replace("KEY", KEY).replace("public", "secret").encode(encoding))
+    assert read_key_pair(tmp_path / "b").secret == KEY.encode()
 
 
 def test_joined_files_folders_and_pyzmqs_own_certificates_are_read(tmp_path):
@@ -42,8 +44,6 @@ def test_joined_files_folders_and_pyzmqs_own_certificates_are_read(tmp_path):
         (f'secret-key = "{"#" * 40}"', "a key must be 40"),
         (f'secret-key = "{KEY[:39]}é"', "a key must be 40"),
         (f"secret-key = \u201c{KEY}\u201d", "in plain quotes"),
-        (f'public-key = "{KEY}"\nsecret-key = "{KEY}"  # mine', "nothing after them"),
-        (f'secret-key = "{KEY}"', "No public key"),
         (f'public-key\nsecret-key = "{KEY}"', "a key must be 40"),
         (f'version = "2"\nsecret-key = "{KEY}"', "this release reads version 1"),
     ],

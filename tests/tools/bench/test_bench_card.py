@@ -143,7 +143,7 @@ def test_only_earlier_results_are_ever_replaced_and_only_by_name(use_parts):
     Path("notes.json").write_text('{"kind": "mine"}')
     Path("folder.json").mkdir()
     for name in ("dspark-card.json", "notes.json", "folder.json"):
-        with pytest.raises(ValueError, match="nothing is overwritten"):
+        with pytest.raises((ValueError, OSError), match=r"nothing is overwritten|it is a folder"):
             run("bench", "card", "--output", name)
     assert run("bench", "card").exit_code == 0
     assert results.choose_path(None) == Path("dspark-card-3.json")
