@@ -113,7 +113,7 @@ def candidates_kernel(
 @triton.jit
 def _sorted(keys: tl.tensor) -> tl.tensor:
     """KEPT distinct keys, in falling order."""
-    places = tl.sum((keys[None, :] > keys[:, None]).to(tl.int32), 1)
+    places = tl.sum(tl.where(keys[None, :] > keys[:, None], 1.0, 0.0), 1)  # integers would use the stack
     return tl.max(tl.where(places[None, :] == tl.arange(0, KEPT)[:, None], keys[None, :], NO_KEY), 1)
 
 
