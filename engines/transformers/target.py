@@ -145,7 +145,11 @@ class Target:
         ):
             output = self.model(input_ids=torch.tensor([tokens], device=device), use_cache=True, **arguments)
         taps = [self._as_tap(states[layer], len(tokens)).to(device) for layer in tap_layers]
-        return Pass(output.logits[0, -logit_rows:], torch.cat(taps, dim=1) if taps else None)
+        logits = output.logits[0, -logit_rows:]
+        if (cut := self.shape.vocab_size - logits.shape[1]) > 0:
+            # The model has dropped its padding, which sampled drafts' candidates may still name.
+            logits = nn.functional.pad(logits, (0, cut), value=-torch.inf)
+        return Pass(logits, torch.cat(taps, dim=1) if taps else None)
 
     @contextmanager
     def _tapping(self, tap_layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:

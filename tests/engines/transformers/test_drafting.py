@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from dspark.engines.transformers import Engine
+from dspark.client import Draft, Status
+from dspark.engines.transformers import Engine, Sampling
 from support.architectures import DYNAMIC, random_model, small_config
 from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_target
 
@@ -88,6 +89,17 @@ def test_a_padded_vocabulary_fits_and_its_padding_never_reaches_the_drafter(mode
     assert max(answer[:-1]) >= 32
     for [step] in client.calls:
         assert step.anchor == min((PROMPT + answer)[step.position + len(step.taps)], 31)
+
+
+def test_sampled_drafts_may_name_padding_that_the_target_drops():
+    model = tiny_target()
+    model.lm_head = torch.nn.Linear(32, 60)
+    client = ScriptedClient(model, lambda step: [63])
+    reply = Draft(Status.OK, [63], [0.5], [1.0], candidate_ids=[[63]], candidate_probabilities=[[1.0]])
+    client.step = lambda steps, depth: [reply]
+    sampling = Sampling(temperature=1, draft_temperature=1, seed=0)
+    [completion] = Engine(model, client=client).generate([PROMPT], max_new_tokens=4, sampling=sampling)
+    assert (completion.offered_by_position, completion.accepted) == ([3], 0)
 
 
 def test_more_than_padding_is_another_vocabulary():
