@@ -40,6 +40,8 @@ _OP_COMPONENTS = {
     "absorb_queries": "attention linears",
     "expand_values": "attention linears",
     "enter_sublayer": "hyper-connections",
+    "convolve": "convolutions",
+    "select_drafts": "selector",
 }
 
 
