@@ -3,11 +3,10 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from itertools import takewhile
 from operator import eq
 from time import perf_counter
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -30,7 +29,7 @@ _LOOK_EVERY_SECONDS = 0.01
 _WAKE_AT_STEPS = 4
 
 
-class Shadow(AbstractContextManager["Shadow"]):
+class Shadow:
     """Scores a sidecar's greedy drafts against the tokens that an engine really produced, into `log`.
 
     A thread of its own talks to the sidecar, so leave `client` alone until `close`. If the sidecar falls
@@ -47,6 +46,9 @@ class Shadow(AbstractContextManager["Shadow"]):
         self._has_news, self._alarm = False, threading.Event()
         self._thread: threading.Thread | None = None
         self._is_started = self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -60,8 +60,9 @@ def test_options_come_from_flags_or_the_environment(planned, monkeypatch):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     [plan] = planned("--slots", 9, "--block-layout", "mask", "--target", "org/model")
-    assert (plan.window, plan.tap_ids, plan.block_layout, plan.target) == (512, "output", "mask", "org/model")
-    assert (plan.checkpoint, plan.slots, plan.depths, plan.self_check) == ("demo", 9, [4, 5], False)
+    given = {"window": 512, "tap_ids": "output", "block_layout": "mask", "target": "org/model", "slots": 9}
+    assert plan.loading.items() >= given.items()
+    assert (plan.checkpoint, plan.depths, plan.self_check) == ("demo", [4, 5], False)
     assert (plan.bind, plan.insecure, plan.metrics) == ("tcp://127.0.0.1:5599", False, None)
 
 
