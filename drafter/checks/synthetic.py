@@ -134,14 +134,14 @@ DFLASH2_QWEN38_27B = replace(
     max_positions=262144,
     block_size=8,
     noise_token=248070,
-    window=2048,
+    window=2047,
     mlp_size=17408,
     rotary=plain_rotary(1e7, 128),
     sliding_windows=(2048,) * 5,
     selector=SelectorSpec(rank=256, top_k=16),
 )
 DFLASH2_TINY = replace(
-    DENSE_TINY, **_DFLASH2, block_size=6, sliding_windows=(16, 16), selector=SelectorSpec(rank=32, top_k=16)
+    DENSE_TINY, **_DFLASH2, block_size=6, sliding_windows=(17, 17), selector=SelectorSpec(rank=32, top_k=16)
 )
 # name: (config, whether its linears are as first published, or in some format, rather than in EXL3)
 _NAMED: dict[str, tuple[Config, bool | Format]] = {

@@ -51,6 +51,17 @@ _SPECULATORS = Architecture(
 _SPECULATORS_KINDS = {
     "dspark": replace(_SPECULATORS, has_heads=True),
     "dflash": replace(_SPECULATORS, block_layout="mask"),
+    "dflash2": replace(
+        _SPECULATORS,
+        block_layout="mask",
+        implied={
+            "sliding_window_non_causal": True,
+            "conv_kernel_size": 2,
+            "conv_group_size": 16,
+            "selector_rank": 256,
+            "selector_top_k": 16,
+        },
+    ),
 }
 # By the first of `architectures`, alone or as "architecture/model_type". The first match counts.
 _FLAT = {

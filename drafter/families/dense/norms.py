@@ -1,8 +1,9 @@
 """A dense drafter's RMS norms. Their epsilon is in every family's config."""
 
-from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+from torch import Tensor
 
 from ...model.parts import Parts
 from ..keys import Keys
@@ -26,10 +27,18 @@ def norm_keys(spec: NormSpec) -> dict[str, Any]:
     return {key: getattr(spec, name) or None for name, key in _KEYS.items()}
 
 
+class _GainsPlusOne:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parts, name)
+
+    def tensor(self, name: str) -> Tensor:
+        stored = self._parts.tensor(name)
+        return stored + 1 if "norm." in name else stored
+
+
 def with_gains(parts: Parts, spec: NormSpec) -> Parts:
     """Parts in which every norm's tensor is its gain, whichever sublayer asks."""
-    if not spec.adds_one:
-        return parts
-    shifted: Any = copy(parts)
-    shifted.tensor = lambda name: parts.tensor(name) + 1 if "norm." in name else parts.tensor(name)
-    return shifted
+    return cast(Parts, _GainsPlusOne(parts)) if spec.adds_one else parts

@@ -1,10 +1,15 @@
 """DFlash2's selector and sampled drafts. Its greedy drafts are among the golden sets."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from dspark.client import Client, Step
 from dspark.drafter import Drafter, DraftSampling, SelfCheckError
+from dspark.drafter.checks.synthetic import DFLASH2_TINY
+from dspark.drafter.families.dense.dflash2 import SelectorSpec
+from dspark.drafter.families.recognition import config_document, parse_config
 from dspark.engines.verification import DraftDistribution, verify_draft
 from dspark.fused.reference.selector import select_drafts, selector_scores
 from dspark.fused.types import CANDIDATES, Sampling, SamplingControls
@@ -36,6 +41,15 @@ def test_candidates_and_their_chances_match_the_golden_ones(tmp_path, name):
         path = trace["base_logits"], trace["head_hidden"], case["anchor"][None], case["sampled_ids"][None]
         scores = drafter.probe.model.biased_logits(*path)
         assert_within((scores / 0.8).softmax(1).gather(1, case["candidates"]), case["sampled_probs"], chances)
+
+
+def test_speculators_own_format_has_its_defaults():
+    attention = replace(DFLASH2_TINY.attention, window_per_row=False)
+    config = replace(DFLASH2_TINY, window=17, attention=attention, selector=SelectorSpec(rank=256, top_k=16))
+    defaults = ("conv_", "selector_", "markov_", "enable_confidence", "sliding_window_non", "sample_from")
+    document = {key: value for key, value in config_document(config).items() if not key.startswith(defaults)}
+    document |= {"speculators_model_type": "dflash2", "architectures": ["DFlash2DraftModel"]}
+    assert parse_config(document) == config
 
 
 @pytest.fixture(scope="module")

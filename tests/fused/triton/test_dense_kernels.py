@@ -14,6 +14,9 @@ pytest.importorskip("triton")
 from dspark.drafter import Drafter
 from dspark.drafter.checks.recorder import record
 from dspark.drafter.checks.synthetic import QWEN3_8B, SyntheticWeights
+from dspark.drafter.families.dense.logits import LogitSpec
+from dspark.drafter.families.dense.mlp import MlpSpec
+from dspark.drafter.families.dense.norms import NormSpec
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.triton import TRITON_OPS
@@ -94,7 +97,7 @@ def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(mod
     kernels = compile_all(round_launches(MODELS[model], torch.bfloat16), architecture)
     assert [kernel.name for kernel in kernels if kernel.local_bytes] == []
     counts = Counter(kernel.name for kernel in kernels)
-    assert [counts[f"{name}_kernel"] for name in ("embed_block", "add_and_norm", "swiglu")] == [1, 2, 1]
+    assert [counts[f"{name}_kernel"] for name in ("embed_block", "add_and_norm", "swiglu")] == [1, 3, 1]
     attention = [kernel for kernel in kernels if kernel.name == "attend_spans_kernel"]
     assert attention
     for kernel in attention:
@@ -102,6 +105,20 @@ def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(mod
         assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {"LDGSTS.E.BYPASS.128"}
         assert kernel.shared_bytes <= 49 * 1024  # two programs share an SM
         assert kernel.registers * kernel.warps <= 1024
+
+
+@pytest.mark.compiles
+@pytest.mark.slow
+@pytest.mark.parametrize("mlp", [MlpSpec("gelu_pytorch_tanh"), MlpSpec("swigluoai", 1.702, 7.0)], ids=str)
+def test_gemma_4s_norms_and_cap_and_other_activations_use_no_local_memory(mlp):
+    scales = {"norms": NormSpec(sandwich=True), "logits": LogitSpec(embedding_scale=62.0, cap=30.0)}
+    launches = round_launches(
+        replace(QWEN3_8B, hidden_size=3840, mlp_size=15360, mlp=mlp, **scales), torch.bfloat16
+    )
+    names = {f"{name}_kernel" for name in ("embed_block", "add_and_norm", "swiglu", "scale_logits")}
+    kernels = compile_all([launch for launch in launches if launch.name in names], 86)
+    assert {kernel.name for kernel in kernels} == names
+    assert not any(kernel.local_bytes for kernel in kernels)
 
 
 @pytest.mark.compiles

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from safetensors.torch import save_file
 from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checks.real_text import Passage
-from dspark.drafter.checks.synthetic import DENSE_TINY, V4_TINY, V41_TINY
+from dspark.drafter.checks.synthetic import DENSE_TINY, DFLASH2_TINY, V4_TINY, V41_TINY
+from dspark.drafter.families.dense.norms import NormSpec
 from dspark.tools.distillation.corpus import CorpusSettings, write_shard
 from dspark.tools.distillation.writer import Writer
 from dspark.tools.quantization import calibration as calibration_module
@@ -62,7 +64,11 @@ def test_prompts_and_their_corpus_give_the_same_texts(folder):
         torch.testing.assert_close(one.taps, other.taps.float(), rtol=1e-2, atol=1e-3)
 
 
-@pytest.mark.parametrize("base", [V41_TINY, V4_TINY, DENSE_TINY], ids=lambda config: config.family)
+@pytest.mark.parametrize(
+    "base",
+    [V41_TINY, V4_TINY, DENSE_TINY, replace(DFLASH2_TINY, norms=NormSpec(adds_one=True))],
+    ids=["v41", "v4", "dense", "dflash2"],
+)
 def test_the_recorded_inputs_are_those_of_serving(base, tmp_path, monkeypatch):
     """The texts outgrow the window, and differ in length."""
     tensors = tiny_tensors(base, dense=True)
@@ -86,7 +92,8 @@ def test_the_recorded_inputs_are_those_of_serving(base, tmp_path, monkeypatch):
         head @ calibration.hessian(checkpoint.layout.head) @ head.T - expected
     ).norm() < 0.01 * expected.norm()
     for name, (k, _) in checkpoint.layout.linears.items():
-        assert calibration.hessian(name).diagonal().count_nonzero() == k, name
+        if name not in checkpoint.layout.unquantized:
+            assert calibration.hessian(name).diagonal().count_nonzero() == k, name
 
 
 def test_an_expert_leans_on_its_layer_until_it_has_rows_of_its_own(tmp_path):
