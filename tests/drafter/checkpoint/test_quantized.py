@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dspark.drafter import CheckpointError, Drafter
+from dspark.drafter import CheckpointError, Drafter, SelfCheckError
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.drafter.checkpoint.saving import save_checkpoint
 from dspark.drafter.checks.synthetic import DENSE_TINY, V41_TINY
@@ -105,6 +105,17 @@ def test_quantised_markov_and_confidence_heads_draft_as_their_floats(tmp_path, w
     torch.testing.assert_close(*map(trace, folders), rtol=0, atol=1e-4)
     more, fewer = (sum(passing_needs(Checkpoint(folder)).values()) for folder in folders)
     assert more - fewer == 2 * 32 * 100
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_self_check_passes_every_format(tmp_path, dtype):
+    folder = write(tmp_path, tiny_tensors(SMALL, formats=tuple(SCALED)), None)
+    drafter = Drafter.load(folder, dtype=dtype, slots=1)
+    drafter.self_check()
+    sound = drafter._parts.built["fc"]
+    drafter._parts.built["fc"] = lambda x: sound(x).roll(1, 1)
+    with pytest.raises(SelfCheckError, match="fc is off by"):
+        drafter.self_check()
 
 
 def borrower(folder, head, pruned=None, **target_config):
