@@ -8,16 +8,18 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Self
 
-from ..protocol.arguments import DraftSampling, whole_number
+from ..protocol.arguments import whole_number
 from ..protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint, split_list
 from ..protocol.info import ServerInfo
 from ..protocol.keys import PathLike, read_client_keys
 from ..protocol.statuses import Status
 from .dispatcher import Dispatcher
+from .drafters import Drafters
+from .intake import copy_in_chunks, copy_taps, read_step
 from .jobs import Call, Job
-from .link import no_answer
+from .links.link import no_answer
 from .steps import Draft, Step
-from .taps import copy_rows, tap_shape
+from .taps import CHUNK_BYTES
 
 _MAX_DEPTH = 1 << 16
 _READY_POLL = 0.05
@@ -50,7 +52,11 @@ class Client:
     `endpoints` is one endpoint, or several replicas as a list or with commas between them. `timeout` is each
     call's deadline in seconds. For CURVE, `server_key` names the server's public key file and `client_key`
     this client's secret one; they default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Requests' windows are
-    kept for resending, up to `resend_bytes` for all of them together. Use a client from one thread at a time.
+    kept for resending, up to `resend_bytes` for all of them together.
+
+    Any drafter for the same taps and target is used, unless `identity` names one by its identity or its
+    fingerprint. Taps reach a server on this host through shared memory, unless `shared_memory` is false.
+    Use a client from one thread at a time.
     """
 
     def __init__(
@@ -61,6 +67,8 @@ class Client:
         server_key: PathLike | None = None,
         client_key: PathLike | None = None,
         resend_bytes: int = 256 << 20,
+        identity: str | None = None,
+        shared_memory: bool = True,
     ) -> None:
         texts = split_list([endpoints]) if isinstance(endpoints, str) else endpoints
         parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
@@ -68,7 +76,9 @@ class Client:
             raise ValueError("a client needs at least one endpoint")
         resend_bytes = whole_number("resend_bytes", resend_bytes, 0)
         keys = read_client_keys(server_key, client_key, len(parsed))
-        self._dispatcher = Dispatcher(parsed, keys, _seconds(timeout), resend_bytes)
+        self._dispatcher = Dispatcher(
+            parsed, keys, _seconds(timeout), resend_bytes, Drafters(identity), bool(shared_memory)
+        )
         # The garbage collector could finalise the context first, which would wait for the sockets forever.
         weakref.finalize(self, self._dispatcher.close).atexit = False
 
@@ -88,7 +98,7 @@ class Client:
 
     @property
     def info(self) -> ServerInfo | None:
-        """The handshake. If there was none yet it tries for one deadline, and is None if that fails."""
+        """The latest handshake. With none yet it tries for one deadline, and is None if that fails."""
         if self._dispatcher.info is None and self._dispatcher.links:
             self._shake_hands(monotonic(), self.timeout)
         return self._dispatcher.info
@@ -136,11 +146,11 @@ class Client:
         """One draft for each step, in order, by the deadline. The taps are copied, and kept on failure."""
         dispatcher = self._open_dispatcher()
         timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
-        started = None
+        spent = 0.0
         if dispatcher.info is None:
-            started = monotonic()
-            self._shake_hands(started, timeout)
-        return _wait_for(dispatcher, self._start(steps, depth, n_out, margins, timeout, started))
+            self._shake_hands(started := monotonic(), timeout)
+            spent = monotonic() - started
+        return _wait_for(dispatcher, self._start(steps, depth, n_out, margins, timeout, spent))
 
     def submit(
         self,
@@ -154,7 +164,7 @@ class Client:
         """`step` without the wait. Any number may be pending; each request's steps run in order."""
         dispatcher = self._open_dispatcher()
         timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
-        return Pending(self, self._start(steps, depth, n_out, margins, timeout, None))
+        return Pending(self, self._start(steps, depth, n_out, margins, timeout, 0.0))
 
     def release(self, *request_ids: str) -> None:
         """Frees the requests' slots and windows, after their pending steps. It never waits."""
@@ -193,43 +203,58 @@ class Client:
         n_out: int | None,
         margins: bool,
         timeout: float,
-        started: float | None,
+        spent: float,
     ) -> Call:
+        """`spent` seconds of the deadline went on a handshake."""
         dispatcher = self._dispatcher
         dispatcher.drain()
         if depth is not None or n_out is not None:
-            depth, n_out = _lengths(depth, n_out, dispatcher.info)
+            depth, n_out = _lengths(depth, n_out, dispatcher.drafters)
         if isinstance(steps, Step):
             raise ValueError("pass a list of steps, even for one")
         call = Call(timeout, depth, n_out, bool(margins), [])
-        jobs = [self._copy(step, call, index) for index, step in enumerate(steps)]
+        ready, prompts = self._read(steps, call)
         # The clock starts after the copies, which for a device tensor include waiting for the target itself.
         dispatcher.drain()
         now = monotonic()
-        call.started = now if started is None else started
-        call.deadline = call.started + timeout
-        call.drafts, call.remaining = [None] * len(jobs), len(jobs)
-        for request_id, job in jobs:
-            dispatcher.enqueue(request_id, job)
-        dispatcher.advance(now, call.started, timeout)
+        call.remaining = len(ready) + len(prompts)
+        call.started, call.drafts = now - spent, [None] * call.remaining
+        dispatcher.enqueue(ready, now)
+        try:
+            for request_id, job, taps in prompts:
+                _catch_up(dispatcher, timeout)  # the others' drafts are made meanwhile
+                if dispatcher.info is None:
+                    job.keep_last(dispatcher.share)
+                for _ in copy_in_chunks(job, taps):
+                    if dispatcher.drain():
+                        _catch_up(dispatcher, timeout)
+                now = monotonic()
+                dispatcher.enqueue([(request_id, job)], now)
+        finally:
+            call.deadline = now - spent + timeout
+        dispatcher.advance(now, now - spent, timeout)
         return call
 
-    def _copy(self, step: Step, call: Call, index: int) -> tuple[str, Job]:
-        if not isinstance(step, Step):
-            raise ValueError(f"expected a Step, not {type(step).__name__}")
-        if not isinstance(step.request_id, str):
-            raise ValueError(f"a request id must be a string, not {step.request_id!r}")
-        if info := self._dispatcher.info:
-            rows = copy_rows(step.taps, step.position, info.tap_width, info.window)
-        else:
-            max_rows = max(1, self._dispatcher.share // (2 * tap_shape(step.taps)[1]))
-            rows = copy_rows(step.taps, step.position, None, max_rows)
-        anchor = step.anchor
-        if type(anchor) is not int and anchor is not None:
-            anchor = whole_number("anchor", anchor)
-        if step.sampling is not None and not isinstance(step.sampling, DraftSampling):
-            raise ValueError(f"sampling must be a DraftSampling or None, not {step.sampling!r}")
-        return step.request_id, Job(call, index, rows, anchor, step.sampling)
+    def _read(
+        self, steps: Iterable[Step], call: Call
+    ) -> tuple[list[tuple[str, Job]], list[tuple[str, Job, Any]]]:
+        """Checks every step. Returns the jobs that have their rows, and those whose copy is left for last."""
+        dispatcher, ready, prompts = self._dispatcher, [], []
+        info = dispatcher.info
+        width, window = info.tap_width if info else None, dispatcher.drafters.window
+        can_wait = isinstance(steps, list | tuple)  # a generator may fill one buffer again and again
+        prompted: set[str] = set()
+        for index, step in enumerate(steps):
+            job = read_step(step, call, index, width, window)
+            if info is None:
+                job.keep_last(dispatcher.share)
+            if can_wait and (job.nbytes > CHUNK_BYTES or step.request_id in prompted):
+                prompted.add(step.request_id)
+                prompts.append((step.request_id, job, step.taps))
+            else:
+                copy_taps(job, step.taps)
+                ready.append((step.request_id, job))
+        return ready, prompts
 
 
 def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:
@@ -252,9 +277,11 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
-def _lengths(depth: Any, n_out: Any, info: ServerInfo | None) -> tuple[int | None, int | None]:
+def _lengths(depth: Any, n_out: Any, drafters: Drafters) -> tuple[int | None, int | None]:
     depth = None if depth is None else whole_number("depth", depth, 1, _MAX_DEPTH)
-    most = (depth or info.block_size) - info.first_draft_row if info else depth or _MAX_DEPTH
+    most = depth or _MAX_DEPTH
+    if drafters.info:
+        most = depth - drafters.info.first_draft_row if depth else drafters.most_drafts
     if n_out is not None and not 0 < (n_out := whole_number("n_out", n_out)) <= most:
         raise ValueError(f"n_out must be from 1 to the block's {most} drafts, not {n_out}")
     return depth, n_out

@@ -1,43 +1,43 @@
 """Moves steps from calls to servers, and replies back. It runs only inside the client's own calls."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from math import ceil, inf
 from time import monotonic
+from typing import Any
 
 import zmq
 
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import ServerInfo
 from ..protocol.keys import ClientKeys
-from ..protocol.messages import RawStepReply, Result, decode_as
-from ..protocol.statuses import OK, PARTIAL, Status
+from ..protocol.messages import StepReply
+from ..protocol.statuses import PARTIAL, Status
+from .budget import early_weight, trim_early_steps, trim_histories
+from .drafters import Drafters
 from .jobs import Job, Request, SentEntry
-from .link import Link, Message
+from .links.link import Link, Message
 from .outbox import send_missing_rows
-from .replies import read_candidates, read_detail, read_draft, read_status
+from .outcomes import ON_ITS_WAY, explain_lateness, read_result
+from .placement import choose_link, find_move
 from .steps import Draft
 
 _READABLE = int(zmq.POLLIN)
 _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a call past its deadline
-_ON_ITS_WAY = "a window is still on its way to the server"
-_SAME_DRAFTER = (
-    "identity",
-    "fingerprint",
-    "hidden_size",
-    "vocab_size",
-    "tap_layers",
-    "block_size",
-    "first_draft_row",
-    "window",
-)
+_MOVE_EVERY_SECONDS = 0.05
 
 
 class Dispatcher:
     def __init__(
-        self, endpoints: Sequence[Endpoint], keys: Sequence[ClientKeys | None], timeout: float, budget: int
+        self,
+        endpoints: Sequence[Endpoint],
+        keys: Sequence[ClientKeys | None],
+        timeout: float,
+        budget: int,
+        drafters: Drafters,
+        may_share: bool,
     ) -> None:
-        self.info: ServerInfo | None = None
+        self.drafters, self.may_share = drafters, may_share
         self.counts: Counter[Status] = Counter()
         self.links: list[Link] = []
         self.timeout = timeout
@@ -45,7 +45,8 @@ class Dispatcher:
         self._requests: dict[str, Request] = {}
         self._active: dict[Request, None] = {}  # those with jobs, oldest first
         self._opened = 0
-        self._kept_bytes = 0  # in all histories, at most: only `_shed` counts what has left them
+        self._kept_bytes = 0  # of all requests, at most: only `_trim` counts what has left them
+        self._move_at = -inf
         self._context = zmq.Context()
         try:
             for endpoint, own_keys in zip(endpoints, keys, strict=True):
@@ -55,18 +56,30 @@ class Dispatcher:
             raise
 
     @property
+    def info(self) -> ServerInfo | None:
+        return self.drafters.info
+
+    @property
     def share(self) -> int:
         """One request's part of the budget, were another to open."""
         return self.budget // (len(self._requests) + 1)
 
-    def enqueue(self, request_id: str, job: Job) -> None:
-        request = self._requests.get(request_id)
-        if request is None:
-            self._opened += 1
-            label = request_id[:100].encode("ascii", "backslashreplace")[:100].decode()
-            request = self._requests[request_id] = Request(f"{label}#{self._opened}")
-        request.jobs.append(job)
-        self._active[request] = None
+    def enqueue(self, jobs: Iterable[tuple[str, Job]], now: float) -> None:
+        """Takes jobs with their requests' ids."""
+        requests, active = self._requests, self._active
+        if now >= self._move_at and len(self.links) > 1:
+            self._move_at = now + _MOVE_EVERY_SECONDS
+            if move := find_move(self.links, requests.values(), now, self.timeout):
+                self._assign(*move)
+        for request_id, job in jobs:
+            request = requests.get(request_id)
+            if request is None:
+                self._opened += 1
+                label = request_id[:100].encode("ascii", "backslashreplace")[:100].decode()
+                request = requests[request_id] = Request(f"{label}#{self._opened}")
+            request.jobs.append(job)
+            active[request] = None
+            self._kept_bytes += early_weight(job.nbytes)
 
     def release(self, request_id: str) -> None:
         if request := self._requests.pop(request_id, None):
@@ -74,12 +87,15 @@ class Dispatcher:
             if not request.jobs:
                 self._assign(request, None)
 
-    def drain(self) -> None:
-        """Reads the replies that have arrived, so that none of them is taken for missing."""
+    def drain(self) -> int:
+        """Reads the replies that have arrived, so that none of them is taken for missing. Counts them."""
+        total = 0
         for link in self.links:
-            for _ in range(_MAX_REPLIES_AT_ONCE):
-                if not link.in_flight or not link.receive(monotonic()):
-                    break
+            count = 0
+            while link.in_flight and count < _MAX_REPLIES_AT_ONCE and link.receive(monotonic()):
+                count += 1
+            total += count
+        return total
 
     def advance(self, now: float, since: float, timeout: float) -> None:
         """Does whatever needs no waiting. A handshake begun here has `timeout` seconds from `since`."""
@@ -92,29 +108,27 @@ class Dispatcher:
             if len(request.jobs) > 1:
                 self._expire_queued(request, now)
         for link, requests in sendable.items():
-            assert self.info
-            send_missing_rows(link, requests, self.info)
+            send_missing_rows(link, requests, now)
         for link in self.links:
             if link.releases:
                 link.send_releases(now)
         if self._kept_bytes > self.budget:
-            self._shed(now)
+            self._trim(now)
 
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
         times, sockets, now = [until], [], monotonic()
         for link in self.links:
-            times.append(link.next_due()[0])
+            times.append(link.wake_at(now))
             sockets.append((link.socket, _READABLE))
-        for request in self._active:
-            times.append(request.jobs[0].call.deadline)
+        times += [request.jobs[0].deadline for request in self._active]
         seconds = min(*times, now + 60) - now
         ready = zmq.zmq_poll(sockets, ceil(1000 * seconds) if seconds > 0 else 0)
         now = monotonic()
         for socket, _ in ready:
             for link in self.links:
                 if link.socket is socket:
-                    link.receive(now)
+                    link.receive(now, is_fresh=True)
 
     def close(self) -> None:
         now = monotonic()
@@ -127,82 +141,86 @@ class Dispatcher:
         self.links = []
         self._requests.clear()
 
-    def _shed(self, now: float) -> None:
-        """Cuts the longest histories down to one size. Rows on their way to a working server are spared."""
-        requests = sorted(self._requests.values(), key=lambda request: request.history.kept_bytes)
-        if sum(request.history.kept_bytes for request in requests) > self.budget:
-            room = self.budget * 7 // 8  # leaves some free, or every step would come here
-            for index, request in enumerate(requests):
-                link, share = request.link, room // (len(requests) - index)
-                is_served = link is not None and link.is_usable(now) and not request.lacks_slot
-                request.history.shed(share, spare_unconfirmed=is_served or bool(request.jobs))
-                room -= min(share, request.history.kept_bytes)
-        self._kept_bytes = sum(request.history.kept_bytes for request in requests)
+    def _trim(self, now: float) -> None:
+        if self.info is None:
+            self._kept_bytes = trim_early_steps({*self._requests.values(), *self._active}, self.budget)
+            return
+        requests, has_server = self._requests.values(), any(link.is_working(now) for link in self.links)
+        for request in requests:
+            self._write_early(request)
+        queued = sum(job.nbytes for request in self._active for job in request.jobs if not job.is_written)
+        self._kept_bytes = trim_histories(requests, self.budget, has_server) + queued
 
     def _next_link(self, request: Request, now: float) -> Link | None:
         """Answers the request's jobs that need no server, and returns where the next one can go now."""
         while request.jobs:
             job = request.jobs[0]
             link = request.link
-            if not job.is_written and self.info and (fault := self._write(request, job, self.info)):
+            if not job.is_written and self.drafters.info and (fault := self._write(request, job)):
                 self._finish(request, fault, now)
-            elif now >= job.call.deadline:
-                self._finish(request, _explain_lateness(job, link), now)
-            elif link and link.is_usable(now) and link not in job.full_links:
+            elif now >= job.deadline:
+                self._finish(request, explain_lateness(job, link, now), now)
+            elif link and link.is_usable(now) and _can_take(link, job):
                 if not link.in_flight or not link.is_behind_by(job.call.timeout, now):
                     return link if link.session else None
                 # A slow link or a dead server: either way, it has had its one deadline.
-                self._finish(request, Draft(Status.CATCHING_UP, detail=_ON_ITS_WAY), now)
-            elif usable := [
-                other for other in self.links if other.is_usable(now) and other not in job.full_links
-            ]:
+                self._finish(request, Draft(Status.CATCHING_UP, detail=ON_ITS_WAY), now)
+            elif link and link.is_working(now) and _can_take(link, job) and not request.history.is_whole:
+                detail = f"{link.endpoint} is not answering, and only it has the request's whole window"
+                self._finish(request, Draft(Status.UNAVAILABLE, detail=detail), now)
+            elif usable := [other for other in self.links if other.is_usable(now) and _can_take(other, job)]:
                 ready = [other for other in usable if other.session]
                 if not ready:
                     return None
-                self._assign(request, min(ready, key=lambda other: other.requests / other.slots))
+                self._assign(request, choose_link(ready, now, self.timeout))
             else:
                 self._finish(request, self._explain_absence(job), now)
         return None
 
-    def _write(self, request: Request, job: Job, info: ServerInfo) -> Draft | None:
+    def _write_early(self, request: Request) -> None:
+        if early := request.early:
+            request.early = deque()
+            for job in early:
+                self._write(request, job)
+
+    def _write(self, request: Request, job: Job) -> Draft | None:
         """A bad step must stay out of the history too, or every resend would fail with it."""
-        while request.early and job is request.jobs[0]:
-            self._write(request, request.early.popleft(), info)
-        rows, anchor = job.rows, job.anchor
-        if rows.bits.shape[1] != info.tap_width:
+        if request.early:
+            self._write_early(request)
+        drafters, anchor, link = self.drafters, job.anchor, request.link
+        info = drafters.info
+        assert info
+        if job.width != info.tap_width:
             return Draft(Status.BAD_TAPS, detail=f"the drafter takes rows of {info.tap_width}")
         if anchor is not None and not 0 <= anchor < info.vocab_size:
             return Draft(Status.OUT_OF_RANGE, detail=f"token ids end at {info.vocab_size - 1}, not {anchor}")
-        if rows.stop + (anchor is not None) > info.max_model_len:
-            return Draft(Status.OUT_OF_RANGE, detail=f"positions end at {info.max_model_len - 1}")
-        if not rows.format.all_finite(
-            rows.bits if len(rows.bits) <= info.window else rows.bits[-info.window :]
-        ):
+        if job.stop + (anchor is not None) > drafters.max_model_len:
+            return Draft(Status.OUT_OF_RANGE, detail=f"positions end at {drafters.max_model_len - 1}")
+        if not job.is_finite:
             return Draft(Status.BAD_TAPS, detail="the taps hold NaN or infinity")
-        request.history.write(rows, info.window)
-        self._kept_bytes += rows.bits.nbytes
-        job.is_written = True
+        window = link.info.window if link and link.info else drafters.window
+        request.history.write(job.position, job.stop, job.chunks, window)
+        job.is_written, job.chunks = True, ()
         return None
 
     def _expire_queued(self, request: Request, now: float) -> None:
         """Answers steps whose deadline passes behind a more patient one. Their rows keep their turn."""
         for job in request.jobs:
             if now >= job.call.deadline:
-                self._answer(job, _explain_lateness(job, None), now)
+                self._answer(job, explain_lateness(job, None, now), now)
 
     def _answer(self, job: Job, draft: Draft, now: float) -> None:
-        if job.call.drafts[job.index] is None:
-            job.call.answer(job.index, draft, now)
+        call = job.call
+        if call.drafts[job.index] is None:
+            draft.seconds, call.drafts[job.index] = now - call.started, draft
+            call.remaining -= 1
             self.counts[draft.status] += 1
 
     def _finish(self, request: Request, draft: Draft, now: float) -> None:
         job = request.jobs.popleft()
         self._answer(job, draft, now)
-        if self.info is None:
+        if self.drafters.info is None:
             request.early.append(job)
-            request.early_bytes += _weight(job)
-            while request.early_bytes - _weight(request.early[0]) >= self.share and len(request.early) > 1:
-                request.early_bytes -= _weight(request.early.popleft())
         if not request.jobs:
             del self._active[request]
             if request.is_released:
@@ -226,6 +244,10 @@ class Dispatcher:
     def _explain_absence(self, job: Job) -> Draft:
         if job.full_links:
             return Draft(Status.FULL, detail="no slot is free")
+        if any(link.session and not _can_take(link, job) for link in self.links):
+            return Draft(
+                Status.OUT_OF_RANGE, detail="it is past the length limit of the replicas that answer"
+            )
         for link in self.links:
             if link.refusal and not link.breaker.is_open:
                 return Draft(link.refusal[0], detail=link.refusal[1])
@@ -233,20 +255,7 @@ class Dispatcher:
 
     # What the links report.
 
-    def check_drafter(self, info: ServerInfo) -> None:
-        for name in _SAME_DRAFTER:
-            if self.info and (found := getattr(info, name)) != (expected := getattr(self.info, name)):
-                raise ValueError(f"it runs another drafter, whose {name} is {found!r} and not {expected!r}")
-        self.info = info
-
-    def on_results(self, link: Link, message: Message, frame: zmq.Frame, now: float) -> None:
-        try:
-            reply = decode_as(RawStepReply, frame)
-            if len(reply.results) != len(message.entries):
-                raise ValueError("the reply does not have one result for each entry")
-        except ValueError as error:
-            self.on_refusal(message, Status.BAD_REPLY, str(error), now)
-            return
+    def on_results(self, link: Link, message: Message, reply: StepReply[Any], now: float) -> None:
         seconds = reply.drafter_seconds or 0.0
         for sent, result in zip(message.entries, reply.results, strict=True):
             request = sent.request
@@ -255,16 +264,19 @@ class Dispatcher:
             request.sent = None
             if sent.epoch != request.history.epoch:
                 continue
+            is_awaited = _is_awaited(sent)
             try:
-                draft = self._read_result(link, sent, decode_as(Result, result))
+                if isinstance(result, ValueError):
+                    raise result
+                draft = read_result(link, message, sent, result, is_awaited, now)
             except ValueError as error:
                 request.history.start_anew()
                 draft = Draft(Status.BAD_REPLY, detail=str(error))
-            if draft and _is_awaited(sent):
-                draft.drafter_seconds = seconds if 0 <= seconds < inf else 0.0
+            if draft and is_awaited:
+                draft.drafter_seconds = seconds
                 self._finish(request, draft, now)
         if self._kept_bytes > self.budget:  # these rows need no sparing now
-            self._shed(now)
+            self._trim(now)
 
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None:
         for sent in message.entries:
@@ -286,52 +298,16 @@ class Dispatcher:
             if request.link is link:
                 request.history.start_anew()
 
-    def _read_result(self, link: Link, sent: SentEntry, result: Result) -> Draft | None:
-        """Takes the acknowledgement even from a late reply, whose drafts are of no use. None: carry on."""
-        request, job, history = sent.request, sent.job, sent.request.history
-        status, held = read_status(result.status), result.held
-        has_succeeded = status is OK or status is PARTIAL
-        request.lacks_slot = held is None and status is Status.FULL
-        if held is None:
-            if has_succeeded:
-                raise ValueError("the result does not say what the window holds")
-            history.start_anew()
-            if status is Status.FULL:
-                job.full_links += (link,)
-            is_final = status not in (Status.FULL, Status.UNKNOWN_REQUEST)
-            return Draft(status, detail=read_detail(result.detail)) if is_final else None
-        is_answer = sent.completes_job and _is_awaited(sent)
-        # Until the last piece is in, and after a late reply, only the window's end is known.
-        if held[1] != sent.stop or (is_answer and held[0] != history.held.start):
-            raise ValueError("the server's window is not the one that was sent")
-        history.confirmed = sent.stop
-        if not is_answer:
-            return None
-        if not has_succeeded or job.anchor is None:
-            return Draft(status, detail=read_detail(result.detail))
-        assert self.info
-        call = job.call
-        most = call.n_out or (call.depth or self.info.block_size) - self.info.first_draft_row
-        counts = range(call.n_out or 1, most + 1)
-        draft = read_draft(result, status, counts, call.margins, self.info.vocab_size)
-        if job.sampling and link.can_sample:
-            read_candidates(result, draft, self.info.vocab_size)
-        return draft
-
 
 def _is_awaited(sent: SentEntry) -> bool:
     jobs = sent.request.jobs
     return bool(jobs) and jobs[0] is sent.job
 
 
-def _weight(job: Job) -> int:
-    """Its bytes, with an allowance for the objects around them."""
-    return job.rows.bits.nbytes + 1024
-
-
-def _explain_lateness(job: Job, link: Link | None) -> Draft:
-    if link and not link.breaker.is_open and link.session:
-        is_moving = link.heard_at > job.call.started or any(sent.is_heavy for sent in link.in_flight.values())
-        if is_moving and not job.is_asked:
-            return Draft(Status.CATCHING_UP, detail=_ON_ITS_WAY)
-    return Draft(Status.TIMEOUT, detail=f"no answer in {job.call.timeout:g} s")
+def _can_take(link: Link, job: Job) -> bool:
+    fits = (
+        link.session is None
+        or link.info is None
+        or job.stop + (job.anchor is not None) <= link.info.max_model_len
+    )
+    return fits and link not in job.full_links

@@ -1,15 +1,19 @@
 """The client's bookkeeping: calls, their steps, and the requests those belong to."""
 
 from collections import deque
+from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from msgspec import Struct, field
 
 from ..protocol.arguments import DraftSampling
+from ..protocol.taps import TapFormat
 from .history import History
-from .link import Link
-from .steps import Draft
-from .taps import Rows
+from .links.link import Link
+from .taps import Rows, drop_oldest
+
+_BACKLOG_SHARE = 0.25  # of the deadline, for which drafts that have arrived wait for others' windows
 
 
 class Call(Struct, eq=False):
@@ -20,25 +24,48 @@ class Call(Struct, eq=False):
     drafts: list[Any]  # None until the step has its answer
     remaining: int = 0
     started: float = 0.0
-    deadline: float = 0.0
-
-    def answer(self, index: int, draft: Draft, now: float) -> None:
-        draft.seconds = now - self.started
-        self.drafts[index] = draft
-        self.remaining -= 1
+    deadline: float = inf  # while its prompts are being copied
+    has_drafts: bool = False
 
 
 class Job(Struct, eq=False):
-    """One step of a call."""
+    """One step of a call. Its rows are those of the positions from `position` up to `stop`."""
 
     call: Call
     index: int
-    rows: Rows
+    position: int
+    stop: int
+    width: int
+    format: TapFormat
     anchor: int | None
     sampling: DraftSampling | None
-    is_written: bool = False  # into its request's history
+    chunks: Sequence[Rows] = ()  # until they are written into its request's history
+    nbytes: int = 0  # of those
+    is_finite: bool = True
+    is_written: bool = False
     is_asked: bool = False  # its last row and its anchor have been sent
+    is_behind: bool = False  # its rows go in pieces
     full_links: tuple[Link, ...] = ()
+
+    @property
+    def deadline(self) -> float:
+        call = self.call
+        if self.is_behind and call.has_drafts and not self.is_asked:
+            return call.deadline - (1 - _BACKLOG_SHARE) * call.timeout
+        return call.deadline
+
+    def keep_last(self, size: int) -> None:
+        """Before its rows are copied: narrows it to as many as fit `size` bytes, and at least one."""
+        row_bytes = self.width * self.format.itemsize
+        self.position = max(self.position, self.stop - max(1, size // row_bytes))
+        self.nbytes = (self.stop - self.position) * row_bytes
+
+    def drop_oldest(self, size: int) -> int:
+        """Drops at least `size` bytes, or all. Returns how many went."""
+        chunks = self.chunks = deque(self.chunks)
+        dropped = drop_oldest(chunks, size, self.stop)
+        self.position, self.nbytes = chunks[0].position if chunks else self.stop, self.nbytes - dropped
+        return dropped
 
 
 class Request(Struct, eq=False):
@@ -48,9 +75,9 @@ class Request(Struct, eq=False):
     history: History = field(default_factory=History)
     jobs: deque[Job] = field(default_factory=deque)
     early: deque[Job] = field(default_factory=deque)  # unanswered steps from before the first handshake
-    early_bytes: int = 0
     link: Link | None = None
     sent: "SentEntry | None" = None
+    drafted_at: float = -inf
     lacks_slot: bool = False  # ask for one before sending rows again
     is_released: bool = False
 

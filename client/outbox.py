@@ -1,99 +1,112 @@
 """Packs what a server lacks into messages."""
 
-from typing import Any
+from operator import attrgetter
 
-from ..protocol.info import ServerInfo
+from ..protocol.info import ServerInfo, served_depth
 from ..protocol.messages import Entry
 from .jobs import Call, Request, SentEntry
-from .link import Link, Message
+from .links.link import Link, Message
+from .taps import Rows
+
+_MISSED_STEPS = 4  # whose rows still make an ordinary step, where the link is known not to be the trouble
 
 
-def send_missing_rows(link: Link, requests: list[Request], info: ServerInfo) -> None:
+def send_missing_rows(link: Link, requests: list[Request], now: float) -> None:
     """Ordinary steps leave first and together. Prompts and backlogs follow, one piece at a time."""
-    step_rows = info.block_size + 1
+    info, is_loaded = link.info, now < link.pace.loaded_until
+    assert info
+    step_rows = (info.block_size + 1) * (_MISSED_STEPS if is_loaded or link.staging else 1)
+    if is_loaded:  # a call's first message may take all of the server's time
+        requests.sort(key=attrgetter("drafted_at"))
     behind = []
     parcel = None
+    row_bytes, most_bytes = 4 * info.tap_width, info.limits.max_message_bytes
     for request in requests:
-        start = request.history.first_missing()
-        if request.history.held.stop - start > step_rows and not request.lacks_slot:
+        history, job = request.history, request.jobs[0]
+        start = history.first_missing(info.window)
+        rows = 0 if request.lacks_slot else history.held.stop - start
+        if rows > step_rows:
+            job.is_behind, job.is_asked = True, False
             behind.append((request, start))
             continue
-        call = request.jobs[0].call
-        if parcel and (parcel.call is not call or not parcel.has_room(4 * info.tap_width * step_rows)):
-            parcel.send()
+        if parcel and (parcel.call is not job.call or not parcel.has_room(rows * row_bytes)):
+            parcel.send(now)
             parcel = None
         if parcel is None:
-            if len(link.in_flight) >= link.limits.max_queue:
+            if len(link.in_flight) >= info.limits.max_queue:
                 return
-            parcel = _Parcel(link, call)
-        parcel.add(request, start, link.limits.max_message_bytes)
+            parcel = _Parcel(link, info, job.call)
+        parcel.add(request, start, most_bytes)
     if parcel:
-        parcel.send()
-    if not behind or len(link.in_flight) >= link.limits.max_queue:
-        return
-    if not any(message.piece_bytes for message in link.in_flight.values()):
-        _send_piece(link, behind, step_rows, info.tap_width)
+        parcel.send(now)
+    if behind and len(link.in_flight) < info.limits.max_queue and not link.has_piece_in_flight():
+        _send_piece(link, info, behind, now)
 
 
-def _send_piece(link: Link, behind: list[tuple[Request, int]], step_rows: int, width: int) -> None:
-    first = behind[0][0].jobs[0]
-    parcel = _Parcel(link, first.call)
-    budget = max(link.piece_bytes, step_rows * width * first.rows.format.itemsize)
+def _send_piece(link: Link, info: ServerInfo, behind: list[tuple[Request, int]], now: float) -> None:
+    first, step_rows = behind[0][0].jobs[0], info.block_size + 1
+    parcel = _Parcel(link, info, first.call)
+    budget = max(link.pace.piece_bytes, step_rows * info.tap_width * first.format.itemsize)
     for request, start in behind:
-        if parcel.entries and (parcel.bytes >= budget or not parcel.has_room(4 * width)):
+        if parcel.entries and (parcel.bytes >= budget or not parcel.has_room(4 * info.tap_width)):
             break
         if request.jobs[0].call is parcel.call:
             parcel.add(request, start, budget - parcel.bytes)
-    parcel.send(is_piece=True, is_heavy=sum(entry.rows for entry in parcel.entries) > step_rows)
+    parcel.send(now, is_piece=True, is_heavy=sum(entry.rows for entry in parcel.entries) > step_rows)
 
 
 class _Parcel:
     """One step message in the making. Its entries belong to one call, whose options it carries."""
 
-    __slots__ = ("_frames", "_link", "_room", "_sent", "bytes", "call", "entries")
+    __slots__ = ("_info", "_limits", "_link", "_room", "_rows", "_sent", "bytes", "call", "entries")
 
-    def __init__(self, link: Link, call: Call) -> None:
+    def __init__(self, link: Link, info: ServerInfo, call: Call) -> None:
         self.call = call
         self.entries: list[Entry] = []
         self.bytes = 0
-        self._link = link
-        self._room = link.limits.max_message_bytes - link.limits.max_header_bytes
-        self._frames: list[Any] = []
+        self._link, self._info, self._limits = link, info, info.limits
+        self._room = info.limits.max_message_bytes - info.limits.max_header_bytes
+        self._rows: list[list[Rows]] = []
         self._sent: list[SentEntry] = []
 
     def has_room(self, size: int) -> bool:
-        return len(self.entries) < self._link.limits.max_entries and self.bytes + size <= self._room
+        return len(self.entries) < self._limits.max_entries and self.bytes + size <= self._room
 
     def add(self, request: Request, start: int, max_bytes: int) -> None:
-        history, job, limits = request.history, request.jobs[0], self._link.limits
-        entry = Entry(request.name, start, 0, job.rows.format.name)
+        history, job, limits = request.history, request.jobs[0], self._limits
         if start == history.held.stop or request.lacks_slot:
-            self._frames.append(b"")
+            parts, stop, format = [], start, job.format
         else:
             max_bytes = min(max_bytes, limits.max_frame_bytes, self._room - self.bytes)
-            rows = history.piece(start, limits.max_rows, max_bytes)
-            entry.rows, entry.dtype = rows.stop - start, rows.format.name
-            self._frames.append(rows.frame)
-            self.bytes += rows.bits.nbytes
-        stop = start + entry.rows
-        job.is_asked = stop == history.held.stop
-        if job.is_asked and job.anchor is not None:
+            parts = history.piece(start, limits.max_rows, max_bytes)
+            stop, format = parts[-1].stop, parts[-1].format
+            self.bytes += (stop - start) * job.width * format.itemsize
+        entry = Entry(request.name, start, stop - start, format.name)
+        is_asked = job.is_asked = stop == history.held.stop
+        if is_asked and job.anchor is not None:
             entry.anchor = job.anchor
             if sampling := job.sampling:
                 entry.temperature = float(sampling.temperature)
                 entry.seed, entry.top_k = int(sampling.seed), int(sampling.top_k)
         if history.confirmed is None:
             entry.open = True
-        request.sent = SentEntry(request, history.epoch, stop, job, job.is_asked)
+        sent = request.sent = SentEntry(request, history.epoch, stop, job, is_asked)
         self.entries.append(entry)
-        self._sent.append(request.sent)
+        self._rows.append(parts)
+        self._sent.append(sent)
 
-    def send(self, *, is_piece: bool = False, is_heavy: bool = False) -> None:
-        call, link = self.call, self._link
-        message = Message(max(call.started, link.heard_at), call.timeout, self._sent)
+    def send(self, now: float, *, is_piece: bool = False, is_heavy: bool = False) -> None:
+        call, info = self.call, self._info
+        message = Message(now, call.timeout, self._sent)
         if is_piece:
             message.piece_bytes, message.is_heavy = self.bytes, is_heavy
-        header = link.new_step()
-        header.entries, header.depth, header.n_out = self.entries, call.depth, call.n_out
+        header, depth = self._link.new_step(), call.depth or served_depth(info)
+        header.entries, header.depth = (
+            self.entries,
+            call.depth or (depth if depth != info.block_size else None),
+        )
+        # Another replica's block may be longer than this one's.
+        message.drafts = max(1, min(call.n_out or depth, depth - info.first_draft_row))
+        header.n_out = call.n_out and message.drafts
         header.margins = None if call.margins else False
-        link.send_step(header, message, self._frames)
+        self._link.send_entries(header, message, self._rows, self.bytes, call.deadline)

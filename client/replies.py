@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..protocol.info import Limits
-from ..protocol.messages import HelloReply, Result, read_as
+from ..protocol.messages import HelloReply, RawStepReply, Result, StepReply, decode_as, read_as
 from ..protocol.statuses import ENTRY_STATUSES, MESSAGE_STATUSES, Status
 from .steps import Draft
 
@@ -19,7 +19,8 @@ def read_status(name: str) -> Status:
 
 
 def read_detail(detail: str | None) -> str:
-    return "".join(filter(str.isprintable, detail[:300])) if detail else ""
+    detail = detail[:300] if detail else ""
+    return detail if detail.isprintable() else "".join(filter(str.isprintable, detail))
 
 
 def read_hello(header: dict[str, Any]) -> HelloReply:
@@ -31,9 +32,22 @@ def read_hello(header: dict[str, Any]) -> HelloReply:
     return hello
 
 
-def read_draft(result: Result, status: Status, counts: range, margins: bool, vocab_size: int) -> Draft:
+def read_damaged_reply(frame: Any) -> StepReply[Any]:
+    """A result that is not sound becomes its ValueError."""
+    reply: StepReply[Any] = decode_as(RawStepReply, frame)
+    for index, result in enumerate(reply.results):
+        try:
+            reply.results[index] = decode_as(Result, result)
+        except ValueError as error:
+            reply.results[index] = error
+    return reply
+
+
+def read_draft(
+    result: Result, status: Status, least: int, most: int, margins: bool, vocab_size: int
+) -> Draft:
     ids, confidences, gaps = result.ids or [], result.confidences or [], (margins and result.margins) or []
-    if len(ids) not in counts or max(ids) >= vocab_size:
+    if not least <= len(ids) <= most or max(ids) >= vocab_size:
         raise ValueError("the ids are outside the vocabulary, or not as many as were asked for")
     if len(confidences) != len(ids) or (margins and len(gaps) != len(ids)):
         raise ValueError("the confidences and margins are not one for each id")

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ..protocol.arguments import DraftSampling
+from ..protocol.info import ServerInfo
 from ..protocol.statuses import Status
 
 
@@ -38,3 +39,4 @@ class Draft:
     detail: str = field(default="", compare=False)  # why there are no drafts, for people
     seconds: float = field(default=0.0, compare=False)  # from the call's start to this answer
     drafter_seconds: float = field(default=0.0, compare=False)  # of which the drafter computed
+    source: ServerInfo | None = field(default=None, compare=False, repr=False)  # whose drafts they are

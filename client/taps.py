@@ -1,79 +1,93 @@
 """Turns a caller's taps into bytes that the client owns, without importing torch."""
 
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
-import zmq
+from msgspec import Struct
 
-from ..protocol.arguments import whole_number
 from ..protocol.taps import TAP_FORMATS, TapFormat
 
+CHUNK_BYTES = 1 << 20  # of a prompt's parts: each is scanned while the cache holds it, and freed by itself
 _BFLOAT16, _FLOAT16, _FLOAT32 = TAP_FORMATS["bfloat16"], TAP_FORMATS["float16"], TAP_FORMATS["float32"]
 
 
-class Rows:
-    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and is never written to again.
+class Rows(Struct, eq=False, gc=False):
+    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and is never written to again."""
 
-    `frame` is what to send for them. If libzmq owns the memory, sending copies nothing.
-    """
+    position: int
+    stop: int
+    bits: np.ndarray
+    format: TapFormat
 
-    __slots__ = ("bits", "format", "frame", "position", "stop")
-
-    def __init__(self, position: int, bits: np.ndarray, format: TapFormat, frame: Any = None) -> None:
-        self.position, self.stop = position, position + len(bits)
-        self.bits, self.format = bits, format
-        self.frame = bits if frame is None else frame
+    def copy(self, start: int, stop: int) -> "Rows":
+        """Of those positions, so that the other rows' memory can go."""
+        bits = self.bits[start - self.position : stop - self.position].copy()
+        return Rows(start, start + len(bits), bits, self.format)
 
 
-def copy_rows(taps: Any, position: int, width: int | None, max_rows: int) -> Rows:
-    """Copies the last `max_rows` rows. A tensor is cut first, so that only those leave its device."""
-    if type(position) is not int or position < 0:
-        position = whole_number("position", position, 0)
-    rows, found_width = tap_shape(taps)
-    if found_width != width and width is not None:
-        raise ValueError(f"taps are {found_width} wide, but the drafter takes rows of {width}")
-    if rows > max_rows:
-        position += rows - max_rows
-        taps, rows = taps[rows - max_rows :], max_rows
-    array, format = _view_array(taps) if isinstance(taps, np.ndarray) else _view_tensor(taps)
-    if not rows:
-        return Rows(position, np.empty((0, found_width), format.bits), format)
-    frame: Any = zmq.Frame(np.ascontiguousarray(array), copy=True)
-    return Rows(position, np.ndarray((rows, found_width), format.bits, frame), format, frame)
+def drop_oldest(chunks: deque[Rows], size: int, limit: int) -> int:
+    """Drops rows below position `limit` until `size` bytes have gone, if so many can. Returns the bytes."""
+    dropped = 0
+    while dropped < size and chunks and (oldest := chunks[0]).position < limit:
+        cut = oldest.position - (dropped - size) // oldest.bits[0].nbytes
+        if limit < min(cut, oldest.stop):
+            break  # a prompt on its way would be copied again for each piece
+        dropped += chunks.popleft().bits.nbytes
+        if cut < oldest.stop:
+            chunks.appendleft(oldest.copy(cut, oldest.stop))
+            dropped -= chunks[0].bits.nbytes
+    return dropped
 
 
 def tap_shape(taps: Any) -> tuple[int, int]:
-    torch = sys.modules.get("torch")
-    if not isinstance(taps, np.ndarray) and (torch is None or not isinstance(taps, torch.Tensor)):
-        raise ValueError(f"taps must be a numpy array or a torch tensor, not {type(taps).__name__}")
+    if not isinstance(taps, np.ndarray):
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(taps, torch.Tensor):
+            raise ValueError(f"taps must be a numpy array or a torch tensor, not {type(taps).__name__}")
     shape = taps.shape
     if len(shape) != 2 or not shape[1]:
         raise ValueError(f"taps must be [rows, width], not {list(shape)}")
-    return shape[0], shape[1]
+    return shape
 
 
-def _view_array(taps: np.ndarray) -> tuple[np.ndarray, TapFormat]:
-    if taps.dtype.char == "f":
-        return taps.astype("<f4", copy=False), _FLOAT32
-    if taps.dtype.name == "bfloat16":  # from ml_dtypes
-        return taps.view(np.uint16), _BFLOAT16
-    if taps.dtype.char == "e":
-        return taps.astype("<f2", copy=False), _FLOAT16
-    if taps.dtype.kind != "f":
-        raise ValueError(f"taps must hold floats, not {taps.dtype}")
-    with np.errstate(over="ignore"):  # what overflows is reported as bad taps
-        return taps.astype("<f4"), _FLOAT32
+def tap_format(taps: Any) -> TapFormat:
+    """What they travel as."""
+    return _FORMATS.get(taps.dtype) or _FORMATS.setdefault(taps.dtype, _format_of(taps.dtype))
 
 
-def _view_tensor(taps: Any) -> tuple[np.ndarray, TapFormat]:
-    torch, dtype = sys.modules["torch"], taps.dtype
-    if dtype is torch.bfloat16:
-        taps, format = taps.view(torch.int16), _BFLOAT16
-    elif dtype is torch.float16:
-        format = _FLOAT16
-    elif dtype.is_floating_point:
-        taps, format = taps.float(), _FLOAT32
-    else:
+_FORMATS: dict[Any, TapFormat] = {}
+
+
+def _format_of(dtype: Any) -> TapFormat:
+    is_numpy = isinstance(dtype, np.dtype)
+    name = dtype.name if is_numpy else str(dtype).removeprefix("torch.")
+    if name in TAP_FORMATS:  # numpy's bfloat16 comes from ml_dtypes
+        return TAP_FORMATS[name]
+    if not (dtype.kind == "f" if is_numpy else dtype.is_floating_point):
         raise ValueError(f"taps must hold floats, not {dtype}")
-    return (taps.numpy() if taps.is_cpu and not taps.requires_grad else taps.numpy(force=True)), format
+    return _FLOAT32
+
+
+def copy_rows(taps: Any, position: int, format: TapFormat) -> Rows:
+    """Of at least one row."""
+    array = _view_array(taps, format) if isinstance(taps, np.ndarray) else _view_tensor(taps, format)
+    return Rows(position, position + len(array), array.view(format.bits).copy(), format)
+
+
+def _view_array(taps: np.ndarray, format: TapFormat) -> np.ndarray:
+    if format is _BFLOAT16:
+        return taps.view(np.uint16)
+    if taps.itemsize == format.itemsize:
+        return taps.astype("<f2" if format is _FLOAT16 else "<f4", copy=False)
+    with np.errstate(over="ignore"):  # what overflows is reported as bad taps
+        return taps.astype("<f4")
+
+
+def _view_tensor(taps: Any, format: TapFormat) -> np.ndarray:
+    if format is _BFLOAT16:
+        taps = taps.view(sys.modules["torch"].int16)
+    elif format is _FLOAT32:
+        taps = taps.float()
+    return taps.numpy() if taps.is_cpu and not taps.requires_grad else taps.numpy(force=True)

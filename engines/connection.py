@@ -9,7 +9,7 @@ from typing import Any
 
 from ..client import Client, Draft, ServerInfo, Status, Step
 from ..protocol.info import MOST_PADDING
-from .fit import served_depth
+from .fit import served_drafts
 from .log.records import RunRecords
 
 logger = logging.getLogger("dspark.engines")
@@ -43,7 +43,8 @@ class Connection:
     ) -> None:
         self.client, self.outages = client, Outages(remark)
         self._check, self._records = check, records
-        self.info: ServerInfo | None = None  # once set it holds, since the client refuses another drafter
+        self.info: ServerInfo | None = None  # follows upgrades, which the client holds to the same taps
+        self._most_drafts = 0  # the first drafter's, for which the engine may have sized its buffers
         self.untapped = Draft(Status.UNAVAILABLE, detail="no handshake yet")  # answers a step without taps
 
     def open(self, seconds: float = 0.0) -> None:
@@ -64,22 +65,19 @@ class Connection:
         return self.info
 
     def draft(self, steps: Sequence[Step], **options: Any) -> list[Draft]:
-        """A draft for each step, from one call. `options` are `Client.step`'s, but for the depth.
+        """A draft for each step, from one call. `options` are `Client.step`'s, but for `depth`.
 
         Until `info` is set nothing says which layers to tap, so a step's taps may be None.
         """
         info = self.poll()
         drafts = [self.untapped] * len(steps)
         if info and (tapped := {index: step for index, step in enumerate(steps) if step.taps is not None}):
-            answers = self.client.step(
-                [_without_padding(step, info) for step in tapped.values()],
-                depth=served_depth(info),
-                **options,
-            )
+            answers = self.client.step([_without_padding(step, info) for step in tapped.values()], **options)
             for index, answer in zip(tapped, answers, strict=True):
-                drafts[index] = answer
-            if self._records and (latest := self.client.info):
-                self._records.follow(latest)
+                drafts[index] = _cut(answer, self._most_drafts)
+            self.info = self.client.info
+            if self._records and self.info:
+                self._records.follow(self.info)
         asked = (each for step, each in zip(steps, drafts, strict=True) if step.anchor is not None)
         self.outages.follow(list(asked))
         return drafts
@@ -94,7 +92,14 @@ class Connection:
         if self._records:
             self._records.follow(info)
         self.untapped = Draft(Status.CATCHING_UP, detail="its last pass ran before the handshake")
-        self.info = info
+        self.info, self._most_drafts = info, served_drafts(info)
+
+
+def _cut(draft: Draft, count: int) -> Draft:
+    if len(draft.ids) > count:
+        del draft.ids[count:], draft.confidences[count:], draft.margins[count:]
+        del draft.candidate_ids[count:], draft.candidate_probabilities[count:]
+    return draft
 
 
 def _without_padding(step: Step, info: ServerInfo) -> Step:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..client import ServerInfo
-from ..protocol.info import MOST_PADDING
+from ..protocol.info import MOST_PADDING, ServerInfo, served_depth
 from ..protocol.text import printable
 
 
@@ -34,11 +33,6 @@ class TargetShape:
         if faults:
             made_for = f" (it was made for {printable(info.target)})" if info.target else ""
             raise ValueError(f"the drafter does not fit this target{made_for}: {'; '.join(faults)}")
-
-
-def served_depth(info: ServerInfo) -> int:
-    """The trained block drafts best, even if only its first drafts are used."""
-    return info.block_size if info.block_size in info.depths else max(info.depths, default=0)
 
 
 def served_drafts(info: ServerInfo) -> int:

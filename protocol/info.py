@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from math import isfinite
 
-SAMPLING = "sampling"  # the feature's name in the handshake
+SAMPLING, DEADLINES, SHARED_MEMORY = "sampling", "deadlines", "shared_memory"  # features, in the handshake
 LEAST_TEMPERATURE, MOST_TEMPERATURE, MOST_BIAS = 0.05, 20.0, 10.0  # of a calibration
 MOST_PADDING = 1024  # a target's rows beyond the drafter's vocabulary; with more, it is another one
 _LONGEST_NAME = 128
@@ -100,3 +100,8 @@ class ServerInfo(DrafterInfo):
             raise ValueError("a size, a depth, the idle timeout or the calibration is out of range")
         if min(self.tap_layers, default=-1) < 0 or self.first_draft_row not in (0, 1):
             raise ValueError("tap_layers or first_draft_row is out of range")
+
+
+def served_depth(info: ServerInfo) -> int:
+    """The trained block drafts best, even if only its first drafts are used."""
+    return info.block_size if info.block_size in info.depths else max(info.depths, default=0)

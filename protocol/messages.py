@@ -20,6 +20,7 @@ _Typed = TypeVar("_Typed")
 _Array = Annotated[list[_Typed], Meta(max_length=1024)]  # or a few bytes could claim a huge one
 _Natural = Annotated[int, Meta(ge=0)]
 _Length = Annotated[int, Meta(ge=1)]
+MOST_SECONDS = 1e12
 _LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
 
 
@@ -37,7 +38,7 @@ class SessionHeader(Header):
     session: bytes
 
 
-class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """Values out of range are well formed: they spoil their own entry, and not the message."""
 
     request: str
@@ -59,6 +60,10 @@ class StepHeader(SessionHeader, forbid_unknown_fields=True):
     depth: _Length | None = None
     n_out: _Length | None = None
     margins: bool | None = None
+    seconds_left: Annotated[float, Meta(ge=0, le=MOST_SECONDS)] | None = None
+    sent_at: Annotated[float, Meta(ge=-MOST_SECONDS, le=MOST_SECONDS)] | None = None
+    share: bool | None = None
+    offset: _Natural | None = None  # of the entries' rows in shared memory; there are no tap frames then
 
 
 class Reply(Struct, omit_defaults=True, kw_only=True):
@@ -80,7 +85,14 @@ class StatsReply(Reply):
     stats: dict[str, Any]
 
 
-class Result(Struct, omit_defaults=True):
+class SharedMemory(Struct):
+    pid: _Natural
+    descriptor: _Natural
+    name: Annotated[str, Meta(max_length=64)]
+    size: _Natural
+
+
+class Result(Struct, omit_defaults=True, gc=False):
     status: str
     detail: str | None = None
     held: tuple[int, int] | None = None  # None: the entry was not applied
@@ -92,15 +104,18 @@ class Result(Struct, omit_defaults=True):
 
 
 class StepReply(Reply, Generic[_Typed]):
-    """Of Results. A client leaves them Raw and reads each by itself, so that a bad one spoils no other."""
+    """Of Results. If any is bad, a client reads them Raw and each by itself, so that it spoils no other."""
 
     results: _Array[_Typed]
     drafter_seconds: float | None = None
+    memory: SharedMemory | None = None
 
 
-RawStepReply = StepReply[Raw]
+SoundStepReply, RawStepReply = StepReply[Result], StepReply[Raw]
 pack_header = msgspec.msgpack.encode
-_DECODERS: dict[Any, Any] = {kind: Decoder(kind) for kind in (StepHeader, Reply, RawStepReply, Result)}
+_DECODERS: dict[Any, Any] = {
+    kind: Decoder(kind) for kind in (StepHeader, Reply, SoundStepReply, RawStepReply, Result)
+}
 
 
 def decode_as(kind: type[_Typed], packed: Any) -> _Typed:

@@ -16,6 +16,7 @@ class Status(StrEnum):
     FULL = "full"
     UNSUPPORTED_DEPTH = "unsupported_depth"
     NON_FINITE = "non_finite"
+    SHED = "shed"
 
     # The server's verdict on a whole message.
     MALFORMED = "malformed"
@@ -36,6 +37,6 @@ class Status(StrEnum):
 
 
 OK, PARTIAL = Status.OK, Status.PARTIAL  # before Python 3.12, reading an enum's member runs Python code
-_ENTRIES = "ok partial bad_taps out_of_range unknown_request full unsupported_depth non_finite failed"
+_ENTRIES = "ok partial bad_taps out_of_range unknown_request full unsupported_depth non_finite shed failed"
 _MESSAGES = "malformed too_large unsupported_version unsupported_op unknown_session stale busy failed"
 ENTRY_STATUSES, MESSAGE_STATUSES = (tuple(map(Status, names.split())) for names in (_ENTRIES, _MESSAGES))

@@ -33,8 +33,10 @@ _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _EVENTS = {
     "inserts": "Entries that only inserted rows.",
     "received_bytes": "Bytes of the messages received.",
+    "shared_bytes": "Bytes of the rows that came through shared memory.",
     "dropped_replies": "Replies whose client had gone or had stopped reading.",
     "expired_requests": "Requests that lost their slot for being idle.",
+    "reclaimed_requests": "Requests of absent clients whose slot another request took.",
 }
 
 
@@ -91,6 +93,8 @@ class Metrics:
     def count_step(self, step: QueuedStep, now: float) -> None:
         if step.results:
             self.step_seconds.add(now - step.received_at)
+        if step.shared is not None:
+            self.events["shared_bytes"] += step.shared.nbytes
         for result in step.results:
             if result.status is OK and result.ids is None:
                 self.events["inserts"] += 1

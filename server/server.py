@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import zmq
 
 from ..protocol.endpoints import DEFAULT_ENDPOINT
-from ..protocol.info import SAMPLING, DrafterInfo, Limits, ServerInfo
+from ..protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, DrafterInfo, Limits, ServerInfo
 from ..protocol.keys import PathLike
 from ..protocol.messages import (
     MORE_NO_WAIT,
@@ -20,6 +20,7 @@ from ..protocol.messages import (
     Reply,
     SessionHeader,
     StatsReply,
+    StepHeader,
     StepReply,
     pack_header,
     read_as,
@@ -30,8 +31,10 @@ from .calibration import read_calibration
 from .faults import Refusal
 from .listener import Listener
 from .metrics import Metrics
+from .peers import find_peer
 from .scheduler import Scheduler
-from .sessions import QueuedStep, Sessions, check_idle_timeout
+from .sessions import QueuedStep, Session, Sessions, check_idle_timeout
+from .sharing import Areas
 from .slots import SlotPool
 from .validation import read_header, read_sound_step, read_step
 
@@ -71,7 +74,10 @@ class Server:
         self._limits = self.info.limits
         self._sessions = Sessions(SlotPool(self.info.slots), self._limits.max_sessions, idle_timeout)
         self.metrics = Metrics(self.info, self._sessions)
-        self._scheduler = Scheduler(Rounds(drafter, self.info, self._sessions, self.metrics), self._limits)
+        rounds = Rounds(drafter, self.info, self._sessions, self.metrics)
+        self._scheduler = Scheduler(rounds, self.info, self._sessions, self._answer)
+        self._areas = Areas(self.info)
+        self._answered: list[QueuedStep] = []
         self._socket_lock = Lock()
         self._listener = Listener(endpoint, self._limits, key=key, allow=allow, insecure=insecure)
         self._socket = self._listener.socket
@@ -103,21 +109,21 @@ class Server:
         self.metrics.is_stopping = True
         with self._socket_lock:
             self._listener.close()
+            for session in self._sessions.by_token.values():
+                session.area = None
 
     def _turn(self) -> None:
         scheduler = self._scheduler
-        if self._receive(NO_WAIT if scheduler.waiting else 0):
+        if self._receive(NO_WAIT if scheduler.has_work else 0):
             for _ in range(_MAX_READS):
                 has_more = zmq.zmq_poll([(self._socket, _READABLE)], 0)
                 if not has_more or scheduler.queued_bytes > 2 * scheduler.room or not self._receive(NO_WAIT):
                     break
+        scheduler.run()
         now = monotonic()
-        if scheduler.waiting:
-            batch = scheduler.run_batch(now)
-            for step in batch:
-                self._reply(step.peer, step.header.id, StepReply, step.results, step.drafter_seconds)
-            for step in batch:  # after the replies, which should not wait for this
-                self.metrics.count_step(step, monotonic())
+        while self._answered:  # after the replies, which should not wait for this
+            self.metrics.count_step(self._answered.pop(), now)
+        self.metrics.events["reclaimed_requests"] = self._sessions.reclaimed
         if now >= self.metrics.ticked_at + _TICK:
             self.metrics.ticked_at = now
             self.metrics.events["expired_requests"] += self._sessions.expire(now)
@@ -137,17 +143,17 @@ class Server:
             if len(frames) < most_frames:
                 frames.append(frame)
         self.metrics.events["received_bytes"] += size
-        header, taps, number = frames[0], frames[1:], None
+        header, number = frames[0], None
         try:
             if len(header) > self._limits.max_header_bytes:
                 raise Refusal(Status.TOO_LARGE, f"a header has at most {self._limits.max_header_bytes} bytes")
-            if step := read_sound_step(header, len(taps), size, self._limits):
-                number, queued = step.id, QueuedStep(step, taps, peer, size, monotonic())
-                self._scheduler.submit(self._sessions.find(step), queued)
+            if step := read_sound_step(header, len(frames) - 1, size, self._limits):
+                number = step.id
+                self._accept(self._sessions.find(step), step, peer, frames, size)
             else:
                 fields = unpack_header(header)
                 number = fields["id"] if type(fields.get("id")) is int else None
-                self._dispatch(peer, fields, taps, size)
+                self._dispatch(peer, fields, frames, size)
         except Refusal as refusal:
             self._refuse(peer, number, refusal.status, refusal.detail)
         except ValueError as error:
@@ -155,11 +161,10 @@ class Server:
         return True
 
     def _dispatch(self, peer: bytes, fields: dict[str, Any], frames: list[zmq.Frame], size: int) -> None:
-        header = read_header(fields, len(frames), size, self._limits)
+        header = read_header(fields, len(frames) - 1, size, self._limits)
         if header.op == "step":
             session = self._sessions.find(read_as(SessionHeader, fields))
-            step = QueuedStep(read_step(fields, len(frames), self._limits), frames, peer, size, monotonic())
-            self._scheduler.submit(session, step)
+            self._accept(session, read_step(fields, len(frames) - 1, self._limits), peer, frames, size)
         elif header.op == "hello":
             self._reply(peer, header.id, HelloReply, self._sessions.open(monotonic()).token, self.info)
         elif header.op == "bye":
@@ -173,6 +178,25 @@ class Server:
             self._reply(peer, header.id, StatsReply, self.info, self.metrics.snapshot())
         else:
             raise Refusal(Status.UNSUPPORTED_OP, "the ops are hello, step, bye and stats")
+
+    def _accept(
+        self, session: Session, header: StepHeader, peer: bytes, frames: list[zmq.Frame], size: int
+    ) -> None:
+        step = QueuedStep(header, frames[1:], peer, size, monotonic())
+        if header.offset is not None:
+            if session.area is None:
+                raise ValueError("the session has no shared memory")
+            step.shared = session.area.rows_of(header, self.info.tap_width)
+        self._scheduler.submit(session, step)
+        if peer != session.peer.address:
+            session.peer = find_peer(peer, frames[0])
+        if header.share:
+            session.area = session.area or self._areas.create()
+            step.offer = session.area.offer if session.area else None
+
+    def _answer(self, step: QueuedStep) -> None:
+        self._reply(step.peer, step.header.id, StepReply, step.results, step.drafter_seconds, step.offer)
+        self._answered.append(step)
 
     def _refuse(self, peer: bytes, number: int | None, status: Status, detail: str) -> None:
         self.metrics.count_refusal(status, detail)
@@ -205,7 +229,7 @@ def _describe(
         depths=depths,
         limits=limits,
         idle_timeout=float(idle_timeout),
-        features=(SAMPLING,),
+        features=(SAMPLING, DEADLINES, SHARED_MEMORY),
         calibration=calibration.temperatures if calibration else None,
         calibration_biases=calibration.biases if calibration else None,
     )

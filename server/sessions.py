@@ -6,14 +6,20 @@ from collections import deque
 from math import inf
 from typing import Any
 
+import numpy as np
 from msgspec import Struct, field
 
-from ..protocol.messages import Result, SessionHeader, StepHeader
+from ..protocol.messages import Result, SessionHeader, SharedMemory, StepHeader
 from ..protocol.statuses import Status
+from .arrivals import Arrivals
 from .faults import Refusal
+from .peers import Peer
+from .sharing import Area
 from .slots import SlotPool
 
 log = logging.getLogger("dspark.server")
+
+_SILENT_SHARE = 1 / 3  # of the idle timeout, after which a connected client's slots may go to others
 
 
 def check_idle_timeout(seconds: float) -> None:
@@ -21,13 +27,15 @@ def check_idle_timeout(seconds: float) -> None:
         raise ValueError(f"the idle timeout must be a positive number of seconds, not {seconds}")
 
 
-class Request(Struct):
+class Request(Struct, eq=False):
+    name: str
     slot: int
     used_at: float
     held: range = range(0)
+    drafted_in: int = 0  # the number of the last batch that drafted for it
 
 
-class QueuedStep(Struct):
+class QueuedStep(Struct, eq=False):
     """A step message, from its arrival until its reply."""
 
     header: StepHeader
@@ -35,7 +43,13 @@ class QueuedStep(Struct):
     peer: bytes  # where the reply goes
     size: int  # in bytes
     received_at: float
+    shared: np.ndarray | None = None  # all entries' rows, if they are in shared memory
+    offer: SharedMemory | None = None
+    deadline: float = inf  # for its last batch to end
+    halfway: float = inf  # through the time that its client gave it
+    is_prompt: bool = False
     results: list[Result] = []
+    unfinished: int = 0  # of its tasks
     drafter_seconds: float = 0.0
 
 
@@ -46,21 +60,35 @@ class Session(Struct, eq=False):
     last_id: int = -1
     requests: dict[str, Request] = {}
     queue: deque[QueuedStep] = field(default_factory=deque)
+    started: deque[QueuedStep] = field(default_factory=deque)
+    drafted: int = 0  # counts its drafts, for comparing with other sessions'
+    allowance: float = inf  # the time that its last ordinary step was given
+    peer: Peer = Peer(b"")  # of its last step
+    arrivals: Arrivals = field(default_factory=Arrivals)
+    area: Area | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.queue or self.started)
 
 
 class Sessions:
     def __init__(self, slots: SlotPool, max_sessions: int, idle_timeout: float) -> None:
         self.by_token: dict[bytes, Session] = {}
         self.slots = slots
+        self.reclaimed = 0  # requests whose slot went to another
         self._max_sessions = max_sessions
         self._idle_timeout = idle_timeout
         self._opened = 0
+        self._searched_at = -inf
 
     def open(self, now: float) -> Session:
         """At the limit, the longest-unused empty session makes room, which costs its client a hello."""
         if len(self.by_token) >= self._max_sessions:
             empty = (
-                session for session in self.by_token.values() if not session.requests and not session.queue
+                session
+                for session in self.by_token.values()
+                if not session.requests and not session.is_waiting
             )
             oldest = min(empty, key=lambda session: session.used_at, default=None)
             if oldest is None:
@@ -86,9 +114,12 @@ class Sessions:
         for name in list(session.requests):
             self.release(session, name)
         del self.by_token[session.token]
+        session.area = None
 
     def open_request(self, session: Session, name: str, now: float) -> Request:
-        request = session.requests[name] = Request(self.slots.take(), now)
+        if self.slots.used == self.slots.size and now != self._searched_at:
+            self._reclaim(now)
+        request = session.requests[name] = Request(name, self.slots.take(), now)
         log.debug("session %d: request %r opens in slot %d", session.number, name, request.slot)
         return request
 
@@ -101,7 +132,7 @@ class Sessions:
         """Drops idle requests and sessions, and returns how many slots that freed."""
         oldest_kept, used = now - self._idle_timeout, self.slots.used
         for session in list(self.by_token.values()):
-            if session.queue:
+            if session.is_waiting:
                 continue
             for name, request in list(session.requests.items()):
                 if request.used_at < oldest_kept:
@@ -110,3 +141,16 @@ class Sessions:
             if session.used_at < oldest_kept and not session.requests:
                 self.close(session)
         return used - self.slots.used
+
+    def _reclaim(self, now: float) -> None:
+        """Frees one slot of a client that has gone or is frozen. If it does return, it resends the window."""
+        heard_since = now - _SILENT_SHARE * self._idle_timeout
+        holders = (each for each in self.by_token.values() if each.requests and not each.is_waiting)
+        for session in holders:
+            if session.used_at < heard_since or session.peer.has_gone:
+                name = min(session.requests.values(), key=lambda request: request.used_at).name
+                log.info("session %d is absent, so request %r gives up its slot", session.number, name)
+                self.release(session, name)
+                self.reclaimed += 1
+                return
+        self._searched_at = now  # the rest of this turn's entries need not look again

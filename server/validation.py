@@ -26,12 +26,15 @@ def read_sound_step(frame: Any, frames: int, size: int, limits: Limits) -> StepH
         for name in names:
             _read_name(name, limits)
         for entry in entries:
-            _read_name(entry.request, limits)
-            _check_sampling(entry)
+            if 4 * len(entry.request) > limits.max_request_bytes:  # no character takes more
+                _read_name(entry.request, limits)
+            if entry.temperature is not None or entry.seed is not None or entry.top_k is not None:
+                _check_sampling(entry)
     except (ValueError, Refusal):
         return None
-    fits = size <= limits.max_message_bytes and max(frames, len(names)) <= limits.max_entries
-    return step if fits and (step.v, step.op, len(entries)) == (VERSION, "step", frames) else None
+    fits = size <= limits.max_message_bytes and max(len(entries), len(names)) <= limits.max_entries
+    has_frames = frames == (len(entries) if step.offset is None else 0)
+    return step if fits and has_frames and step.v == VERSION and step.op == "step" else None
 
 
 def read_header(fields: dict[str, Any], frames: int, size: int, limits: Limits) -> Header:
@@ -54,7 +57,7 @@ def read_step(fields: dict[str, Any], frames: int, limits: Limits) -> StepHeader
         raise ValueError("entries and release must be arrays")
     if len(entries) > limits.max_entries or len(names) > limits.max_entries:
         raise Refusal(Status.TOO_LARGE, f"a message holds at most {limits.max_entries} entries and releases")
-    if frames != len(entries):
+    if frames != (len(entries) if fields.get("offset") is None else 0):
         raise ValueError(f"{len(entries)} entries came with {frames} tap frames")
     step = read_as(StepHeader, fields)
     step.release = [_read_name(name, limits) for name in names]
@@ -72,14 +75,17 @@ def read_sampling(entry: Any) -> DraftSampling:
         raise Refusal(Status.OUT_OF_RANGE, detail) from None
 
 
-def read_taps(entry: Entry, frame: Any, info: ServerInfo) -> np.ndarray:
-    """Checks the entry's values, and returns the rows that the window can use as [rows, width] bits."""
+def check_ranges(entry: Entry, info: ServerInfo) -> None:
     if entry.anchor is not None and not 0 <= entry.anchor < info.vocab_size:
         raise Refusal(Status.OUT_OF_RANGE, f"token ids run from 0 to {info.vocab_size - 1}")
     if not 0 <= entry.rows <= info.limits.max_rows:
         raise Refusal(Status.OUT_OF_RANGE, f"an entry has from 0 to {info.limits.max_rows} rows")
     if entry.position < 0 or entry.position + entry.rows + (entry.anchor is not None) > info.max_model_len:
         raise Refusal(Status.OUT_OF_RANGE, f"positions run from 0 to {info.max_model_len - 1}")
+
+
+def read_taps(entry: Entry, frame: Any, info: ServerInfo) -> np.ndarray:
+    """The entry's rows, as [rows, width] bits."""
     format, width = TAP_FORMATS.get(entry.dtype), info.tap_width
     if format is None:
         raise Refusal(Status.BAD_TAPS, f"dtype must be one of {', '.join(TAP_FORMATS)}")
@@ -89,9 +95,13 @@ def read_taps(entry: Entry, frame: Any, info: ServerInfo) -> np.ndarray:
     flags = bits.flags
     if not flags.aligned or not flags.writeable:  # small frames sit anywhere in libzmq's read buffer
         bits = bits.copy()
-    if not format.all_finite(bits):
+    check_finite(entry, bits)
+    return bits
+
+
+def check_finite(entry: Entry, bits: np.ndarray) -> None:
+    if not TAP_FORMATS[entry.dtype].all_finite(bits):
         raise Refusal(Status.BAD_TAPS, "the taps hold NaN or infinity")
-    return bits[-info.window :] if entry.rows > info.window else bits
 
 
 def _read_entry(fields: Any, limits: Limits) -> Entry:

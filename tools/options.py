@@ -44,7 +44,7 @@ IgnoreKeys = Annotated[
 ]
 
 # The drafter's own bounds, repeated so that a slip is caught before torch and the weights are loaded.
-_MOST = {"--batch-sizes": 256, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096}
+_MOST = {"--batch-sizes": 256, "--depths": 16, "--n-outs": 16, "--insert-rows": 4096, "--requests": 65536}
 
 
 def opens_checkpoint(command: Callable[..., None]) -> Callable[..., None]:

@@ -24,6 +24,7 @@ class Unasked(NamedTuple):
     confidences: Sequence[float] = ()
     margins: Sequence[float] = ()
     seconds: float = 0.0
+    source: ServerInfo | None = None
 
 
 Reply = Draft | Unasked
@@ -38,17 +39,17 @@ class RunRecords:
         self._log, self._id, self._block = log, secrets.token_hex(4), block
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self._run = RunLine(VERSION, self._id, mode, engine, started, target, bool(log.token_ids))
+        self._info: ServerInfo | None = None  # whose line is the latest
+        self._written: dict[tuple[str | None, str | None], RunLine] = {}  # the latest for each drafter
         log.write(self._run.as_fields())
 
     def follow(self, info: ServerInfo) -> None:
-        """After each call: a sidecar may come back with another calibration, which a later fit must undo."""
-        block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _CALIBRATION}
-        run = structs.replace(
-            self._run, drafter=info.identity, fingerprint=info.fingerprint, block=block, **fit
-        )
-        if run != self._run:
-            self._run = run
-            self._log.write(run.as_fields())
+        """After each call: a sidecar may come back with other weights, or another calibration."""
+        if info is not self._info:
+            self._info = info
+            if (run := self._line_for(info)) != self._run:
+                self._run = self._written[run.drafter, run.fingerprint] = run
+                self._log.write(run.as_fields())
 
     def costs(self, table: CostTable) -> None:
         self._log.write(CostsLine(VERSION, self._id, **table.as_fields()).as_fields())
@@ -80,12 +81,23 @@ class RunRecords:
             temperature=temperature or None,
             seconds=seconds and round(seconds, 6),
         )
+        if (source := reply.source) and source is not self._info:
+            if self._written.get((source.identity, source.fingerprint)) != (run := self._line_for(source)):
+                self.follow(source)
+            elif run != self._run:
+                line.drafter, line.fingerprint = source.identity, source.fingerprint
         if self._log.token_ids:
             line.drafts, line.tokens = reply.ids, tokens
         self._log.write(line.as_fields())
 
     def end(self, request: str, position: int, reason: EndReason) -> None:
         self._log.write(EndLine(VERSION, self._id, request, position, reason).as_fields())
+
+    def _line_for(self, info: ServerInfo) -> RunLine:
+        block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _CALIBRATION}
+        return structs.replace(
+            self._run, drafter=info.identity, fingerprint=info.fingerprint, block=block, **fit
+        )
 
 
 def _short(values: Sequence[float]) -> tuple[float, ...]:

@@ -26,7 +26,10 @@ _Temperature = Annotated[float, Meta(ge=LEAST_TEMPERATURE, le=MOST_TEMPERATURE)]
 _Bias = Annotated[float, Meta(ge=-MOST_BIAS, le=MOST_BIAS)]
 
 # Any other key is left out of a line while it is None.
-_WRITTEN_AS_NULL = {"target", "drafter", "block", "calibration", "calibration_biases", "latency"}
+_WRITTEN_AS_NULL = {
+    "run": ("target", "drafter", "block", "calibration", "calibration_biases"),
+    "round": ("latency",),
+}
 
 
 class _Line(Struct, tag_field="type", gc=False):
@@ -35,7 +38,8 @@ class _Line(Struct, tag_field="type", gc=False):
 
     def as_fields(self) -> dict[str, Any]:
         fields = {"type": self.__struct_config__.tag, **structs.asdict(self)}
-        return {key: value for key, value in fields.items() if value is not None or key in _WRITTEN_AS_NULL}
+        nulls = _WRITTEN_AS_NULL.get(fields["type"], ())
+        return {key: value for key, value in fields.items() if value is not None or key in nulls}
 
 
 class RunLine(_Line, tag="run"):
@@ -72,6 +76,8 @@ class RoundLine(_Line, tag="round"):
     seconds: float | None = None
     drafts: Sequence[int] | None = None
     tokens: Sequence[int] | None = None
+    drafter: str | None = None  # these two only if it is not the drafter of the run's latest `run` line
+    fingerprint: str | None = None
 
     def __post_init__(self) -> None:
         if not self.accepted <= self.offered <= len(self.confidences):

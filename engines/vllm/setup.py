@@ -33,6 +33,7 @@ class Options:
     server_key: _KeyFile = None
     client_key: _KeyFile = None
     resend_bytes: Annotated[Annotated[int, Meta(ge=0)] | None, "a whole number of bytes"] = None
+    identity: Annotated[Annotated[str, Meta(pattern=r"\S")] | None, "a drafter's hash, as a string"] = None
     shadow: _LogFile = None
     log: _LogFile = None
     log_token_ids: Annotated[bool, "true or false"] = False
@@ -55,7 +56,12 @@ class Options:
         timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else _LIVE_SECONDS)
         memory = {} if self.resend_bytes is None else {"resend_bytes": self.resend_bytes}
         return Client(
-            self.endpoint, timeout, server_key=self.server_key, client_key=self.client_key, **memory
+            self.endpoint,
+            timeout,
+            server_key=self.server_key,
+            client_key=self.client_key,
+            identity=self.identity,
+            **memory,
         )
 
     def open_log(self) -> AcceptanceLog | None:

@@ -25,6 +25,7 @@ log = logging.getLogger("dspark.server")
 
 DEVICE_FAULT_EXIT = 70  # apart from bad input's 1, so that a service manager can tell them apart
 _ORPHAN_GRACE = 5.0
+_BEAT_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +52,12 @@ class Settings:
     label: str = ""
 
 
-def run_replica(settings: Settings, on_ready: Callable[[dict[str, Any]], None]) -> int:
-    """Serves, and returns the exit code. `on_ready` gets what `--json` prints."""
+def run_replica(
+    settings: Settings,
+    on_ready: Callable[[dict[str, Any]], None],
+    on_beat: Callable[[], object] = lambda: None,
+) -> int:
+    """Serves, and returns the exit code. `on_ready` gets what `--json` prints; `on_beat` shows life."""
     prepare_process(settings)
     with ExitStack() as cleanup:
         monitor = Monitor(settings.metrics) if settings.metrics else None
@@ -74,6 +79,7 @@ def run_replica(settings: Settings, on_ready: Callable[[dict[str, Any]], None]) 
         _announce(server, monitor, settings)
         where = {"endpoint": server.endpoint, "metrics": monitor and monitor.url, "pid": os.getpid()}
         on_ready({**where, "info": asdict(server.info)})
+        Thread(target=_watch_loop, args=(server, on_beat), name="dspark-watchdog", daemon=True).start()
         try:
             server.serve_forever()
         except DeviceFault:
@@ -81,6 +87,19 @@ def run_replica(settings: Settings, on_ready: Callable[[dict[str, Any]], None]) 
             return DEVICE_FAULT_EXIT
     log.info("stopped")
     return 0
+
+
+def _watch_loop(server: Server, on_beat: Callable[[], object]) -> None:
+    """Ends a process whose batch never returns. One look could be just after the whole process was paused."""
+    looks = 0
+    while (state := server.metrics.state) != "stopping":
+        looks = looks + 1 if state == "stuck" else 0
+        if looks > 1:
+            log.error("exiting, because the drafter has stopped answering")
+            os._exit(DEVICE_FAULT_EXIT)
+        with suppress(OSError):
+            on_beat()
+        time.sleep(_BEAT_SECONDS)
 
 
 def on_stop_signal(action: Callable[[], object]) -> None:

@@ -27,6 +27,7 @@ _TICK = 0.1
 _FIRST_RESTART_DELAY = 1.0
 _MAX_RESTART_DELAY = 60.0
 _STOP_GRACE = 10.0
+_FROZEN_SECONDS = 15.0  # without a beat
 _SPAWN = multiprocessing.get_context("spawn")  # a fork would inherit this process's threads and sockets
 
 
@@ -89,7 +90,7 @@ def _print_ready(settings: Settings, line: dict[str, Any]) -> None:
 
 
 class _Replica:
-    """Its process sends one message on `pipe`, when it is ready. The pipe closes when the process ends."""
+    """Its process sends a message on `pipe` when it is ready, then None as a beat, until it ends."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -103,6 +104,7 @@ class _Replica:
             self.process = _SPAWN.Process(target=_run_child, args=(self.settings, far_end))
             self.process.start()
         self.restart_at, self._started_at = inf, monotonic()
+        self._silent_ticks: int | None = None  # None while it loads
 
     def read(self) -> int | None:
         """Returns its exit code if it has ended."""
@@ -110,10 +112,22 @@ class _Replica:
             line = self.pipe.recv()
         except (EOFError, OSError):  # the latter if it died in mid-message
             return self.reap(_STOP_GRACE)
+        self._silent_ticks = 0
+        if line is None:
+            return None
         # Keep a port that was picked for it, or clients could not find it after a restart.
         self.settings, self.was_ready = replace(self.settings, bind=line["endpoint"]), True
         _print_ready(self.settings, line)
         return None
+
+    def kill_if_frozen(self) -> None:
+        """Counts ticks and not seconds, which would include a pause of this process too."""
+        if self._silent_ticks is not None and not self.pipe.closed:
+            self._silent_ticks += 1
+            if self._silent_ticks * _TICK > _FROZEN_SECONDS:
+                log.error("%sshowed no life for %g s; killing it", self.settings.label, _FROZEN_SECONDS)
+                self._silent_ticks = None
+                self.process.kill()
 
     def schedule_restart(self) -> float:
         if monotonic() - self._started_at > 10 * _MAX_RESTART_DELAY:
@@ -135,7 +149,7 @@ def _run_child(settings: Settings, pipe: Connection) -> None:
     assert parent
     exit_after(parent.join)
     try:
-        sys.exit(run_replica(replace(settings, exit_with_stdin=False), pipe.send))
+        sys.exit(run_replica(replace(settings, exit_with_stdin=False), pipe.send, partial(pipe.send, None)))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {settings.label}{harmless(str(error))}")
 
@@ -146,12 +160,17 @@ def _supervise(plans: list[Settings]) -> int:
     stop_signals: list[bool] = []
     on_stop_signal(lambda: stop_signals.append(True))
     replicas: list[_Replica] = []
+    ticked_at = monotonic()
     try:
         replicas.extend(map(_Replica, plans))
         while not stop_signals:
             ready = wait([replica.pipe for replica in replicas if not replica.pipe.closed], _TICK)
+            if is_tick := monotonic() >= ticked_at + _TICK:
+                ticked_at = monotonic()
             for replica in replicas:
                 label = replica.settings.label
+                if is_tick:
+                    replica.kill_if_frozen()
                 if monotonic() >= replica.restart_at:
                     replica.start()
                 elif replica.pipe in ready and (code := replica.read()) is not None and not stop_signals:

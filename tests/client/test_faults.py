@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dspark.client import Client, Step
-from dspark.client.breaker import Breaker
+from dspark.client.links.breaker import Breaker
 from support.fake_drafter import FakeDrafter, Sequence, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 from support.wire import SlowLink
@@ -129,19 +129,6 @@ def test_a_restart_or_an_expiry_is_mended_within_the_call(client, sidecar):
     assert sequence.step(client) == "ok"
 
 
-def test_another_drafter_is_refused_until_the_right_one_returns(client, sidecar):
-    sequence = Sequence("a")
-    sequence.step(client, 20)
-    sidecar.restart(FakeDrafter(identity="beef"))
-    [draft] = client.step([sequence.next()])
-    assert (draft.status, "beef" in draft.detail) == ("wrong_drafter", True)
-    with pytest.raises(ConnectionError, match="another drafter"):
-        client.wait_ready()
-    assert (sidecar.drafter.rows_inserted, client.info.identity) == (0, "f00d")
-    sidecar.restart(FakeDrafter())
-    assert recovers(sequence, client)
-
-
 def test_no_reply_is_used_unchecked(client, relay):
     nan = float("nan")
     changes = [
@@ -221,7 +208,7 @@ def test_a_window_that_outlasts_the_deadline_gets_across_a_slow_link():
     with (
         ThreadSidecar(FakeDrafter(**sizes)) as sidecar,
         SlowLink(sidecar.endpoint, 12.5e6) as link,
-        Client(link.endpoint, 0.2) as client,
+        Client(link.endpoint, 0.2, shared_memory=False) as client,
     ):
         client.wait_ready(PATIENCE)
         sequence = Sequence("a", **sizes)

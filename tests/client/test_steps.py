@@ -9,8 +9,6 @@ import pytest
 import torch
 
 from dspark.client import Client, Limits, Step
-from dspark.client.history import History
-from dspark.client.taps import Rows, copy_rows
 from dspark.protocol.taps import TAP_FORMATS
 from support.fake_drafter import VOCAB, WINDOW, FakeDrafter, Sequence, WindowModel, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
@@ -205,32 +203,6 @@ def test_a_long_prompt_arrives_whole_under_a_small_cap_while_steps_pile_up_behin
         assert sequence.step(client) == "ok"
         assert drafter.rows_inserted == 4098
         assert sum(kept_bytes(client)) <= 1 << 20
-
-
-def test_rows_for_a_dead_server_come_under_the_cap():
-    with ThreadSidecar(FakeDrafter(window=4096)) as sidecar:
-        client = Client(sidecar.endpoint, 0.01, resend_bytes=10_000)
-        client.wait_ready(PATIENCE)
-    with client:
-        for name in "abc":
-            assert Sequence(name).step(client, 2000) in ("timeout", "catching_up", "unavailable")
-        wait_until(lambda: Sequence("d").step(client) == "unavailable")
-        assert sum(kept_bytes(client)) <= 10_000
-
-
-def test_shedding_a_long_window_does_not_copy_it_again_and_again(monkeypatch):
-    copied = []
-    monkeypatch.setattr("dspark.client.history._CHUNK_BYTES", 320)
-    monkeypatch.setattr(
-        "dspark.client.history.Rows", lambda *rows: copied.append(len(rows[1])) or Rows(*rows)
-    )
-    history = History()
-    history.write(copy_rows(random_taps(4000), 0, None, 4096), 4096)
-    for position in range(4000, 8000):
-        history.write(copy_rows(random_taps(1), position, None, 4096), 4096)
-        history.shed(3000 * 32, spare_unconfirmed=False)
-    assert history.first_missing() == 5000
-    assert sum(copied) < 3000 + 4000 * 10  # the prompt once, then at most a chunk a step
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,8 @@ def test_either_client_gets_golden_drafts_from_the_other_server(release, tmp_pat
 
 
 def without_prose(reply):
-    """Or times."""
-    kept = {name: reply[name] for name in reply.keys() - {"detail", "drafter_seconds"}}
+    """Or times, or the handshake, which has grown."""
+    kept = {name: reply[name] for name in reply.keys() - {"detail", "drafter_seconds", "info"}}
     return kept | {"results": [without_prose(result) for result in reply.get("results", ())]}
 
 

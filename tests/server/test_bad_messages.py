@@ -44,6 +44,9 @@ def sidecar():
         ({"entries": [ENTRY, {**ENTRY, "anchor": 1.0}]}, [FRAME] * 2, "malformed"),
         ({"entries": [ENTRY, {**ENTRY, "position": True}]}, [FRAME] * 2, "malformed"),
         ({"entries": [ENTRY], "depth": 0}, [FRAME], "malformed"),
+        ({"seconds_left": float("nan")}, [], "malformed"),
+        ({"seconds_left": -1}, [], "malformed"),
+        ({"seconds_left": 1, "sent_at": float("inf")}, [], "malformed"),
         ({"entries": [ENTRY], "margins": 0}, [FRAME], "malformed"),
         ({"entries": [{**ENTRY, "request": "é" * 129}]}, [FRAME], "too_large"),
         ({"entries": [ENTRY] * 65}, [FRAME] * 65, "too_large"),
@@ -109,7 +112,9 @@ def test_a_barrage_under_a_memory_cap_leaves_another_client_undisturbed(count):
         with RawClient(sidecar.endpoint) as sender:
             for _ in range(count // 50):
                 for _ in range(50):
-                    sender.socket.send_multipart(mutated_message(rng, sender))
+                    sender.socket.send_multipart(
+                        mutated_message(rng, sender, later_fields=rng.random() < 0.5)
+                    )
                 for _ in range(50):
                     reply = sender.receive()
                     statuses.update(each["status"] for each in (reply, *reply.get("results", ())))
@@ -131,5 +136,5 @@ def test_a_barrage_under_a_memory_cap_leaves_another_client_undisturbed(count):
         assert growth < 32 << 20
         assert "Traceback" not in sidecar.log()
         assert sidecar.stop() == 0
-    assert {"ok", "malformed", "too_large", "stale", "bad_taps", "out_of_range"} <= statuses.keys()
+    assert {"ok", "malformed", "too_large", "stale", "bad_taps", "out_of_range", "shed"} <= statuses.keys()
     assert "failed" not in statuses

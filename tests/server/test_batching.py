@@ -112,5 +112,6 @@ def test_a_queue_full_of_bytes_refuses_those_who_filled_it(bench):
     for _ in range(2):
         greedy.send_step(entry("a", random_taps(40), 0, open=True))
     modest.send_step(entry("a", TAPS, 0, open=True))
-    bench.turn()
+    for _ in range(2):  # the long one goes second
+        bench.turn()
     assert [client.receive()["status"] for client in (greedy, greedy, modest)] == ["busy", "ok", "ok"]

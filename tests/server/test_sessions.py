@@ -155,6 +155,27 @@ def test_idle_slots_and_sessions_expire():
         assert client.call("step")["status"] == "unknown_session"
 
 
+def test_a_dead_engines_slots_go_to_those_who_need_them_and_a_quiet_ones_do_not():
+    with (
+        ThreadSidecar(FakeDrafter(slots=3), idle_timeout=3000) as sidecar,
+        RawClient(sidecar.endpoint) as quiet,
+        RawClient(sidecar.endpoint) as needy,
+    ):
+
+        def opens(name):
+            return needy.step(entry(name, TAPS, 0, open=True))[0]["status"] == "ok"
+
+        quiet.step(entry("a", TAPS, 0, open=True))
+        with RawClient(sidecar.endpoint) as dying:
+            dying.step(*(entry(name, TAPS, 0, open=True) for name in "ab"))
+            assert not opens("a")
+        wait_until(lambda: opens("a"))
+        assert [opens("b"), opens("c")] == [True, False]
+        sidecar.server._sessions.by_token[quiet.session].used_at -= 1001  # as if it were frozen
+        assert opens("c")
+        assert needy.stats()["reclaimed_requests"] == 3
+
+
 def test_at_the_session_limit_only_empty_sessions_make_room():
     with ThreadSidecar(FakeDrafter(), limits=Limits(max_sessions=2)) as sidecar, ExitStack() as stack:
         working, idle = (stack.enter_context(RawClient(sidecar.endpoint)) for _ in range(2))

@@ -9,41 +9,31 @@ import zmq
 
 from dspark.client import Client
 from dspark.server import Server
-from support.fake_drafter import DRAFTED, FakeDrafter, Sequence
+from support.fake_drafter import DRAFTED, VOCAB, FakeDrafter, Sequence, hashed_draft
 from support.sidecar import ANY_PORT
+from support.simulation import Socket, script_clocks
 
 TIMEOUT = 0.05
+SHIFTS = {"f00d": 0, "beef": 1, "cafe": 2}  # by identity
+WINDOWS = 8, 16, 24
 
 
-class Wire:
-    """Stands in for a link's socket. Messages move only when the test moves them."""
+class Wire(Socket):
+    """Messages move only when the test moves them."""
 
-    def __init__(self, sizes):
-        self.outbound, self.inbound, self.arrived, self._frames = [], [], [], []
-        self._cleanup = ExitStack()
-        self.drafter_sizes, self.delivered = sizes, deque(maxlen=12)
+    def __init__(self, world):
+        super().__init__()
+        self.inbound, self.delivered, self._world, self._cleanup = [], deque(maxlen=12), world, ExitStack()
+        self._changes = {}
         self.restart()
 
-    def send(self, frame, flags):
-        self._frames.append(bytes(frame))
-        if not flags & zmq.SNDMORE:
-            self.outbound.append(self._frames)
-            self._frames = []
-
-    def recv(self, flags, copy):
-        if not self.arrived:
-            raise zmq.Again
-        return zmq.Frame(self.arrived.pop(0))
-
-    def close(self, linger=0):
-        """Whatever was on its way stays so, which is the harder case."""
-
-    def restart(self):
+    def restart(self, **changes):
         """Messages on their way reach the new run."""
         self.stop()
-        self.server = self._cleanup.enter_context(
-            Server(FakeDrafter(slots=3, **self.drafter_sizes), ANY_PORT)
-        )
+        self._changes |= changes
+        drafter = FakeDrafter(slots=3, **self._world.sizes | self._changes)
+        drafter.before_draft = self._world.compute
+        self.server = self._cleanup.enter_context(Server(drafter, ANY_PORT))
         self.server._socket.bind("inproc://wire")
         self._dealer = self._cleanup.enter_context(self.server._socket.context.socket(zmq.DEALER))
         self._dealer.connect("inproc://wire")
@@ -51,52 +41,75 @@ class Wire:
     def stop(self):
         self._cleanup.close()
 
-    def deliver(self, frames):
-        self.delivered.append(frames)
-        self._dealer.send_multipart(frames)
+    def deliver(self, *messages):
+        for frames in messages:
+            self.delivered.append(frames)
+            self._dealer.send_multipart(frames)
         self.server._turn()
-        self.inbound.append(self._dealer.recv(zmq.DONTWAIT))
+        while self.server._scheduler.waiting:
+            self.server._turn()
+        self.inbound += [self._dealer.recv(zmq.DONTWAIT) for _ in messages]
 
     def flow(self):
         while self.outbound:
-            self.deliver(self.outbound.pop(0))
+            self.deliver(*(self.outbound.pop(0) for _ in self.outbound[:8]))
         self.arrived += self.inbound
         self.inbound = []
 
 
 class World:
-    def __init__(self, seed, replicas, monkeypatch, **sizes):
+    """With `resizes`, an upgrade may change the window, after which only some of it may be left."""
+
+    def __init__(self, seed, replicas, monkeypatch, *, resizes=False, shares=False, cost=0.0, **sizes):
         self.random, self.now, self.sizes = random.Random(seed), 0.0, sizes
-        self.wires = {port: Wire(sizes) for port in range(1, replicas + 1)}
+        self.cost, self._resizes = cost, resizes
+        script_clocks(monkeypatch, lambda: self.now, lambda: self.now)
+        self.wires = {port: Wire(self) for port in range(1, replicas + 1)}
         monkeypatch.setattr(
-            "dspark.client.link.dial", lambda context, endpoint, keys: self.wires[endpoint.port]
+            "dspark.client.links.link.dial", lambda context, endpoint, keys: self.wires[endpoint.port]
         )
-        for module in ("client", "dispatcher"):
-            monkeypatch.setattr(f"dspark.client.{module}.monotonic", lambda: self.now)
-        self.client = Client([f"tcp://127.0.0.1:{port}" for port in self.wires], TIMEOUT)
+        monkeypatch.setattr("dspark.client.links.link._WORTH_SHARING_BYTES", 1)
+        self.client = Client(
+            [f"tcp://127.0.0.1:{port}" for port in self.wires], TIMEOUT, shared_memory=shares
+        )
         self.sequences, self.pending, self.seen = {}, [], Counter()
+
+    def compute(self, slots):
+        self.now += self.cost * len(slots)
 
     def submit(self, *moves):
         """Each move is a name, a row count, and how far from the sequence's end the rows start."""
-        steps, expected = [], []
+        steps, contexts = [], []
         for name, rows, shift in moves:
             if name not in self.sequences:
-                self.sequences[name] = Sequence(name, seed=self.random.getrandbits(32), **self.sizes)
+                sizes = self.sizes | ({"window": max(WINDOWS)} if self._resizes else {})
+                self.sequences[name] = Sequence(name, seed=self.random.getrandbits(32), **sizes)
             sequence = self.sequences[name]
             anchor = self.random.choice([None, 1, 2, 3])
             steps.append(sequence.next(rows, position=max(0, sequence.position + shift), anchor=anchor))
-            expected.append(sequence.expected)
-        self.pending.append((self.client.submit(steps), expected))
+            contexts.append((sequence.model.rows, anchor, sequence.position))
+        self.pending.append((self.client.submit(steps), contexts))
 
     def collect(self):
-        for call, expected in [each for each in self.pending if each[0].done()]:
-            self.pending.remove((call, expected))
-            for draft, wanted in zip(call.collect(), expected, strict=True):
+        for call, contexts in [each for each in self.pending if each[0].done()]:
+            self.pending = [each for each in self.pending if each[0] is not call]
+            for draft, (rows, anchor, stop) in zip(call.collect(), contexts, strict=True):
                 self.seen[draft.status] += 1
                 assert draft.status != "bad_reply", draft.detail
-                assert (draft.status, draft.ids) == (
-                    wanted if draft.status in DRAFTED else (draft.status, [])
-                )
+                if draft.status in DRAFTED and anchor is not None:
+                    assert (draft.status, draft.ids) in self._right_answers(draft.source, rows, anchor, stop)
+                    self.seen["upgraded"] += draft.source.identity != "f00d"
+                else:
+                    assert not draft.ids
+
+    def _right_answers(self, source, rows, anchor, stop):
+        most, shift = min(len(rows), source.window), SHIFTS[source.identity]
+        for count in range(most, -1 if self._resizes else most - 1, -1):
+            ids = hashed_draft({at: rows[at] for at in range(stop - count, stop)}, anchor, stop - 1)[0]
+            yield (
+                "ok" if count == min(source.window, stop) else "partial",
+                [(each + shift) % VOCAB for each in ids],
+            )
 
     def flow(self, times=1):
         for _ in range(times):
@@ -113,7 +126,15 @@ class World:
         pick, wire = self.random.choice, self.random.choice(list(self.wires.values()))
         queue = pick([wire.outbound, wire.inbound])
         weights = {"append": 30, "rewind": 5, "gap": 2, "release": 3, "flow": 25, "wait": 8, "deliver": 8}
-        weights |= {"drop": 6, "duplicate": 3, "echo": 3, "delay": 3, "expire": 1, "restart": 0.5}
+        weights |= {
+            "drop": 6,
+            "duplicate": 3,
+            "echo": 3,
+            "delay": 3,
+            "expire": 1,
+            "restart": 0.5,
+            "upgrade": 0.7,
+        }
         match self.random.choices(list(weights), list(weights.values()))[0]:
             case "append":
                 self.submit(
@@ -143,9 +164,13 @@ class World:
                 wire.server._sessions.expire(float("inf"))
             case "restart":
                 wire.restart()
+            case "upgrade":
+                identity, window = pick(list(SHIFTS)), {"window": pick(WINDOWS)} if self._resizes else {}
+                wire.restart(identity=identity, shift=SHIFTS[identity], **window)
         self.collect()
 
     def heal(self):
+        self.cost = 0.0
         for _ in range(3):
             self.now += 2.0
             self.flow(8)
@@ -163,7 +188,14 @@ class World:
 def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
     seen = Counter()
     for seed in seeds:
-        world = World(seed, 1 + seed % 2, monkeypatch)
+        world = World(
+            seed,
+            1 + seed % 2,
+            monkeypatch,
+            resizes=seed % 3 == 2,
+            shares=seed % 4 > 1,
+            cost=0.017 * (seed % 5 < 2),
+        )
         with closing(world):
             for _ in range(400):
                 world.act()
@@ -171,16 +203,20 @@ def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
 
             world.release("d")
             world.heal()
-            world.seen.clear()
-            world.submit(*((name, 1, 0) for name in "abc"))
-            world.flow(40)
+            for _ in range(4):  # the first of these may still be judged by the old costs
+                world.seen.clear()
+                world.submit(*((name, 1, 0) for name in "abc"))
+                world.flow(10)
             assert world.seen["ok"] + world.seen["partial"] == 3, f"seed {seed}: drafting did not come back"
 
             for name in "abc":
                 world.release(name)
             world.flow(3)
             assert not any(wire.server._sessions.slots.used for wire in world.wires.values()), f"seed {seed}"
-    assert all(seen[status] > 10 for status in ("ok", "partial", "timeout", "unavailable", "full")), seen
+    assert all(
+        seen[status] > 10
+        for status in ("ok", "partial", "timeout", "unavailable", "full", "shed", "upgraded")
+    ), seen
 
 
 @pytest.mark.parametrize("rate", [5e6, 12.5e6, 125e6], ids=["40 Mbit", "100 Mbit", "1 Gbit"])
@@ -189,7 +225,7 @@ def test_a_full_size_window_is_resent_in_pieces_without_tripping_the_breaker(rat
         [wire], [link] = world.wires.values(), world.client._dispatcher.links
         world.submit(("a", 130, 0))
         world.flow(8)
-        link.piece_bytes = 1 << 20  # undo what an infinitely fast link has taught it
+        link.pace.piece_bytes = 1 << 20  # undo what an infinitely fast link has taught it
         wire.restart()
         world.seen.clear()
         carried = next_token_at = 0.0

@@ -88,9 +88,14 @@ class Output:
 
 
 class FakeDrafter:
-    """`before_draft` is called with each batch's slots: a test can record them, wait or raise there."""
+    """`before_draft` is called with each batch's slots: a test can record them, wait or raise there.
 
-    def __init__(self, *, slots=4, identity="f00d", width=WIDTH, window=WINDOW, max_model_len=1 << 20):
+    `shift` is added to every id, as other weights would change them. Other keywords go into `info`.
+    """
+
+    def __init__(
+        self, *, slots=4, identity="f00d", width=WIDTH, window=WINDOW, max_model_len=1 << 20, shift=0, **info
+    ):
         self.info = SimpleNamespace(
             family="fake",
             identity=identity,
@@ -111,8 +116,10 @@ class FakeDrafter:
             kv_format="none",
             backend="hash",
         )
-        self.depths = (BLOCK - 1, BLOCK)
-        self.before_draft = lambda slots: None
+        vars(self.info).update(info)
+        self.depths = (self.info.block_size - 1, self.info.block_size)
+        self.before_draft = self.before_insert = lambda _: None
+        self._shift = shift
         self.nan_anchor = None  # drafts after this anchor come out as not finite
         self.rows_inserted = 0
         self._windows = [WindowModel(window) for _ in range(slots)]
@@ -126,6 +133,7 @@ class FakeDrafter:
         assert len(set(zip(slots, positions, strict=True))) == len(rows), "a cell is written twice"
         assert np.isfinite(rows).all()
         assert 0 <= min(positions) <= max(positions) < self.info.max_model_len
+        self.before_insert(len(rows))
         self.rows_inserted += len(rows)
         for slot in set(slots):
             mine = [index for index, owner in enumerate(slots) if owner == slot]
@@ -144,6 +152,7 @@ class FakeDrafter:
             context = {at: row for at, row in rows.items() if last in rows and at <= last}
             drafts.append(hashed_draft(context, anchor, last, depth))
         output = Output(*(np.array(column)[:, :n_out] for column in zip(*drafts, strict=True)))
+        output.ids = (output.ids + self._shift) % VOCAB
         output.margins[[anchor == self.nan_anchor for anchor in anchors]] = np.nan
         if sampling:
             output.candidate_ids = np.stack([output.ids, output.ids ^ 1], -1)

@@ -31,9 +31,16 @@ ODD_VALUES = [
     ),
 ]
 _OPTIONAL = ("extra", b"extra", "margins", "temperature", "seed", "top_k")
+_LATER = {
+    "seconds_left": [0, 1e-4, 60],
+    "sent_at": [0, -5.5, 1e9],
+    "share": [True],
+    "offset": [None, None, 0, 64],
+}
 
 
-def mutated_message(rng, client):
+def mutated_message(rng, client, *, later_fields=False):
+    """`later_fields` are those that the first release doesn't know."""
     entries = [
         entry(rng.choice("abc"), TAPS, rng.randrange(9), 1, open=True) for _ in range(rng.randrange(4))
     ]
@@ -41,6 +48,9 @@ def mutated_message(rng, client):
         each |= rng.choice([{}, {"temperature": 0.5, "seed": 1}])
     header = client.header("step", entries=[each for each, _ in entries], release=["a"], depth=5, n_out=3)
     frames = [frame for _, frame in entries]
+    if later_fields:
+        header |= {name: rng.choice(values) for name, values in _LATER.items()}
+        frames = frames if header["offset"] is None else []
     for _ in range(rng.choice([0, 1, 1, 2, 2, 5])):
         fields = rng.choice([header, *(each for each, _ in entries)])
         name = rng.choice([*fields, *_OPTIONAL])

@@ -113,7 +113,7 @@ class ScriptedClient:
             raise TimeoutError("no sidecar answered")
         return self.handshake
 
-    def step(self, steps, depth=None):
+    def step(self, steps):
         self.calls.append(steps)
         replies = [self.script(step) for step in steps]
         return [self._draft(each) for each in replies]

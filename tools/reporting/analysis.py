@@ -32,9 +32,9 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
                 totals.add(batch)
     if calibration:
         log.check_logits()
-        for run in log.runs.values():
-            if run.drafter:
-                calibration.check_drafter(run.drafter, run.fingerprint)
+        for identity, fingerprint in log.drafters():
+            if identity:
+                calibration.check_drafter(identity, fingerprint)
 
     by_position, latency = positions.summary(), latencies.summary()
     modes = {

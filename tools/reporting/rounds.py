@@ -22,6 +22,9 @@ _MAX_STATUSES = 64
 _WORST_REQUESTS = 5
 _TELLING_ROUNDS = 10  # a request with fewer is among the worst only for want of others
 _LEAST_CHANCE = 1e-7  # about the spacing of float32 below 1
+_MOST_DRAFTERS = 1024  # of one run
+
+_Hashes = tuple[str | None, str | None]  # a drafter's identity and fingerprint
 
 
 @dataclass(slots=True, eq=False)
@@ -29,9 +32,9 @@ class Run:
     mode: str | None = None  # None until its first line. A live log replays correctly as a shadow one
     engine: str | None = None
     target: str | None = None
-    drafter: str | None = None
-    fingerprint: str | None = None
-    applied: RunLine | None = None  # the latest line, if it says that the server is calibrated
+    latest: RunLine | None = None  # of its lines that describe a drafter
+    described: dict[_Hashes, RunLine] = field(default_factory=dict)  # the latest for each drafter
+    drafters: set[_Hashes] = field(default_factory=set)  # those of its rounds
     costs: CostsLine | None = None
     rounds: int = 0
     is_headless: bool = False  # some rounds came before its first line, or without it
@@ -129,7 +132,12 @@ class Log:
 
     def distinct(self, name: str) -> list[str]:
         """The values that the runs give for one of their fields."""
+        if name in ("drafter", "fingerprint"):
+            return sorted({value for hashes in self.drafters() if (value := hashes[name == "fingerprint"])})
         return sorted({value for run in self.runs.values() if (value := getattr(run, name))})
+
+    def drafters(self) -> set[_Hashes]:
+        return {hashes for run in self.runs.values() for hashes in run.drafters or run.described}
 
     def check_logits(self) -> None:
         """`Batch.logits` are right only if the log says what each run's server did to the confidences."""
@@ -139,7 +147,7 @@ class Log:
                     f"run {name[:40]!r} lacks its first line, which names its drafter and calibration; "
                     "give rotated logs oldest first, or keep to the known runs with --drafter"
                 )
-            if run.applied and run.applied.calibration_biases is None:
+            if any(line.calibration and line.calibration_biases is None for line in run.described.values()):
                 raise ValueError(f"run {name[:40]!r} gives its server's temperatures, but not its biases")
 
     def worst_requests(self) -> list[dict[str, Any]]:
@@ -156,8 +164,10 @@ class Log:
         return self.runs.setdefault(name, Run())
 
     def _take_round(self, line: RoundLine, run: Run) -> _Row | None:
-        hashes = run.drafter or "", run.fingerprint or ""
-        if self.drafter and not any(each.startswith(self.drafter) for each in hashes):
+        maker = run.described.get((line.drafter, line.fingerprint)) if line.drafter else run.latest
+        hashes = (maker.drafter, maker.fingerprint) if maker else (line.drafter, line.fingerprint)
+        applied = maker if maker and maker.calibration else None
+        if self.drafter and not any(each and each.startswith(self.drafter) for each in hashes):
             self.skipped.add("rounds_of_other_drafters", f"run {line.run}")
             return None
         key, position, status = (line.run, line.request), line.position, line.status
@@ -173,7 +183,9 @@ class Log:
                 self.absent_rounds += position - request.position - 1
             request.position = position
         run.rounds += 1
-        if run.mode is None:
+        if hashes[0] and len(run.drafters) < _MOST_DRAFTERS:
+            run.drafters.add(hashes)
+        if run.mode is None or (line.drafter and not maker):
             run.is_headless = True
         self.statuses[
             status if len(self.statuses) < _MAX_STATUSES or status in self.statuses else "other"
@@ -185,12 +197,12 @@ class Log:
         elif status == DROPPED:
             return None
         elif line.confidences and not line.offered:  # nothing followed its anchor
-            return line, request, 0, run.applied
+            return line, request, 0, applied
         lengths = request.replay.visit(position, line.accepted)
         if lengths < 0:
             request.rounds += 1
             request.accepted += line.accepted
-        return line, request, lengths, run.applied
+        return line, request, lengths, applied
 
     def _begin(self, key: tuple[str, str], run: Run, position: int) -> _Request:
         if key in self._open:
@@ -223,10 +235,12 @@ class Log:
 
 
 def _describe(run: Run, line: RunLine) -> None:
-    for name in ("mode", "engine", "target", "drafter", "fingerprint"):
+    for name in ("mode", "engine", "target"):
         setattr(run, name, getattr(line, name) or getattr(run, name))
     if line.drafter or line.calibration:
-        run.applied = line if line.calibration else None
+        run.latest = line
+        if len(run.described) < _MOST_DRAFTERS:
+            run.described[line.drafter, line.fingerprint] = line
 
 
 def _pack(rows: list[_Row]) -> Batch:

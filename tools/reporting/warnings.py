@@ -18,9 +18,10 @@ _REMEDIES = {
     "catching_up": "the link is slow to carry prompts' taps",
     "full": "give the sidecar more `--slots`",
     "busy": "add a replica",
+    "shed": "the sidecar is overloaded, so add a replica or raise the client's timeout",
     "unsupported_depth": "add the depth to the sidecar's `--depths`",
     "out_of_range": "check the sidecar's `--max-model-len`",
-    "wrong_drafter": "the replicas run different drafters",
+    "wrong_drafter": "a replica runs a drafter for other taps, or not the one that `identity` names",
 }
 
 Found = Iterator[tuple[str, str]]

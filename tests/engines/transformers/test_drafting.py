@@ -96,7 +96,7 @@ def test_sampled_drafts_may_name_padding_that_the_target_drops():
     model.lm_head = torch.nn.Linear(32, 60)
     client = ScriptedClient(model, lambda step: [63])
     reply = Draft(Status.OK, [63], [0.5], [1.0], candidate_ids=[[63]], candidate_probabilities=[[1.0]])
-    client.step = lambda steps, depth: [reply]
+    client.step = lambda steps: [reply]
     sampling = Sampling(temperature=1, draft_temperature=1, seed=0)
     [completion] = Engine(model, client=client).generate([PROMPT], max_new_tokens=4, sampling=sampling)
     assert (completion.offered_by_position, completion.accepted) == ([3], 0)

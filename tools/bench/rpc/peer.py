@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from pathlib import Path
 from threading import Thread
+from time import process_time
 from typing import Any, Self
 
 import torch
@@ -12,6 +14,7 @@ import zmq
 from ....drafter import DrafterInfo
 from ....protocol.messages import VERSION, Result, StepReply, pack_header
 from ....server import Server
+from .baseline import import_baseline
 
 # DeepSeek-V4.1's shapes.
 INFO = DrafterInfo(
@@ -24,7 +27,7 @@ INFO = DrafterInfo(
     block_size=5,
     window=128,
     max_model_len=1 << 31,
-    slots=64,
+    slots=128,
     device="cpu",
     dtype="bfloat16",
     kv_format="none",
@@ -69,22 +72,26 @@ def _echo(socket: zmq.Socket) -> None:
         socket.send_multipart([frames[0], replies[len(frames) - 2]])
 
 
-def _serve(folder: str) -> None:
+def _serve(folder: str, baseline: str | None = None) -> None:
+    """Prints the endpoints, and then this process's CPU seconds for each line that it reads."""
+    kinds = {"server": Server} | (
+        {"baseline": import_baseline(Path(baseline), "server").Server} if baseline else {}
+    )
     context, endpoints = zmq.Context(), {}
     for transport, pattern in (("tcp", "tcp://127.0.0.1:*"), ("ipc", f"ipc://{folder}/NAME")):
-        server = Server(_IdleDrafter(), pattern.replace("/NAME", "/server"))  # type: ignore[arg-type]
         socket = context.socket(zmq.ROUTER)
         socket.bind(pattern.replace("/NAME", "/echo"))
-        endpoints[transport] = {
-            "server": server.endpoint,
-            "echo": socket.getsockopt_string(zmq.LAST_ENDPOINT),
-        }
-        Thread(target=server.serve_forever, daemon=True).start()
         Thread(target=_echo, args=(socket,), daemon=True).start()
+        ends = endpoints[transport] = {"echo": socket.getsockopt_string(zmq.LAST_ENDPOINT)}
+        for name, kind in kinds.items():
+            server = kind(_IdleDrafter(), pattern.replace("/NAME", f"/{name}"))  # type: ignore[arg-type]
+            Thread(target=server.serve_forever, daemon=True).start()
+            ends[name] = server.endpoint
     print(json.dumps(endpoints), flush=True)
-    sys.stdin.read()
+    for _ in sys.stdin:
+        print(process_time(), flush=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(*sys.argv[1:])

@@ -6,28 +6,38 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, Protocol, cast
 
+import numpy as np
 import zmq
 from msgspec import Struct
 
-from ..protocol.endpoints import Endpoint
-from ..protocol.info import SAMPLING, Limits, ServerInfo
-from ..protocol.keys import ClientKeys
-from ..protocol.messages import (
+from ...protocol.endpoints import Endpoint
+from ...protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, Limits, ServerInfo
+from ...protocol.keys import ClientKeys
+from ...protocol.memory import attach_memory
+from ...protocol.messages import (
     MORE_NO_WAIT,
+    MOST_SECONDS,
     NO_WAIT,
     VERSION,
     Header,
     Reply,
     SessionHeader,
+    SoundStepReply,
     StepHeader,
+    StepReply,
     decode_as,
     pack_header,
     unpack_header,
 )
-from ..protocol.socket_files import GuardedSocket, find_planted
-from ..protocol.statuses import OK, PARTIAL, Status
+from ...protocol.socket_files import GuardedSocket, find_planted
+from ...protocol.statuses import OK, PARTIAL, Status
+from ..drafters import Drafters
+from ..replies import read_damaged_reply, read_detail, read_hello, read_status
+from ..taps import Rows
+from .addresses import Addresses
 from .breaker import Breaker
-from .replies import read_detail, read_hello, read_status
+from .pace import Pace
+from .staging import Staging
 
 log = logging.getLogger("dspark.client")
 
@@ -35,18 +45,22 @@ _MAX_REPLY_BYTES = 4 << 20
 # A peer that vanished without closing would leave TCP retransmitting at ever longer intervals.
 _REDIAL_AFTER = 1.5
 _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
-_FIRST_PIECE_BYTES = 1 << 20
-_MAX_PIECE_BYTES = 8 << 20
+_PAUSE_SECONDS = 3.0  # a server that has been silent for less is expected back, with its windows
+_WORTH_SHARING_BYTES = 16 << 10  # a session asks for shared memory once a step has this many
+_LOOKUP_POLL_SECONDS = 0.002
 _QUIET_SECONDS = 10.0
 _RESEND_RELEASES_AFTER = 1.0
 
 
-def dial(context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None) -> zmq.Socket:
+def dial(context: zmq.Context, endpoint: Endpoint | None, keys: ClientKeys | None) -> zmq.Socket:
+    """Without an endpoint the socket is not connected, and what is sent to it is lost."""
     socket = cast(GuardedSocket, context.socket(zmq.DEALER, socket_class=GuardedSocket))
     socket.linger = 0
     socket.sndhwm = socket.rcvhwm = 256
     socket.maxmsgsize = _MAX_REPLY_BYTES
     socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 200  # milliseconds
+    if endpoint is None:
+        return socket
     socket.ipv6 = endpoint.is_ipv6
     if keys:
         socket.curve_serverkey = keys.server
@@ -80,13 +94,16 @@ class Message(Struct):
     piece_bytes: int = 0  # of a backlog or a prompt; 0 for ordinary steps
     is_heavy: bool = False  # more rows than an ordinary step, so lateness doesn't show a slow server
     is_late: bool = False
+    reached_at: float = 0.0  # when those ahead of it had been answered
+    asks_to_share: bool = False
+    drafts: int = 0  # the most that an entry may get
 
 
 class Owner(Protocol):
-    info: ServerInfo | None
+    drafters: Drafters
+    may_share: bool
 
-    def check_drafter(self, info: ServerInfo) -> None: ...
-    def on_results(self, link: "Link", message: Message, frame: zmq.Frame, now: float) -> None: ...
+    def on_results(self, link: "Link", message: Message, reply: StepReply[Any], now: float) -> None: ...
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
     def on_loss(self, message: Message) -> None: ...
     def on_session_end(self, link: "Link") -> None: ...
@@ -97,19 +114,21 @@ class Link:
         self, context: zmq.Context, endpoint: Endpoint, keys: ClientKeys | None, owner: Owner
     ) -> None:
         self.endpoint = endpoint
-        self.socket = dial(context, endpoint, keys)
-        self.breaker = Breaker()
+        self.addresses = Addresses(endpoint)
+        self.socket = dial(context, self.addresses.current, keys)
+        self.breaker, self.pace = Breaker(), Pace()
+        self.info: ServerInfo | None = None  # of the last handshake that gave a session
         self.session: bytes | None = None
         self.limits = Limits()
-        self.slots = 1
+        self.staging: Staging | None = None
         self.can_sample = False  # a server that can't ignores the request, and drafts greedily
         self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
         self.requests = 0
         self.releases: list[str] = []  # not yet sent, or sent and lost
         self.in_flight: dict[int, Message] = {}
-        self.piece_bytes = _FIRST_PIECE_BYTES
         self.heard_at = -inf
         self._context, self._keys, self._owner = context, keys, owner
+        self._has_deadlines = self._may_share = False
         self._last_id = 0
         self._redial_at = inf
         self._quiet_until = -inf
@@ -117,6 +136,19 @@ class Link:
     def is_usable(self, now: float) -> bool:
         """Worth waiting for, though its handshake may still be under way."""
         return not self.breaker.is_open and self.refusal is None and now >= self.breaker.resume_at
+
+    def is_working(self, now: float) -> bool:
+        """Usable, or only pausing: it will still want the rows that it lacks, and still have the others."""
+        is_lost = self.breaker.is_open and now >= self.breaker.opened_at + _PAUSE_SECONDS
+        return self.info is not None and self.refusal is None and not is_lost
+
+    def note_load(self, now: float) -> None:
+        """The server is short of time and sheds what it must, so it needs no rest."""
+        self.pace.note_load(now)
+        self.breaker.answered_in_time()
+
+    def has_piece_in_flight(self) -> bool:
+        return any(message.piece_bytes for message in self.in_flight.values())
 
     def is_behind_by(self, seconds: float, now: float) -> bool:
         """Whether a large piece has met this much silence. The breaker is more patient than a call may be."""
@@ -134,6 +166,21 @@ class Link:
             message.releases = header.release = self.releases[:count]
             del self.releases[:count]
         self._send(header, message, frames)
+
+    def send_entries(
+        self, header: StepHeader, message: Message, rows: list[list[Rows]], size: int, deadline: float
+    ) -> None:
+        """`rows` are each entry's, and `size` is all their bytes."""
+        if self._has_deadlines:
+            now, transit = message.since, min(min(self.pace.overheads), message.timeout / 4)
+            seconds = min(deadline - now, message.timeout, MOST_SECONDS) - transit
+            header.seconds_left, header.sent_at = seconds if seconds > 0 else 0.0, now
+        if self.staging and size and len({entry.dtype for entry in header.entries or ()}) == 1:
+            parts = [part.bits for parts in rows for part in parts]
+            header.offset = self.staging.put(self._last_id + 1, parts, size)
+        elif self._may_share and size >= _WORTH_SHARING_BYTES:
+            header.share = message.asks_to_share = True
+        self.send_step(header, message, list(map(_as_frame, rows)) if header.offset is None else ())
 
     def send_releases(self, now: float) -> None:
         # Half of the queue stays free for steps, which carry the remaining releases anyway.
@@ -157,17 +204,27 @@ class Link:
             if message.is_heavy:  # whatever was sent after it waits behind it
                 patience += message.piece_bytes / _SLOWEST_LINK
             due = max(message.since, self.heard_at) + message.timeout + patience
+            if message.since < self.pace.loaded_until:  # a server that sheds load cuts it fine
+                due += message.timeout
             if due < earliest[0]:
                 earliest = due, message
         return earliest
 
+    def wake_at(self, now: float) -> float:
+        """When `watch` may have something to do, though no reply has come."""
+        due = self.next_due()[0]
+        return min(due, now + _LOOKUP_POLL_SECONDS) if self.addresses.is_looking else due
+
     def watch(self, now: float, since: float, timeout: float) -> None:
         """Shakes hands, notices silence and probes. Replies that have arrived must have been read first."""
         breaker = self.breaker
+        if self.addresses.is_looking and self.addresses.has_moved():
+            self._redial(now, timeout)
         if self.in_flight and not breaker.is_open:
             self._check_in_flight(now)
         if breaker.is_open:
             if now >= self._redial_at:
+                self.addresses.try_next()
                 self._redial(now, timeout)
             if now >= breaker.next_probe_at:
                 self.probe(now)
@@ -176,8 +233,8 @@ class Link:
         ):
             self.probe(max(since, self.heard_at) if not self.refusal else now, timeout)
 
-    def receive(self, now: float) -> bool:
-        """Handles one reply, if one has arrived."""
+    def receive(self, now: float, is_fresh: bool = False) -> bool:
+        """Handles one reply, if one has arrived. One that ended a wait `is_fresh`: its time is known."""
         try:
             frame = last = self.socket.recv(NO_WAIT, copy=False)
         except zmq.Again:
@@ -185,16 +242,20 @@ class Link:
         while last.more:
             last = self.socket.recv(NO_WAIT, copy=False)
         try:
-            reply = decode_as(Reply, frame)
-        except ValueError as error:
-            log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
-            return True
+            reply: Reply = decode_as(SoundStepReply, frame)
+        except ValueError:
+            try:
+                reply = decode_as(Reply, frame)
+            except ValueError as error:
+                log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
+                return True
         if reply.id is not None and reply.id in self.in_flight:
-            self._handle(reply.id, reply, frame, now)
+            self._handle(reply.id, reply, frame, now, is_fresh)
         return True
 
     def close(self) -> None:
         """Says goodbye, so that the slots are free at once, but doesn't wait long for that to leave."""
+        self.staging = None
         if self.session is None:
             self.socket.close()
             return
@@ -225,7 +286,7 @@ class Link:
 
     def _trip(self, message: Message, now: float) -> None:
         # Waiting for the first server is no outage, and one that is always late must not fill the log.
-        is_outage = bool(message.entries) or (message.is_hello and self._owner.info is not None)
+        is_outage = bool(message.entries) or (message.is_hello and self._owner.drafters.info is not None)
         is_news = is_outage and now >= self._quiet_until
         if is_news:
             self._quiet_until = now + _QUIET_SECONDS
@@ -236,8 +297,8 @@ class Link:
 
     def _redial(self, now: float, timeout: float) -> None:
         try:
-            socket = dial(self._context, self.endpoint, self._keys)
-        except zmq.ZMQError as error:  # out of descriptors: the old socket may yet recover
+            socket = dial(self._context, self.addresses.current, self._keys)
+        except (zmq.ZMQError, ValueError) as error:  # out of descriptors: the old socket may yet recover
             log.debug("cannot redial %s: %s", self.endpoint, error)
         else:
             self.socket.close()
@@ -246,9 +307,9 @@ class Link:
         self._redial_at = now + max(_REDIAL_AFTER, timeout)
         self.breaker.next_probe_at = now
 
-    def _handle(self, number: int, reply: Reply, frame: zmq.Frame, now: float) -> None:
+    def _handle(self, number: int, reply: Reply, frame: zmq.Frame, now: float, is_fresh: bool) -> None:
         message, status = self.in_flight.pop(number), read_status(reply.status)
-        self.heard_at = now
+        message.reached_at, self.heard_at = max(message.since, self.heard_at), now
         if self.breaker.is_open:
             self.breaker.is_open = False
             log.info("%s answers again", self.endpoint)
@@ -260,19 +321,60 @@ class Link:
         elif status is OK:
             if self.in_flight:
                 self._give_up_before(number)  # a session's steps are answered in order
-            self._learn_pace(message)
-            self._owner.on_results(self, message, frame, now)
+            if self.staging:
+                self.staging.free_through(number)
+            self._handle_step(message, reply, frame, now, is_fresh)
         elif status is Status.UNKNOWN_SESSION:
             log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
             self._owner.on_loss(message)
             self._give_up_before(inf)
-            self.session = None
+            self.session = self.staging = None
             self.releases.clear()
+            self.pace.forget_server()
             self._owner.on_session_end(self)
         else:
             if status in (Status.BUSY, Status.STALE):
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
+
+    def _handle_step(
+        self, message: Message, reply: Reply, frame: zmq.Frame, now: float, is_fresh: bool
+    ) -> None:
+        try:
+            step = reply if isinstance(reply, StepReply) else read_damaged_reply(frame)
+            if len(step.results) != len(message.entries):
+                raise ValueError("the reply does not have one result for each entry")
+        except ValueError as error:
+            self._owner.on_refusal(message, Status.BAD_REPLY, str(error), now)
+            return
+        if not 0 <= (drafter_seconds := step.drafter_seconds or 0.0) < inf:
+            drafter_seconds = 0.0
+        step.drafter_seconds = drafter_seconds
+        if message.asks_to_share and self._may_share:
+            self._may_share = False
+            if step.memory and (memory := attach_memory(step.memory)):
+                self.staging = Staging(memory)
+        if (
+            message.is_late
+            and self._has_deadlines
+            and 2 * drafter_seconds > message.timeout
+            and not message.is_heavy
+        ):
+            self.note_load(now)
+        if message.piece_bytes:
+            seconds = drafter_seconds  # under load, the rest of its time is a wait for its turn
+            if now >= self.pace.loaded_until and (is_fresh or message.is_late):
+                seconds = inf if message.is_late else now - message.reached_at
+            self.pace.note_piece(message.piece_bytes, seconds, message.timeout)
+        elif message.entries:
+            seconds = now - message.since
+            if not is_fresh:  # it may have lain here for most of that
+                known = drafter_seconds + min(self.pace.overheads)
+                seconds = min(seconds, max(known, message.timeout if message.is_late else 0.0))
+            self.pace.note_step(seconds, drafter_seconds, now)
+            if not message.is_late:
+                self.breaker.answered_in_time()
+        self._owner.on_results(self, message, step, now)
 
     def _handle_hello(self, status: Status, detail: str, frame: zmq.Frame) -> None:
         self._give_up_before(inf)  # only further hellos can be in flight
@@ -281,11 +383,14 @@ class Link:
                 status = Status.BAD_REPLY
                 hello = read_hello(unpack_header(frame))
                 status = Status.WRONG_DRAFTER
-                self._owner.check_drafter(info := hello.info)
+                self._owner.drafters.admit(self.endpoint, info := hello.info)
             except ValueError as error:
                 detail = str(error)
             else:
-                self.session, self.limits, self.slots = hello.session, info.limits, info.slots
+                self.session, self.info, self.limits = hello.session, info, info.limits
+                is_near = self._owner.may_share and (self.addresses.current or self.endpoint).is_private
+                self._may_share = is_near and SHARED_MEMORY in info.features
+                self._has_deadlines = DEADLINES in info.features
                 self.can_sample, self.refusal = SAMPLING in info.features, None
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")
@@ -293,18 +398,16 @@ class Link:
             log.warning("not using %s", refusal[1])
         self.refusal = refusal
 
-    def _learn_pace(self, message: Message) -> None:
-        if message.piece_bytes and message.is_late:
-            self.piece_bytes = message.piece_bytes // 2
-        elif 2 * message.piece_bytes > self.piece_bytes:
-            self.piece_bytes = min(2 * message.piece_bytes, _MAX_PIECE_BYTES)
-        if message.entries and not message.is_late and not message.piece_bytes:
-            self.breaker.answered_in_time()
-
     def _give_up_before(self, number: float) -> None:
         for earlier in [earlier for earlier in self.in_flight if earlier < number]:
             message = self.in_flight.pop(earlier)
             self.releases += message.releases
             if message.piece_bytes:
-                self.piece_bytes = message.piece_bytes // 2
+                self.pace.note_piece(message.piece_bytes, inf, message.timeout)
             self._owner.on_loss(message)
+
+
+def _as_frame(parts: list[Rows]) -> Any:
+    if len(parts) == 1:
+        return parts[0].bits
+    return np.concatenate([part.bits for part in parts]) if parts else b""

@@ -14,6 +14,7 @@ class Breaker:
 
     def __init__(self) -> None:
         self.is_open = False
+        self.opened_at = 0.0
         self.trips = 0
         self.next_probe_at = 0.0
         self.resume_at = 0.0
@@ -21,7 +22,7 @@ class Breaker:
         self._rest = 0.0
 
     def trip(self, now: float, *, too_slow: bool) -> None:
-        self.is_open = True
+        self.is_open, self.opened_at = True, now
         self.trips += 1
         self.next_probe_at = now
         self._probe_gap = _FIRST_PROBE_GAP

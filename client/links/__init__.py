@@ -1,0 +1,1 @@
+"""The connection to one server: its address, its session, its health and its pace."""

@@ -1,0 +1,117 @@
+"""Checks a step's entries and books them into the windows. What the drafter must then do is a task."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+from msgspec import Struct
+
+from ..protocol.arguments import DraftSampling
+from ..protocol.info import ServerInfo
+from ..protocol.messages import Entry, Result
+from ..protocol.statuses import OK, PARTIAL, Status
+from ..protocol.taps import TAP_FORMATS
+from ..protocol.window import held_after
+from .faults import Refusal
+from .sessions import QueuedStep, Request, Session, Sessions
+from .validation import check_finite, check_ranges, read_sampling, read_taps
+
+log = logging.getLogger("dspark.server")
+
+
+class Task(Struct, eq=False):
+    """An applied entry, until the drafter has seen it. Its rows end at position `stop`."""
+
+    session: Session
+    request: Request
+    step: QueuedStep
+    result: Result
+    resets: (
+        bool  # the drafter sees only rows, so it cannot know of an entry that rewinds or jumps without any
+    )
+    bits: np.ndarray  # [any, width]; the entries of a step in shared memory have the same array
+    dtype: str
+    first_row: int
+    rows: int
+    stop: int
+    anchor: int | None
+    sampling: DraftSampling | None
+
+
+class Admission:
+    """`tasks` holds at most one for each slot. `make_way(slot)` must finish that slot's task."""
+
+    def __init__(
+        self, info: ServerInfo, sessions: Sessions, tasks: dict[int, Task], make_way: Callable[[int], None]
+    ) -> None:
+        self._info, self._sessions, self._tasks, self._make_way = info, sessions, tasks, make_way
+
+    def admit(self, session: Session, step: QueuedStep, now: float) -> None:
+        header, info, tasks, requests = step.header, self._info, self._tasks, session.requests
+        for name in header.release or ():
+            self._sessions.release(session, name)
+        if not header.entries:
+            return
+        depth, window, shared, row = header.depth or info.block_size, info.window, step.shared, 0
+        is_served = depth in info.depths and (header.n_out or 0) <= depth - info.first_draft_row
+        is_sound = shared is not None and TAP_FORMATS[header.entries[0].dtype].all_finite(shared)
+        for index, entry in enumerate(header.entries):
+            rows, position, anchor = entry.rows, entry.position, entry.anchor
+            row += rows
+            try:
+                sampling = None if entry.seed is None else read_sampling(entry)
+                check_ranges(entry, info)
+                if shared is None:
+                    bits, row = read_taps(entry, step.frames[index], info), rows
+                else:
+                    bits = shared
+                    if not is_sound:
+                        check_finite(entry, bits[row - rows : row])
+                request = requests.get(entry.request)
+                if request is None or request.slot in tasks:
+                    request = self._find(session, entry, now)
+            except Refusal as refusal:
+                log.debug("session %d: request %r: %s", session.number, entry.request, refusal.detail)
+                step.results.append(Result(refusal.status, refusal.detail))
+                continue
+            before = range(0) if entry.open else request.held
+            held = request.held = held_after(before, position, rows, window)
+            request.used_at, start, stop = now, held.start, held.stop
+            result = Result(OK, None, (start, stop))
+            if anchor is not None and not is_served:
+                result.status, anchor = Status.UNSUPPORTED_DEPTH, None
+                result.detail = (
+                    f"the captured depths are {list(info.depths)}, and n_out cannot exceed a block's drafts"
+                )
+            elif anchor is not None and start and (stop - start < window or info.window_is_limit):
+                result.status = PARTIAL
+            resets, rows = not before.start < position <= before.stop, rows if rows < window else window
+            tasks[request.slot] = Task(
+                session,
+                request,
+                step,
+                result,
+                resets,
+                bits,
+                entry.dtype,
+                row - rows,
+                rows,
+                stop,
+                anchor,
+                sampling,
+            )
+            step.results.append(result)
+            step.unfinished += 1
+
+    def _find(self, session: Session, entry: Entry, now: float) -> Request:
+        """The entry's request, with a slot that has no task. Running one can close a request."""
+        while True:
+            request = session.requests.get(entry.request)
+            if request is None:
+                if not entry.open:
+                    detail = "the request was never opened, was released or expired"
+                    raise Refusal(Status.UNKNOWN_REQUEST, detail)
+                request = self._sessions.open_request(session, entry.request, now)
+            if request.slot not in self._tasks:
+                return request
+            self._make_way(request.slot)
