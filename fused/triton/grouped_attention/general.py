@@ -4,8 +4,6 @@ Such heads may not fit a program's registers. So the queries and the block's row
 memory, and a program then reads them, as it does the ring, a piece of the channels at a time.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -71,9 +69,8 @@ def _piece(channels: int, most: int) -> int:
 def _finish_rows(
     kv: Tensor, layer: GroupedAttention, out: Tensor, slots: Tensor | None, positions: Tensor, window: int
 ) -> None:
-    heads, norm = out.shape[-1] // layer.ring_channels, layer.value_norm
-    values = {"value_gain": norm.gain, "value_eps": norm.eps} if norm else {}
-    _finish(layer, layer.key_norm, heads, kv, out, positions, slots, window, layer.values, **values)
+    heads = out.shape[-1] // layer.ring_channels
+    _finish(layer, layer.key_norm, heads, kv, out, positions, slots, window, layer.values, layer.value_norm)
 
 
 def _finish(
@@ -86,14 +83,13 @@ def _finish(
     slots: Tensor | None = None,
     window: int = 1,
     values: str | None = None,
-    value_gain: Tensor | None = None,
-    value_eps: float = 0.0,
+    value_norm: Norm | None = None,
 ) -> None:
-    gain_and_eps: tuple[Any, float] = (norm.gain, norm.eps) if norm else (None, 0.0)
+    own, of_values = ((each.gain, each.eps) if each else (None, 0.0) for each in (norm, value_norm))
     launch(
         finish_heads_kernel,
         (len(source), heads),
-        *(source, out, slots, positions, layer.frequencies, *gain_and_eps, value_gain, value_eps, window),
+        *(source, out, slots, positions, layer.frequencies, *own, *of_values, window),
         D=layer.head_size,
         NORMED=layer.value_size,
         PAIRS=len(layer.frequencies),
