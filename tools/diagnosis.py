@@ -14,6 +14,8 @@ from ..drafter.checks.recorder import record
 from ..drafter.checks.self_check import check_replay, compare_kernels
 from ..drafter.checks.synthetic import (
     DENSE_TINY,
+    DFLASH2_QWEN38_27B,
+    DFLASH2_TINY,
     QWEN3_8B,
     V4_FLASH,
     V4_TINY,
@@ -21,6 +23,7 @@ from ..drafter.checks.synthetic import (
     V41_TINY,
     SyntheticWeights,
 )
+from ..drafter.families.dense.logits import LogitSpec
 from ..drafter.loading import backend_and_dtype
 from ..drafter.runtime.runner import Runner, graph_keys
 from ..exl3.interface import Backend
@@ -39,13 +42,18 @@ class Finding:
 
 
 def probe_weights(device: torch.device, *, meta: bool = False) -> list[Weights]:
-    """One of each family, which between them use every format."""
-    v41, v4, dense = V41_TINY, V4_TINY, DENSE_TINY
+    """One of each family, which between them use EXL3, DeepSeek's formats and W4A16."""
+    v41, v4, dense, dflash2 = V41_TINY, V4_TINY, DENSE_TINY, DFLASH2_TINY
     if device.type == "cuda":  # real widths, since kernels are compiled for their sizes, but under 1 GB each
         small: dict[str, Any] = {"stages": 1, "vocab_size": 16384, "noise_token": 0}
         v41, v4 = (replace(config, experts=8, **small) for config in (V41_FLASH, V4_FLASH))
         dense = replace(QWEN3_8B, sliding_windows=(None,), **small)
-    return [SyntheticWeights(config, native=config is v4, meta=meta) for config in (v41, v4, dense)]
+        dflash2 = replace(DFLASH2_QWEN38_27B, sliding_windows=(2048,), **small)
+    dflash2 = replace(dflash2, family="dflash2", logits=LogitSpec(multiplier=0.2, cap=20.0))  # as Muse's has
+    return [
+        *(SyntheticWeights(config, native=config is v4, meta=meta) for config in (v41, v4, dense)),
+        SyntheticWeights(dflash2, native="w4a16", meta=meta),
+    ]
 
 
 def diagnose(

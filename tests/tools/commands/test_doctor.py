@@ -13,7 +13,9 @@ def test_this_machine_passes(device):
     report = run_json("doctor", "--device", device)
     names = [check["name"] for check in report["checks"]]
     assert report["passed"]
-    assert {"head", "mtp.0.ffn.experts", "mtp.0.attn.wo_a"} < set(names)
+    assert {"head", "mtp.0.ffn.experts", "mtp.0.attn.wo_a", "candidate_selector.hidden_projection"} < set(
+        names
+    )
     assert names[-1].endswith("against eager")
 
 
