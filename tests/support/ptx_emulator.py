@@ -214,6 +214,8 @@ class _Block:
                 self.write(register, self.read(source, "u64") >> index * width)
         elif isinstance(source, list):
             width = int(kind[1:]) // len(source)
+            # LLVM leaves undefined a half that it won't use. As NaN, it shows if that is wrong.
+            source = ["-1" if s[0] == "%" and s not in self.registers else s for s in source]
             self.write(
                 target,
                 sum(self.read(s, f"u{width}").astype(np.uint64) << i * width for i, s in enumerate(source)),
