@@ -51,6 +51,8 @@ def summarise(completions: Sequence["Completion"]) -> dict[str, Any]:
             sum((Counter(each.rounds_without_drafts) for each in completions), Counter())
         ),
         "partial_rounds": sum(each.partial_rounds for each in completions),
+        "lookup_rounds": sum(each.lookup_rounds for each in completions),
+        "lookup_accepted": sum(each.lookup_accepted for each in completions),
         "prefill_seconds": sum(each.prefill_seconds for each in completions),
         "decode_seconds": seconds,
         "round_trip_ms": 1000 * statistics.median(waits) if waits else None,

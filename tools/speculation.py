@@ -29,6 +29,7 @@ class Speculation:
         length: str | None,
         threshold: float | None,
         costs: Path | None,
+        lookup: bool = False,
     ) -> None:
         from ..engines import CostTable
 
@@ -40,6 +41,9 @@ class Speculation:
             "--costs": costs,
         }
         _check_combination([flag for flag, value in given.items() if value is not None], endpoint)
+        if lookup and shadow:
+            raise ValueError("give --shadow or --lookup, not both: shadow mode verifies no drafts")
+        self._lookup = lookup
         if token_ids and not (shadow or log):
             raise ValueError("--log-token-ids needs --shadow or --log")
         self._endpoint, self._is_shadow, self._token_ids = endpoint, shadow is not None, token_ids
@@ -59,7 +63,7 @@ class Speculation:
         from ..engines import AcceptanceLog, Shadow
 
         if self._endpoint is None:
-            yield {}
+            yield {"lookup": self._lookup}
             return
         default = _SHADOW_SECONDS if self._is_shadow else _LIVE_SECONDS
         with ExitStack() as stack:
@@ -72,7 +76,7 @@ class Speculation:
                 self._shadow = stack.enter_context(Shadow(client, self._log, wait=True))
                 yield {"shadow": self._shadow}
             else:
-                yield {"client": client, "log": self._log, "policy": self._policy}
+                yield {"client": client, "log": self._log, "policy": self._policy, "lookup": self._lookup}
 
     def prepare(self, engine: "Engine", sampling: "Sampling") -> None:
         from ..engines import Scheduler
@@ -100,6 +104,9 @@ class Speculation:
             missed = {status: count for status, count in counts.items() if status not in ("ok", "partial")}
             summary = {"rounds": counts.total(), "rounds_without_drafts": missed}
             _say(f"scored {counts.total()} positions; `dspark report {self._log_path}` reads them")
+        elif self._lookup:
+            copied = f"{summary['lookup_rounds']} of {summary['rounds']} rounds verified a copy"
+            _say(f"accepted length {summary['accepted_length']:.2f}; {copied}")
         elif self._endpoint:
             _say(f"accepted length {summary['accepted_length']:.2f}")
         if self._endpoint and summary["rounds_without_drafts"]:

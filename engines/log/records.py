@@ -1,8 +1,11 @@
 """What one run of an engine puts in the acceptance log."""
 
 import secrets
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from msgspec import structs
@@ -11,7 +14,7 @@ from ...client import Draft, ServerInfo
 from ..costs import CostTable
 from ..fit import served_drafts
 from .file import AcceptanceLog
-from .schema import VERSION, CostsLine, EndLine, EndReason, Mode, RoundLine, RunLine
+from .schema import VERSION, CostsLine, DraftSource, EndLine, EndReason, Mode, RoundLine, RunLine
 
 _CALIBRATION = ("calibration", "calibration_biases")
 
@@ -25,9 +28,19 @@ class Unasked(NamedTuple):
     margins: Sequence[float] = ()
     seconds: float = 0.0
     source: ServerInfo | None = None
+    candidate_ids: Sequence[Sequence[int]] = ()
 
 
 Reply = Draft | Unasked
+
+
+class _Held(NamedTuple):
+    """A line that waits for the tokens that its unverified `drafts` guessed at, or for an earlier line."""
+
+    line: RoundLine
+    reply: Reply
+    drafts: Sequence[int]
+    followers: list[int]
 
 
 class RunRecords:
@@ -41,6 +54,7 @@ class RunRecords:
         self._run = RunLine(VERSION, self._id, mode, engine, started, target, bool(log.token_ids))
         self._info: ServerInfo | None = None  # whose line is the latest
         self._written: dict[tuple[str | None, str | None], RunLine] = {}  # the latest for each drafter
+        self._held: dict[str, deque[_Held]] = {}  # by request
         log.write(self._run.as_fields())
 
     def follow(self, info: ServerInfo) -> None:
@@ -65,8 +79,13 @@ class RunRecords:
         tokens: Sequence[int],
         temperature: float,
         seconds: float | None = None,
+        verified: DraftSource | None = None,
     ) -> None:
-        """`tokens` are those that followed the anchor."""
+        """`tokens` are those that followed the anchor. `offered` and `accepted` count what was `verified`.
+
+        If that was a copy, the sidecar's drafts are scored against later rounds' tokens. Leaving them out
+        would bias its figures, since it is passed over for being unsure or for disagreeing with the text.
+        """
         line = RoundLine(
             VERSION,
             self._id,
@@ -76,21 +95,34 @@ class RunRecords:
             latency=round(reply.seconds, 6) if reply.seconds else None,
             confidences=_short(reply.confidences),
             margins=_short(reply.margins),
-            offered=offered,
-            accepted=accepted,
             temperature=temperature or None,
             seconds=seconds and round(seconds, 6),
+            verified=verified,
         )
-        if (source := reply.source) and source is not self._info:
-            if self._written.get((source.identity, source.fingerprint)) != (run := self._line_for(source)):
-                self.follow(source)
-            elif run != self._run:
-                line.drafter, line.fingerprint = source.identity, source.fingerprint
         if self._log.token_ids:
             line.drafts, line.tokens = reply.ids, tokens
-        self._log.write(line.as_fields())
+        unverified: Sequence[int] = ()
+        if verified == "lookup":
+            line.lookup_offered, line.lookup_accepted = offered, accepted
+            unverified = () if reply.candidate_ids else reply.ids  # a sampled draft's fate takes a draw
+        else:
+            line.offered, line.accepted = offered, accepted
+        if not unverified and request not in self._held:
+            self._write_round(line, reply)
+            return
+        held = self._held.setdefault(request, deque())
+        held.append(_Held(line, reply, unverified, []))
+        for each in held:
+            if each.line.position + len(each.followers) == position:  # or else the engine skipped a round
+                each.followers.extend(tokens)
+        while held and held[0].line.position + len(held[0].drafts) <= position + len(tokens):
+            self._settle(held.popleft())
+        if not held:
+            del self._held[request]
 
     def end(self, request: str, position: int, reason: EndReason) -> None:
+        for each in self._held.pop(request, ()):
+            self._settle(each)
         self._log.write(EndLine(VERSION, self._id, request, position, reason).as_fields())
 
     def _line_for(self, info: ServerInfo) -> RunLine:
@@ -98,6 +130,25 @@ class RunRecords:
         return structs.replace(
             self._run, drafter=info.identity, fingerprint=info.fingerprint, block=block, **fit
         )
+
+    def _settle(self, held: _Held) -> None:
+        line, reply, drafts, followers = held
+        if drafts:
+            line.offered, line.accepted = min(len(drafts), len(followers)), shared_length(drafts, followers)
+        self._write_round(line, reply)
+
+    def _write_round(self, line: RoundLine, reply: Reply) -> None:
+        if (source := reply.source) and source is not self._info:
+            if self._written.get((source.identity, source.fingerprint)) != (run := self._line_for(source)):
+                self.follow(source)
+            elif run != self._run:
+                line.drafter, line.fingerprint = source.identity, source.fingerprint
+        self._log.write(line.as_fields())
+
+
+def shared_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """How many leading tokens are the same."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _short(values: Sequence[float]) -> tuple[float, ...]:

@@ -16,6 +16,7 @@ MOST_SECONDS = 1e6
 DROPPED = "dropped"  # the status of a round that shadow mode had no time for
 
 EndReason = Literal["stop", "length", "aborted"]
+DraftSource = Literal["drafter", "lookup"]
 Mode = Literal["shadow", "live"]
 Seconds = Annotated[float, Meta(ge=0, le=MOST_SECONDS)]
 Cost = Annotated[float, Meta(ge=1e-9, le=MOST_SECONDS)]
@@ -78,10 +79,15 @@ class RoundLine(_Line, tag="round"):
     tokens: Sequence[int] | None = None
     drafter: str | None = None  # these two only if it is not the drafter of the run's latest `run` line
     fingerprint: str | None = None
+    verified: DraftSource | None = None
+    lookup_offered: Annotated[int, Meta(ge=0, le=MAX_DRAFTS)] | None = None
+    lookup_accepted: _Count | None = None
 
     def __post_init__(self) -> None:
         if not self.accepted <= self.offered <= len(self.confidences):
             raise ValueError("more drafts are accepted than offered, or offered than made")
+        if self.lookup_accepted and self.lookup_accepted > (self.lookup_offered or 0):
+            raise ValueError("more copied drafts are accepted than offered")
         if self.margins and len(self.margins) != len(self.confidences):
             raise ValueError("the margins are not one for each draft")
 

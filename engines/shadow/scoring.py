@@ -3,8 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
-from operator import eq
 from time import perf_counter
 from typing import Any, Self, get_args
 
@@ -16,7 +14,7 @@ from ...protocol.arguments import whole_number
 from ..connection import Connection
 from ..costs import CostTable
 from ..log.file import AcceptanceLog
-from ..log.records import Reply, RunRecords, Unasked
+from ..log.records import Reply, RunRecords, Unasked, shared_length
 from ..log.schema import EndReason
 from ..tally import Tally
 from .backlog import Backlog, Piece
@@ -215,7 +213,7 @@ class Shadow:
         return any_done
 
     def _log_round(self, backlog: Backlog, position: int, reply: Reply, tokens: list[int]) -> None:
-        accepted = len(list(takewhile(bool, map(eq, reply.ids, tokens))))
+        accepted = shared_length(reply.ids, tokens)
         self._tally.rounds[reply.status] += 1
         if reply.ids:
             self._tally.count_verified(accepted)

@@ -10,8 +10,10 @@ import torch
 from ...client import Client, Draft, ServerInfo, Status, Step
 from ..connection import Connection
 from ..costs import CostTable
-from ..fit import TargetShape
+from ..fit import TargetShape, served_drafts
 from ..log.records import Reply, RunRecords, Unasked
+from ..log.schema import DraftSource
+from ..lookup import DEFAULT_DRAFTS
 from ..policies import VerifyPolicy
 from ..shadow.scoring import Shadow
 from ..verification import DraftDistribution
@@ -19,9 +21,11 @@ from .request import Request
 
 
 class Proposal(NamedTuple):
-    reply: Reply  # what the drafts were cut from
+    reply: Reply  # the sidecar's
     drafts: Sequence[int] = ()
     sources: Sequence[DraftDistribution] = ()  # one for each draft, if they were sampled
+    confidences: Sequence[float] = ()
+    origin: DraftSource | None = None  # set only where lookup had a say
 
 
 class Drafting:
@@ -60,8 +64,7 @@ class LiveDrafting(Drafting):
 
     def propose(self, requests: Sequence[Request]) -> list[Proposal]:
         replies, waited = self._ask(requests)
-        for request in requests:
-            request.completion.draft_seconds.append(waited)
+        _charge(requests, waited)
         return list(map(self._drafts_of, requests, replies))
 
     def record(self, request: Request, proposal: Proposal, accepted: int, kept: int, seconds: float) -> None:
@@ -75,6 +78,7 @@ class LiveDrafting(Drafting):
                 tokens=request.completion.token_ids[-kept:],
                 temperature=request.sampler.temperature,
                 seconds=seconds,
+                verified=proposal.origin,
             )
 
     def record_costs(self, costs: CostTable) -> None:
@@ -100,7 +104,7 @@ class LiveDrafting(Drafting):
             self._connection.outages.warn(reply)
         candidates = zip(reply.candidate_ids, reply.candidate_probabilities, strict=True)
         sources = [DraftDistribution(*map(torch.tensor, each)) for each in candidates]
-        return Proposal(reply, request.usable(reply.ids), sources)
+        return Proposal(reply, request.usable(reply.ids), sources, reply.confidences)
 
 
 class ShadowDrafting(Drafting):
@@ -120,9 +124,7 @@ class ShadowDrafting(Drafting):
             [Step(each.id, each.taps, each.first_tap_position, each.anchor) for each in requests],
             [each.sampler.temperature for each in requests],
         )
-        waited = perf_counter() - started
-        for request in requests:
-            request.completion.draft_seconds.append(waited)
+        _charge(requests, perf_counter() - started)
         return [Proposal(Unasked("shadow"))] * len(requests)
 
     def record_costs(self, costs: CostTable) -> None:
@@ -133,9 +135,28 @@ class ShadowDrafting(Drafting):
         self._shadow.finish(request.id, reason or "aborted", (request.cache.length, request.anchor))
 
 
+def with_lookup(request: Request, proposal: Proposal, info: ServerInfo | None) -> Proposal:
+    """The proposal, or a better one from the request's own text."""
+    if request.lookup is None:
+        return proposal
+    started = perf_counter()
+    choice = request.lookup.choose(proposal.reply, served_drafts(info) if info else DEFAULT_DRAFTS)
+    request.completion.lookup_seconds += perf_counter() - started
+    if choice.source != "lookup":
+        return proposal._replace(origin=choice.source)
+    return Proposal(proposal.reply, request.usable(choice.ids), (), choice.confidences, choice.source)
+
+
 def shorten(proposals: Sequence[Proposal], policy: VerifyPolicy) -> list[Proposal]:
-    lengths = policy.lengths([each.reply.confidences[: len(each.drafts)] for each in proposals])
+    lengths = policy.lengths([each.confidences[: len(each.drafts)] for each in proposals])
     return [each._replace(drafts=each.drafts[:n]) for each, n in zip(proposals, lengths, strict=True)]
+
+
+def _charge(requests: Sequence[Request], waited: float) -> None:
+    """All wait for the one call, and each pays a share of it."""
+    for request in requests:
+        request.completion.draft_seconds.append(waited)
+        request.completion.charged_draft_seconds += waited / len(requests)
 
 
 def _step(request: Request) -> Step:

@@ -14,9 +14,10 @@ from ...protocol.arguments import whole_number
 from ..costs import CostTable
 from ..log.file import AcceptanceLog
 from ..log.records import RunRecords
+from ..lookup import Lookup
 from ..policies import VerifyPolicy
 from ..shadow.scoring import Shadow
-from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten
+from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten, with_lookup
 from .loading import load_target, pack_linears
 from .request import Request
 from .results import Completion, Token
@@ -37,6 +38,8 @@ class Engine:
 
     `policy` picks how many drafts to verify, by default all, and `log` takes a line for each round. With a
     `shadow` in place of the client, it decodes plainly and the drafts are only scored.
+
+    With `lookup`, a round may verify a continuation copied from the request's own text. It needs no client.
     """
 
     def __init__(
@@ -50,9 +53,12 @@ class Engine:
         policy: VerifyPolicy | None = None,
         log: AcceptanceLog | None = None,
         shadow: Shadow | None = None,
+        lookup: bool = False,
     ) -> None:
         if shadow and (client or log):
             raise ValueError("a shadow has its own client and log, so give the engine neither")
+        if shadow and lookup:
+            raise ValueError("shadow mode verifies no drafts, so it takes no lookup")
         if client is None and (policy or log):
             raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
         self.model, self.tokenizer = model, tokenizer
@@ -60,10 +66,10 @@ class Engine:
         self._prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1)
         self._target = Target(model)
         warn_of_unapplied_settings(model.generation_config, bool(self._target.rope))
-        if client or shadow:
+        if client or shadow or lookup:
             self._target.check_speculation()
         name, shape = model.name_or_path or None, self._target.shape
-        self._policy, self._is_shadow = policy, shadow is not None
+        self._policy, self._is_shadow, self._looks_up = policy, shadow is not None, lookup
         self._drafting = ShadowDrafting(shadow, shape, name) if shadow else Drafting()
         if client:
             records = RunRecords(log, "live", "transformers", name) if log else None
@@ -203,6 +209,7 @@ class Engine:
             cache=self._target.new_cache(),
             text=TextStream(self.tokenizer),
             completion=Completion(prompt_tokens=len(prompt)),
+            lookup=Lookup(prompt) if self._looks_up else None,
         )
 
     def _run(self, waiting: Iterator[Request]) -> Iterator[Token]:
@@ -215,7 +222,8 @@ class Engine:
                         running.append(request)
                 if not running:
                     return
-                proposals = self._drafting.propose(running)
+                asked = zip(running, self._drafting.propose(running), strict=True)
+                proposals = [with_lookup(request, each, self._drafting.info) for request, each in asked]
                 if self._policy is not None:
                     proposals = shorten(proposals, self._policy)
                 for request, proposal in zip(running.copy(), proposals, strict=True):
@@ -252,7 +260,7 @@ class Engine:
         kept = remaining - request.remaining  # each kept input gave one token; the last is the next anchor
         request.cache.commit(len(inputs), kept)
         request.taps = None if result.taps is None else result.taps[:kept]
-        request.count_round(proposal.reply, len(drafts), accepted)
+        request.count_round(proposal.reply, len(drafts), accepted, proposal.origin == "lookup")
         seconds = perf_counter() - started
         request.completion.target_seconds += seconds
         self._drafting.record(request, proposal, accepted, kept, seconds)

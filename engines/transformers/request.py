@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..log.records import Reply
+from ..lookup import Lookup
 from ..verification import DraftDistribution
 from .cache import RequestCache
 from .results import Completion
@@ -25,6 +26,7 @@ class Request:
     cache: RequestCache
     text: TextStream
     completion: Completion
+    lookup: Lookup | None = None
     taps: Tensor | None = None  # of the tokens that the last pass committed, which the drafter hasn't seen
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -56,7 +58,7 @@ class Request:
         `sources` are what sampled drafts were drawn from.
         """
         answer = self.completion.token_ids
-        accepted = 0
+        accepted, known = 0, len(answer)
         for row, draft in zip(logits, [*drafts, None], strict=False):
             source = sources[accepted] if sources and draft is not None else None
             answer.append(self.sampler.choose(row, answer, draft, source))
@@ -67,11 +69,15 @@ class Request:
                 self.completion.finish_reason = "length"
             if self.finished or self.anchor != draft:
                 break
+        if self.lookup is not None:
+            self.lookup.extend(answer[known:])
         return accepted
 
-    def count_round(self, reply: Reply, offered: int, accepted: int) -> None:
+    def count_round(self, reply: Reply, offered: int, accepted: int, is_copy: bool) -> None:
         completion, status = self.completion, str(reply.status)
         completion.rounds += 1
+        completion.lookup_rounds += is_copy
+        completion.lookup_accepted += accepted * is_copy
         completion.partial_rounds += status == "partial"
         if not reply.ids:
             completion.rounds_without_drafts[status] = completion.rounds_without_drafts.get(status, 0) + 1

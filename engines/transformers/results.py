@@ -16,11 +16,15 @@ class Completion:
     # By draft position. Drafts past a stop token or the length cap are in neither list.
     offered_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)
-    rounds_without_drafts: dict[str, int] = field(default_factory=dict)  # by reason
+    rounds_without_drafts: dict[str, int] = field(default_factory=dict)  # from the sidecar, by reason
     partial_rounds: int = 0  # drafted from a window with missing history
+    lookup_rounds: int = 0  # that verified a copy from the request's own text
+    lookup_accepted: int = 0  # those rounds' part of `accepted`
     prefill_seconds: float = 0.0
     target_seconds: float = 0.0  # the rounds' passes, with sampling and rollback
     draft_seconds: list[float] = field(default_factory=list)  # each round's wait for the drafter
+    charged_draft_seconds: float = 0.0  # this request's share of those waits, which its batch mates had too
+    lookup_seconds: float = 0.0
 
     @property
     def accepted(self) -> int:
@@ -35,7 +39,7 @@ class Completion:
     @property
     def decode_seconds(self) -> float:
         """Time spent on this request's rounds. The caller's time between tokens is left out."""
-        return self.target_seconds + sum(self.draft_seconds)
+        return self.target_seconds + self.charged_draft_seconds + self.lookup_seconds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,9 @@ def command(
     drafter: Annotated[
         str | None, typer.Option(help="The sidecar's endpoint. Without one, decoding is plain.")
     ] = None,
+    lookup: Annotated[
+        bool, typer.Option("--lookup", help="Also draft by copying from the prompt and the answer so far.")
+    ] = False,
     max_new_tokens: MaxNewTokens = 128,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Also end an answer at this text. Repeatable.")
@@ -76,7 +79,7 @@ def command(
     texts = [prompt.text for prompt in read_prompts(prompts)]
     if stop and not all(stop):
         raise ValueError("--stop takes text that is not empty")
-    options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs)
+    options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs, lookup)
 
     import torch
 

@@ -96,14 +96,14 @@ class Jumps:
         self._longest = 0
 
     def add(self, batch: Batch) -> None:
-        self._longest = longest = max(self._longest, int(batch.drafts.max()))
+        self._longest = longest = max(self._longest, int(batch.outcomes[0].max()))
         rounds, lengths = np.nonzero(batch.lengths[:, None] >> np.arange(longest + 1) & 1)
         cells, groups = batch.is_live[rounds] * (MAX_DRAFTS + 1) + lengths, batch.groups[rounds]
-        accepted, drafts = batch.accepted[rounds], batch.drafts[rounds]
+        drafts, offered, accepted = batch.outcomes[:, rounds]
         self.rounds.add(cells, groups)
         self.accepted.add(cells, groups, np.minimum(accepted, lengths))
         self.undrafted.add(cells, groups, drafts == 0)
-        is_cut = (accepted == batch.offered[rounds]) & (accepted < np.minimum(drafts, lengths))
+        is_cut = (accepted == offered) & (accepted < np.minimum(drafts, lengths))
         self.unverified.add(cells, groups, is_cut)
         for sums in (self.rounds, self.accepted, self.undrafted, self.unverified):
             # A verify length beyond every block so far has behaved like the longest.

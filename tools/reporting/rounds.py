@@ -64,6 +64,7 @@ class Batch:
     drafts: np.ndarray
     offered: np.ndarray
     accepted: np.ndarray
+    outcomes: np.ndarray  # [3, rounds]: those three of what was verified, which may have been a copy
     latencies: np.ndarray  # NaN where unknown
     confidences: np.ndarray  # as served
     logits: np.ndarray  # the drafter's own, with the server's calibration undone
@@ -198,10 +199,11 @@ class Log:
             return None
         elif line.confidences and not line.offered:  # nothing followed its anchor
             return line, request, 0, applied
-        lengths = request.replay.visit(position, line.accepted)
+        _, _, accepted = _outcome(line)
+        lengths = request.replay.visit(position, accepted)
         if lengths < 0:
             request.rounds += 1
-            request.accepted += line.accepted
+            request.accepted += accepted
         return line, request, lengths, applied
 
     def _begin(self, key: tuple[str, str], run: Run, position: int) -> _Request:
@@ -234,6 +236,14 @@ class Log:
             push(self._worst, entry)
 
 
+def _outcome(line: RoundLine) -> tuple[int, int, int]:
+    """The drafts that were made, offered and accepted."""
+    if line.verified == "lookup":
+        offered = line.lookup_offered or 0
+        return max(offered, len(line.confidences)), offered, line.lookup_accepted or 0
+    return len(line.confidences), line.offered, line.accepted
+
+
 def _describe(run: Run, line: RunLine) -> None:
     for name in ("mode", "engine", "target"):
         setattr(run, name, getattr(line, name) or getattr(run, name))
@@ -261,6 +271,7 @@ def _pack(rows: list[_Row]) -> Batch:
         drafts=drafts,
         offered=np.array([line.offered for line in lines]),
         accepted=np.array([line.accepted for line in lines]),
+        outcomes=np.array([_outcome(line) for line in lines]).T,
         latencies=np.array([line.latency for line in lines], float),
         confidences=confidences,
         logits=logits,

@@ -3,13 +3,18 @@
 import itertools
 import math
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from dspark.client import Draft, Status
 from dspark.engines import CostTable, Scheduler, verification
+from dspark.engines.lookup import Lookup
 from dspark.engines.transformers import Completion, Engine, Sampling
 from dspark.engines.transformers import sampling as sampling_module
+from dspark.engines.transformers.drafting import Proposal, with_lookup
 from dspark.engines.transformers.request import Request
 from dspark.engines.transformers.stops import Stops
 from dspark.engines.verification import DraftDistribution, verify_draft
@@ -21,6 +26,8 @@ RULES = {"temperature": 0.8, "top_k": 4, "top_p": 0.9, "frequency_penalty": 0.6,
 LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1)) * 0.7 + torch.eye(VOCAB)
 SOURCE = DraftDistribution(torch.tensor([3, 0, 2]), torch.tensor([0.6, 0.3, 0.1]))
 NEXT_SOURCE = DraftDistribution(torch.tensor([0, 1, 3]), torch.tensor([0.7, 0.2, 0.1]))
+HISTORY = [0, 0, 2, 1, 0, 3, 3, 1, 2, 4, 0]
+BLOCK_OF_TWO = SimpleNamespace(block_size=2, depths=(2,), first_draft_row=0)
 
 
 def next_token_odds(logits, answer):
@@ -55,8 +62,11 @@ def p_value(answers):
     return torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)).item()
 
 
-def answers_from(propose):
-    """Rounds of two drafts. `propose(anchor)` gives them, and what they were drawn from."""
+def answers_from(propose, history=None):
+    """Rounds of two drafts. `propose(anchor)` gives them, and what they were drawn from.
+
+    With a `history` for lookup to copy from, they are the sidecar's drafts that it may replace.
+    """
     sampling = Sampling(**RULES, seed=7)
     for index in range(RUNS):
         request = Request(
@@ -68,21 +78,26 @@ def answers_from(propose):
             cache=None,
             text=None,
             completion=Completion(prompt_tokens=1),
+            lookup=history and Lookup(history),
         )
         while not request.finished:
             anchor = [0, *request.completion.token_ids][-1]
             drafts, sources = propose(anchor)
+            if history:
+                candidates = [source.ids.tolist() for source in sources]
+                reply = Draft(Status.OK, drafts, confidences_of(drafts, 0.45), candidate_ids=candidates)
+                _, drafts, sources, *_ = with_lookup(request, Proposal(reply, drafts, sources), BLOCK_OF_TWO)
             request.extend(LOGITS[[anchor, *drafts]], drafts, sources)
         yield tuple(request.completion.token_ids)
 
 
-def answers_from_greedy_drafts():
+def answers_from_greedy_drafts(history=None):
     """Each draft is the likeliest token before penalties."""
     likeliest = LOGITS.argmax(1).tolist()
-    return answers_from(lambda anchor: ([likeliest[anchor], likeliest[likeliest[anchor]]], ()))
+    return answers_from(lambda anchor: ([likeliest[anchor], likeliest[likeliest[anchor]]], ()), history)
 
 
-def answers_from_sampled_drafts(verify_length=len):
+def answers_from_sampled_drafts(verify_length=len, history=None):
     generator, sources = torch.Generator().manual_seed(3), (SOURCE, NEXT_SOURCE)
 
     def draw(source):
@@ -92,12 +107,12 @@ def answers_from_sampled_drafts(verify_length=len):
         drafts = [draw(source) for source in sources]
         return drafts[: verify_length(drafts)], sources
 
-    return answers_from(propose)
+    return answers_from(propose, history)
 
 
-def confidences_of(drafts):
+def confidences_of(drafts, first=0.3):
     """The second depends on the first draft, as the drafter's does."""
-    return [0.3, 0.9 if drafts[0] == 3 else 0.05]
+    return [first, 0.9 if drafts[0] == 3 else 0.05]
 
 
 # The first row costs much and the second nothing, which tempts a search to look ahead.
@@ -122,6 +137,26 @@ def test_the_best_length_with_hindsight_fails_the_same_check():
 @pytest.mark.parametrize("answers", [answers_from_greedy_drafts, answers_from_sampled_drafts])
 def test_answers_have_the_targets_distribution(answers):
     assert p_value(answers()) > 0.01
+
+
+@pytest.mark.parametrize("answers", [answers_from_greedy_drafts, answers_from_sampled_drafts])
+def test_lookup_keeps_the_targets_distribution(answers, monkeypatch):
+    choose, chosen = Lookup.choose, Counter()
+
+    def counted(*arguments):
+        choice = choose(*arguments)
+        chosen[choice.source] += 1
+        return choice
+
+    monkeypatch.setattr(Lookup, "choose", counted)
+    assert p_value(answers(history=HISTORY)) > 0.01
+    assert min(chosen["drafter"], chosen["lookup"]) > RUNS / 10
+
+
+def test_choosing_by_a_sampled_draft_fails_the_same_check(monkeypatch):
+    choose = Lookup.choose
+    monkeypatch.setattr(Lookup, "choose", lambda self, r, n: choose(self, replace(r, candidate_ids=[]), n))
+    assert p_value(answers_from_sampled_drafts(history=HISTORY)) < 1e-6
 
 
 def second_chance(target, draft, source, generator):

@@ -1,28 +1,11 @@
 import json
 
-import pytest
 from typer.testing import CliRunner
 
 from dspark.tools.bench import acceptance
-from dspark.tools.bench.prompt_lookup import replay_prompt_lookup
 from dspark.tools.cli import app
 from dspark.tools.commands.bench import acceptance as command
 from support.targets import write_tiny_pair
-
-
-@pytest.mark.parametrize(
-    ("prompt", "answer", "depth", "rounds_and_accepted"),
-    [
-        ([1, 2, 3], [4], 5, (0, 0)),
-        ([1, 2, 3], [4, 5, 6], 5, (2, 0)),
-        ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 9], 5, (1, 3)),
-        ([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], 2, (2, 4)),
-        ([1, 7, 1, 8], [1, 8, 0], 1, (1, 1)),  # the latest occurrence wins
-        ([5, 1, 7, 1, 8, 5], [1, 7, 0], 1, (1, 1)),  # unless an earlier one is longer
-    ],
-)
-def test_prompt_lookup_replay(prompt, answer, depth, rounds_and_accepted):
-    assert replay_prompt_lookup(prompt, answer, depth) == rounds_and_accepted
 
 
 def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypatch, capsys):
@@ -45,6 +28,8 @@ def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypa
     assert overall["rounds"] == sum(row["rounds"] for row in report["sources"].values()) > 0
     assert overall["rounds_without_drafts"] == {}
     assert overall["speed_ratio"] == overall["tokens_per_second"] / overall["plain_tokens_per_second"]
+    assert overall["lookup_rounds"] == 0 < overall["both"]["rounds"]
+    assert overall["lookup"]["rounds_without_drafts"] == {"no_drafter": overall["lookup"]["rounds"]}
     command._print_report(report)
     table = capsys.readouterr().out
     assert all(part in table for part in ("[a]", "2/3", "inexact answers to prompts [3]"))

@@ -7,7 +7,6 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from ...bench.prompt_lookup import RULE
 from ...console import PlainConsole
 from ...generation import MaxNewTokens, configure_output, describe_missed_rounds
 from ...options import AsJson, print_result
@@ -22,7 +21,7 @@ def command(
     max_new_tokens: MaxNewTokens = 128,
     as_json: AsJson = False,
 ) -> None:
-    """Accepted length beside prompt lookup's, exactness and speed, by source. Greedy, in float32."""
+    """Accepted length and speed of the drafter, lookup and both, by source. Greedy, in float32."""
     entries = read_prompts(prompts)
     with private_sidecar(drafter) as sidecar:
         from ...bench.acceptance import measure
@@ -36,21 +35,32 @@ def command(
 def _print_report(report: dict[str, Any]) -> None:
     columns = {
         "Accepted length": "accepted_length",
-        "Prompt lookup": "prompt_lookup_accepted_length",
         "Tokens/s": "tokens_per_second",
-        "Plain": "plain_tokens_per_second",
         "Speed ratio": "speed_ratio",
     }
-    table = Table("Source", "Exact", *columns)
+    table = Table("Source", "Exact", "Drafts", *columns)
     for source, row in [*report["sources"].items(), ("overall", report["overall"])]:
-        figures = ("-" if row[key] is None else f"{row[key]:.2f}" for key in columns.values())
-        table.add_row(Text(source), f"{row['exact']}/{row['prompts']}", *figures)
+        table.add_row(
+            Text(source),
+            f"{row['exact']}/{row['prompts']}",
+            "none",
+            "",
+            _figure(row["plain_tokens_per_second"]),
+        )
+        for name, way in (("drafter", row), ("lookup", row["lookup"]), ("both", row["both"])):
+            table.add_row("", "", name, *(_figure(way[key]) for key in columns.values()))
+        table.add_section()
     console = PlainConsole()
     console.print(f"Target {report['target']}, drafter {report['drafter']} on {report['backend']}", table)
-    console.print("Exact: answers equal to transformers' own greedy generate(), token for token.")
-    console.print(f"Prompt lookup, up to {report['drafts_per_round']} drafts a round: {RULE}.")
-    console.print("Plain: tokens/s of the same engine without a drafter. Speeds leave out the prefill.")
+    console.print(
+        "Exact: prompts whose four answers equal transformers' own greedy generate(), token for token."
+    )
+    console.print(f"Lookup: {report['prompt_lookup_rule']}. Speeds leave out the prefill.")
     if report["inexact_prompts"]:
         console.print(f"WARNING: inexact answers to prompts {report['inexact_prompts']}")
     if report["overall"]["rounds_without_drafts"]:
         console.print(f"WARNING: {describe_missed_rounds(report['overall'])}")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
