@@ -15,11 +15,11 @@ from ..protocol.keys import PathLike, read_client_keys
 from ..protocol.statuses import Status
 from .dispatcher import Dispatcher
 from .drafters import Drafters
-from .intake import copy_in_chunks, copy_taps, read_step
+from .intake import borrow_taps, copy_in_chunks, read_step
 from .jobs import Call, Job
 from .links.link import no_answer
 from .steps import Draft, Step
-from .taps import CHUNK_BYTES
+from .taps import CHUNK_BYTES, Rows
 
 _MAX_DEPTH = 1 << 16
 _READY_POLL = 0.05
@@ -213,36 +213,36 @@ class Client:
         if isinstance(steps, Step):
             raise ValueError("pass a list of steps, even for one")
         call = Call(timeout, depth, n_out, bool(margins), [])
-        ready, prompts = self._read(steps, call)
-        # The clock starts after the copies, which for a device tensor include waiting for the target itself.
+        ready, borrowed, prompts = self._read(steps, call)
+        # The clock starts after the taps are read, which for a device tensor includes waiting for the target.
         dispatcher.drain()
         now = monotonic()
         call.remaining = len(ready) + len(prompts)
         call.started, call.drafts = now - spent, [None] * call.remaining
-        dispatcher.enqueue(ready, now)
+        call.deadline = inf if prompts else call.started + timeout
         try:
+            try:
+                dispatcher.enqueue(ready, now)
+                dispatcher.advance(now, call.started, timeout)
+            finally:
+                for rows in borrowed:  # only now, so that the server is drafting meanwhile
+                    rows.own()
             for request_id, job, taps in prompts:
-                _catch_up(dispatcher, timeout)  # the others' drafts are made meanwhile
-                if dispatcher.info is None:
-                    job.keep_last(dispatcher.share)
-                for _ in copy_in_chunks(job, taps):
-                    if dispatcher.drain():
-                        _catch_up(dispatcher, timeout)
-                now = monotonic()
-                dispatcher.enqueue([(request_id, job)], now)
+                self._add_prompt(request_id, job, taps)
         finally:
-            call.deadline = now - spent + timeout
-        dispatcher.advance(now, now - spent, timeout)
+            if prompts:
+                call.deadline = monotonic() - spent + timeout
         return call
 
     def _read(
         self, steps: Iterable[Step], call: Call
-    ) -> tuple[list[tuple[str, Job]], list[tuple[str, Job, Any]]]:
-        """Checks every step. Returns the jobs that have their rows, and those whose copy is left for last."""
+    ) -> tuple[list[tuple[str, Job]], list[Rows], list[tuple[str, Job, Any]]]:
+        """Checks every step. Returns the jobs that can go, their borrowed rows, and those left for last."""
         dispatcher, ready, prompts = self._dispatcher, [], []
-        info = dispatcher.info
+        info = dispatcher.drafters.info
         width, window = info.tap_width if info else None, dispatcher.drafters.window
-        can_wait = isinstance(steps, list | tuple)  # a generator may fill one buffer again and again
+        can_wait = type(steps) in (list, tuple)  # a generator may fill one buffer again and again
+        borrowed: list[Rows] = []
         prompted: set[str] = set()
         for index, step in enumerate(steps):
             job = read_step(step, call, index, width, window)
@@ -251,10 +251,23 @@ class Client:
             if can_wait and (job.nbytes > CHUNK_BYTES or step.request_id in prompted):
                 prompted.add(step.request_id)
                 prompts.append((step.request_id, job, step.taps))
-            else:
-                copy_taps(job, step.taps)
-                ready.append((step.request_id, job))
-        return ready, prompts
+                continue
+            borrow_taps(job, step.taps, borrowed)
+            ready.append((step.request_id, job))
+            if borrowed and not can_wait:
+                borrowed.pop().own()
+        return ready, borrowed, prompts
+
+    def _add_prompt(self, request_id: str, job: Job, taps: Any) -> None:
+        """Other steps' replies are seen to while it is copied."""
+        dispatcher, timeout = self._dispatcher, job.call.timeout
+        if dispatcher.info is None:
+            job.keep_last(dispatcher.share)
+        for _ in copy_in_chunks(job, taps):
+            if dispatcher.drain():
+                _catch_up(dispatcher, timeout)
+        dispatcher.enqueue([(request_id, job)], monotonic())
+        _catch_up(dispatcher, timeout)
 
 
 def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:

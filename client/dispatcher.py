@@ -117,18 +117,21 @@ class Dispatcher:
 
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
-        times, sockets, now = [until], [], monotonic()
+        times, now = [until], monotonic()
+        links: dict[Any, Link] = {}  # by what they read from
         for link in self.links:
             times.append(link.wake_at(now))
-            sockets.append((link.socket, _READABLE))
+            links[link.socket] = link
+            if link.pipe is not None:
+                links[link.pipe] = link
         times += [request.jobs[0].deadline for request in self._active]
         seconds = min(*times, now + 60) - now
-        ready = zmq.zmq_poll(sockets, ceil(1000 * seconds) if seconds > 0 else 0)
+        ready = zmq.zmq_poll(
+            [(each, _READABLE) for each in links], ceil(1000 * seconds) if seconds > 0 else 0
+        )
         now = monotonic()
-        for socket, _ in ready:
-            for link in self.links:
-                if link.socket is socket:
-                    link.receive(now, is_fresh=True)
+        for source, _ in ready:
+            links[source].receive(now, is_fresh=True)
 
     def close(self) -> None:
         now = monotonic()

@@ -6,7 +6,7 @@ from typing import Any
 from ..protocol.arguments import DraftSampling, whole_number
 from .jobs import Call, Job
 from .steps import Step
-from .taps import CHUNK_BYTES, copy_rows, tap_format, tap_shape
+from .taps import CHUNK_BYTES, Rows, tap_format, tap_shape, view_rows
 
 
 def read_step(step: Step, call: Call, index: int, width: int | None, window: int) -> Job:
@@ -31,14 +31,18 @@ def read_step(step: Step, call: Call, index: int, width: int | None, window: int
     return job
 
 
-def copy_taps(job: Job, taps: Any) -> None:
-    """A tensor is cut first, so that only the rows that are wanted leave its device."""
+def borrow_taps(job: Job, taps: Any, borrowed: list[Rows]) -> None:
+    """Gives the job its rows. The caller must `own` what this adds to `borrowed`.
+
+    A tensor is cut first, so that only the rows that are wanted leave its device.
+    """
     if job.nbytes > CHUNK_BYTES:
         for _ in copy_in_chunks(job, taps):
             pass
     elif rows := job.stop - job.position:
-        chunk = copy_rows(taps if taps.shape[0] == rows else taps[-rows:], job.position, job.format)
+        chunk = view_rows(taps if taps.shape[0] == rows else taps[-rows:], job.position, job.format)
         job.chunks, job.is_finite = (chunk,), job.format.all_finite(chunk.bits)
+        borrowed.append(chunk)
 
 
 def copy_in_chunks(job: Job, taps: Any) -> Iterator[None]:
@@ -46,7 +50,8 @@ def copy_in_chunks(job: Job, taps: Any) -> Iterator[None]:
     rows, first = max(1, CHUNK_BYTES // (job.width * job.format.itemsize)), job.stop - len(taps)
     chunks = job.chunks = []
     for position in range(job.position, job.stop, rows):
-        chunks.append(copy_rows(taps[position - first : position - first + rows], position, job.format))
+        chunks.append(view_rows(taps[position - first : position - first + rows], position, job.format))
+        chunks[-1].own()
         if not job.format.all_finite(chunks[-1].bits):
             job.is_finite = False
             return

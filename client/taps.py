@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+import zmq
 from msgspec import Struct
 
 from ..protocol.taps import TAP_FORMATS, TapFormat
@@ -14,12 +15,26 @@ _BFLOAT16, _FLOAT16, _FLOAT32 = TAP_FORMATS["bfloat16"], TAP_FORMATS["float16"],
 
 
 class Rows(Struct, eq=False, gc=False):
-    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and is never written to again."""
+    """Consecutive tap rows. `bits` is [rows, width] in `format.bits`, and its values never change."""
 
     position: int
     stop: int
     bits: np.ndarray
     format: TapFormat
+    is_borrowed: bool = False  # from the caller, who may change it once the call returns
+
+    def own(self) -> None:
+        if self.is_borrowed:
+            self.bits, self.is_borrowed = self.bits.copy(), False
+
+    def as_frame(self) -> Any:
+        """What to send. Borrowed rows move into libzmq's memory, so that one copy does for both."""
+        if not self.is_borrowed:
+            return self.bits
+        with self.bits.data as source:  # released, since a frame keeps a reference to its source
+            frame: Any = zmq.Frame(source, copy=True)
+        self.bits, self.is_borrowed = np.ndarray(self.bits.shape, self.format.bits, frame), False
+        return frame
 
     def copy(self, start: int, stop: int) -> "Rows":
         """Of those positions, so that the other rows' memory can go."""
@@ -70,10 +85,10 @@ def _format_of(dtype: Any) -> TapFormat:
     return _FLOAT32
 
 
-def copy_rows(taps: Any, position: int, format: TapFormat) -> Rows:
-    """Of at least one row."""
+def view_rows(taps: Any, position: int, format: TapFormat) -> Rows:
+    """Of at least one row. They may still be in the caller's memory, until `own` is called."""
     array = _view_array(taps, format) if isinstance(taps, np.ndarray) else _view_tensor(taps, format)
-    return Rows(position, position + len(array), array.view(format.bits).copy(), format)
+    return Rows(position, position + len(array), np.ascontiguousarray(array).view(format.bits), format, True)
 
 
 def _view_array(taps: np.ndarray, format: TapFormat) -> np.ndarray:

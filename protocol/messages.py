@@ -90,6 +90,8 @@ class SharedMemory(Struct):
     descriptor: _Natural
     name: Annotated[str, Meta(max_length=64)]
     size: _Natural
+    steps: _Natural  # the descriptors of its pipes
+    replies: _Natural
 
 
 class Result(Struct, omit_defaults=True, gc=False):

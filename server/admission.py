@@ -10,11 +10,10 @@ from ..protocol.arguments import DraftSampling
 from ..protocol.info import ServerInfo
 from ..protocol.messages import Entry, Result
 from ..protocol.statuses import OK, PARTIAL, Status
-from ..protocol.taps import TAP_FORMATS
 from ..protocol.window import held_after
 from .faults import Refusal
 from .sessions import QueuedStep, Request, Session, Sessions
-from .validation import check_finite, check_ranges, read_sampling, read_taps
+from .validation import check_ranges, read_sampling, read_taps
 
 log = logging.getLogger("dspark.server")
 
@@ -54,7 +53,6 @@ class Admission:
             return
         depth, window, shared, row = header.depth or info.block_size, info.window, step.shared, 0
         is_served = depth in info.depths and (header.n_out or 0) <= depth - info.first_draft_row
-        is_sound = shared is not None and TAP_FORMATS[header.entries[0].dtype].all_finite(shared)
         for index, entry in enumerate(header.entries):
             rows, position, anchor = entry.rows, entry.position, entry.anchor
             row += rows
@@ -64,9 +62,9 @@ class Admission:
                 if shared is None:
                     bits, row = read_taps(entry, step.frames[index], info), rows
                 else:
-                    bits = shared
-                    if not is_sound:
-                        check_finite(entry, bits[row - rows : row])
+                    bits = (
+                        shared  # not scanned: its client has done so, and could change it afterwards anyway
+                    )
                 request = requests.get(entry.request)
                 if request is None or request.slot in tasks:
                     request = self._find(session, entry, now)

@@ -43,6 +43,7 @@ class Rounds:
         self.costs = BatchCosts()
         self.put_off: deque[_Rows] = deque()
         self._put_off_slots: set[int] = set()
+        self._unbooked: list[tuple[int, float, float]] = []  # batches: requests, seconds, and their end
         self._drafter, self._info, self._sessions, self._metrics = drafter, info, sessions, metrics
 
     def run(self, tasks: Sequence[Task], *, drafts: bool = True) -> None:
@@ -53,6 +54,14 @@ class Rounds:
         if not drafts:
             for task in tasks:
                 task.resets, task.rows = False, 0
+
+    def book_batches(self) -> None:
+        """Learns from the latest ones. It is apart from `run` so that the replies need not wait for it."""
+        for requests, seconds, ended in self._unbooked:
+            self.costs.add(requests, seconds, ended)
+            self._metrics.batch_size.add(requests)
+            self._metrics.replay_seconds.add(seconds)
+        self._unbooked.clear()
 
     def postpone(self, tasks: Sequence[Task]) -> None:
         """Keeps their rows for an idle moment, so that the replies need not wait for the device."""
@@ -126,9 +135,7 @@ class Rounds:
             output = self._drafter.draft(slots, anchors, last, depth=depth, n_out=n_out, sampling=sampling)
         output = output.cpu()
         ended = monotonic()
-        self.costs.add(len(tasks), ended - started, ended)
-        self._metrics.batch_size.add(len(tasks))
-        self._metrics.replay_seconds.add(ended - started)
+        self._unbooked.append((len(tasks), ended - started, ended))
         _fill_results(tasks, output, self._info)
         if sampling:
             _fill_candidates(tasks, output)

@@ -89,6 +89,7 @@ class Scheduler:
         if self._tasks:
             self._run_batch()
         self._answer_finished()
+        self._rounds.book_batches()
 
     def _start_steps(self, now: float) -> None:
         prompted = None

@@ -12,6 +12,7 @@ import zmq
 from ..protocol.endpoints import DEFAULT_ENDPOINT
 from ..protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, DrafterInfo, Limits, ServerInfo
 from ..protocol.keys import PathLike
+from ..protocol.memory import Channel
 from ..protocol.messages import (
     MORE_NO_WAIT,
     NO_WAIT,
@@ -34,9 +35,8 @@ from .metrics import Metrics
 from .peers import find_peer
 from .scheduler import Scheduler
 from .sessions import QueuedStep, Session, Sessions, check_idle_timeout
-from .sharing import Areas
 from .slots import SlotPool
-from .validation import read_header, read_sound_step, read_step
+from .validation import read_header, read_shared_rows, read_sound_step, read_step
 
 if TYPE_CHECKING:
     from ..drafter import Drafter
@@ -76,12 +76,10 @@ class Server:
         self.metrics = Metrics(self.info, self._sessions)
         rounds = Rounds(drafter, self.info, self._sessions, self.metrics)
         self._scheduler = Scheduler(rounds, self.info, self._sessions, self._answer)
-        self._areas = Areas(self.info)
         self._answered: list[QueuedStep] = []
         self._socket_lock = Lock()
         self._listener = Listener(endpoint, self._limits, key=key, allow=allow, insecure=insecure)
         self._socket = self._listener.socket
-        self._socket.rcvtimeo = round(1000 * _TICK)
         self.endpoint = self._listener.endpoint
 
     def __enter__(self) -> Self:
@@ -110,14 +108,20 @@ class Server:
         with self._socket_lock:
             self._listener.close()
             for session in self._sessions.by_token.values():
-                session.area = None
+                self._sessions.stop_sharing(session)
 
     def _turn(self) -> None:
-        scheduler = self._scheduler
-        if self._receive(NO_WAIT if scheduler.has_work else 0):
+        scheduler, by_pipe = self._scheduler, self._sessions.by_pipe
+        sources: list[tuple[Any, int]] = [(each, _READABLE) for each in (*by_pipe, self._socket)]
+        for source, _ in zmq.zmq_poll(sources, 0 if scheduler.has_work else round(1000 * _TICK)):
+            if source is not self._socket:
+                if session := by_pipe.get(source):
+                    self._receive_piped(session)
+                continue
             for _ in range(_MAX_READS):
-                has_more = zmq.zmq_poll([(self._socket, _READABLE)], 0)
-                if not has_more or scheduler.queued_bytes > 2 * scheduler.room or not self._receive(NO_WAIT):
+                if not self._receive() or scheduler.queued_bytes > 2 * scheduler.room:
+                    break
+                if not zmq.zmq_poll(sources[-1:], 0):
                     break
         scheduler.run()
         now = monotonic()
@@ -128,10 +132,10 @@ class Server:
             self.metrics.ticked_at = now
             self.metrics.events["expired_requests"] += self._sessions.expire(now)
 
-    def _receive(self, flags: int) -> bool:
+    def _receive(self) -> bool:
         receive = self._socket.recv
         try:
-            peer = receive(flags)
+            peer = receive(NO_WAIT)
         except zmq.Again:
             return False
         frame = receive(NO_WAIT, copy=False)
@@ -142,6 +146,14 @@ class Server:
             size += len(frame)
             if len(frames) < most_frames:
                 frames.append(frame)
+        self._handle(peer, frames, size, None)
+        return True
+
+    def _receive_piped(self, session: Session) -> None:
+        if session.channel and (header := session.channel.receive()):
+            self._handle(session.peer.address, [header], len(header), session.channel)
+
+    def _handle(self, peer: bytes, frames: list[Any], size: int, channel: Channel | None) -> None:
         self.metrics.events["received_bytes"] += size
         header, number = frames[0], None
         try:
@@ -149,7 +161,9 @@ class Server:
                 raise Refusal(Status.TOO_LARGE, f"a header has at most {self._limits.max_header_bytes} bytes")
             if step := read_sound_step(header, len(frames) - 1, size, self._limits):
                 number = step.id
-                self._accept(self._sessions.find(step), step, peer, frames, size)
+                self._accept(self._sessions.find(step), step, peer, frames, size, channel)
+            elif channel:
+                raise ValueError("a pipe takes only sound steps, with no unknown field")
             else:
                 fields = unpack_header(header)
                 number = fields["id"] if type(fields.get("id")) is int else None
@@ -158,7 +172,6 @@ class Server:
             self._refuse(peer, number, refusal.status, refusal.detail)
         except ValueError as error:
             self._refuse(peer, number, Status.MALFORMED, str(error))
-        return True
 
     def _dispatch(self, peer: bytes, fields: dict[str, Any], frames: list[zmq.Frame], size: int) -> None:
         header = read_header(fields, len(frames) - 1, size, self._limits)
@@ -180,22 +193,32 @@ class Server:
             raise Refusal(Status.UNSUPPORTED_OP, "the ops are hello, step, bye and stats")
 
     def _accept(
-        self, session: Session, header: StepHeader, peer: bytes, frames: list[zmq.Frame], size: int
+        self,
+        session: Session,
+        header: StepHeader,
+        peer: bytes,
+        frames: list[Any],
+        size: int,
+        channel: Channel | None = None,
     ) -> None:
-        step = QueuedStep(header, frames[1:], peer, size, monotonic())
+        if channel is None and session.channel:
+            self._receive_piped(session)  # a step there was sent before this one
+            self._sessions.find(header)
+        step = QueuedStep(header, frames[1:], peer, size, monotonic(), channel=channel)
         if header.offset is not None:
-            if session.area is None:
-                raise ValueError("the session has no shared memory")
-            step.shared = session.area.rows_of(header, self.info.tap_width)
+            step.shared = read_shared_rows(session.channel, header, self.info.tap_width)
         self._scheduler.submit(session, step)
-        if peer != session.peer.address:
+        if channel is None and peer != session.peer.address:
             session.peer = find_peer(peer, frames[0])
         if header.share:
-            session.area = session.area or self._areas.create()
-            step.offer = session.area.offer if session.area else None
+            step.offer = self._sessions.share(session, self._limits.max_message_bytes)
 
     def _answer(self, step: QueuedStep) -> None:
-        self._reply(step.peer, step.header.id, StepReply, step.results, step.drafter_seconds, step.offer)
+        reply = StepReply(
+            step.results, step.drafter_seconds, step.offer, v=VERSION, id=step.header.id, status=OK
+        )
+        if not (step.channel and step.channel.send(pack_header(reply))):
+            self._send(step.peer, reply)
         self._answered.append(step)
 
     def _refuse(self, peer: bytes, number: int | None, status: Status, detail: str) -> None:

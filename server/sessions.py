@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
+from ..protocol.memory import Channel, create_channel
 from ..protocol.messages import Result, SessionHeader, SharedMemory, StepHeader
 from ..protocol.statuses import Status
 from .arrivals import Arrivals
 from .faults import Refusal
 from .peers import Peer
-from .sharing import Area
 from .slots import SlotPool
 
 log = logging.getLogger("dspark.server")
 
+_MOST_CHANNELS = 32  # each may grow to its whole size; later sessions use the socket
 _SILENT_SHARE = 1 / 3  # of the idle timeout, after which a connected client's slots may go to others
 
 
@@ -44,6 +45,7 @@ class QueuedStep(Struct, eq=False):
     size: int  # in bytes
     received_at: float
     shared: np.ndarray | None = None  # all entries' rows, if they are in shared memory
+    channel: Channel | None = None  # if it came through a pipe
     offer: SharedMemory | None = None
     deadline: float = inf  # for its last batch to end
     halfway: float = inf  # through the time that its client gave it
@@ -65,7 +67,8 @@ class Session(Struct, eq=False):
     allowance: float = inf  # the time that its last ordinary step was given
     peer: Peer = Peer(b"")  # of its last step
     arrivals: Arrivals = field(default_factory=Arrivals)
-    area: Area | None = None
+    channel: Channel | None = None
+    offer: SharedMemory | None = None  # of that
 
     @property
     def is_waiting(self) -> bool:
@@ -75,6 +78,7 @@ class Session(Struct, eq=False):
 class Sessions:
     def __init__(self, slots: SlotPool, max_sessions: int, idle_timeout: float) -> None:
         self.by_token: dict[bytes, Session] = {}
+        self.by_pipe: dict[int, Session] = {}  # those that share, by the descriptor on which steps arrive
         self.slots = slots
         self.reclaimed = 0  # requests whose slot went to another
         self._max_sessions = max_sessions
@@ -114,7 +118,19 @@ class Sessions:
         for name in list(session.requests):
             self.release(session, name)
         del self.by_token[session.token]
-        session.area = None
+        self.stop_sharing(session)
+
+    def share(self, session: Session, size: int) -> SharedMemory | None:
+        if not session.channel and len(self.by_pipe) < _MOST_CHANNELS and (made := create_channel(size)):
+            session.offer, session.channel = made
+            self.by_pipe[session.channel.inbound] = session
+        return session.offer
+
+    def stop_sharing(self, session: Session) -> None:
+        if session.channel:
+            del self.by_pipe[session.channel.inbound]
+            session.channel.close()
+            session.offer = session.channel = None
 
     def open_request(self, session: Session, name: str, now: float) -> Request:
         if self.slots.used == self.slots.size and now != self._searched_at:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..protocol.arguments import MAX_TOP_K, DraftSampling
 from ..protocol.info import Limits, ServerInfo
+from ..protocol.memory import ALIGNMENT, Channel
 from ..protocol.messages import VERSION, Entry, Header, StepHeader, decode_as, read_as
 from ..protocol.statuses import Status
 from ..protocol.taps import TAP_FORMATS
@@ -95,13 +96,23 @@ def read_taps(entry: Entry, frame: Any, info: ServerInfo) -> np.ndarray:
     flags = bits.flags
     if not flags.aligned or not flags.writeable:  # small frames sit anywhere in libzmq's read buffer
         bits = bits.copy()
-    check_finite(entry, bits)
+    if not format.all_finite(bits):
+        raise Refusal(Status.BAD_TAPS, "the taps hold NaN or infinity")
     return bits
 
 
-def check_finite(entry: Entry, bits: np.ndarray) -> None:
-    if not TAP_FORMATS[entry.dtype].all_finite(bits):
-        raise Refusal(Status.BAD_TAPS, "the taps hold NaN or infinity")
+def read_shared_rows(channel: Channel | None, header: StepHeader, width: int) -> np.ndarray:
+    """The rows of all of a step's entries, as bits. Raises ValueError unless they lie within the memory."""
+    entries, offset, rows = header.entries, header.offset or 0, 0
+    if channel is None or not entries or not (format := TAP_FORMATS.get(dtype := entries[0].dtype)):
+        raise ValueError("an offset needs shared memory, and entries of a known dtype")
+    for entry in entries:
+        if entry.rows < 0 or entry.dtype != dtype:
+            raise ValueError("entries in shared memory need one dtype, and no negative rows")
+        rows += entry.rows
+    if offset % ALIGNMENT or offset + rows * width * format.itemsize > len(channel.memory):
+        raise ValueError(f"the rows must lie within the shared memory, at a multiple of {ALIGNMENT}")
+    return np.ndarray((rows, width), format.bits, channel.memory, offset)
 
 
 def _read_entry(fields: Any, limits: Limits) -> Entry:

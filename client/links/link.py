@@ -13,7 +13,7 @@ from msgspec import Struct
 from ...protocol.endpoints import Endpoint
 from ...protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, Limits, ServerInfo
 from ...protocol.keys import ClientKeys
-from ...protocol.memory import attach_memory
+from ...protocol.memory import Channel, attach_channel
 from ...protocol.messages import (
     MORE_NO_WAIT,
     MOST_SECONDS,
@@ -121,6 +121,7 @@ class Link:
         self.session: bytes | None = None
         self.limits = Limits()
         self.staging: Staging | None = None
+        self.pipe: int | None = None  # the descriptor on which a reply is expected, if one is
         self.can_sample = False  # a server that can't ignores the request, and drafts greedily
         self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
         self.requests = 0
@@ -129,7 +130,8 @@ class Link:
         self.heard_at = -inf
         self._context, self._keys, self._owner = context, keys, owner
         self._has_deadlines = self._may_share = False
-        self._last_id = 0
+        self._channel: Channel | None = None
+        self._last_id = self._piped_id = 0
         self._redial_at = inf
         self._quiet_until = -inf
 
@@ -235,12 +237,37 @@ class Link:
 
     def receive(self, now: float, is_fresh: bool = False) -> bool:
         """Handles one reply, if one has arrived. One that ended a wait `is_fresh`: its time is known."""
+        if self.pipe is not None and self._receive_piped(now, is_fresh):
+            return True
         try:
             frame = last = self.socket.recv(NO_WAIT, copy=False)
         except zmq.Again:
             return False
         while last.more:
             last = self.socket.recv(NO_WAIT, copy=False)
+        if self.pipe is not None:
+            self._receive_piped(now, is_fresh)  # a reply there was sent before this one
+        self._read(frame, now, is_fresh)
+        return True
+
+    def _receive_piped(self, now: float, is_fresh: bool) -> bool:
+        assert self._channel
+        if (reply := self._channel.receive()) is None:
+            return False
+        self.pipe = None
+        if reply:
+            self._read(reply, now, is_fresh)
+        else:  # the session has ended, or the server; the socket will say which
+            self._stop_sharing()
+            self._give_up_before(self._piped_id + 1)
+        return True
+
+    def _stop_sharing(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self.staging = self.pipe = None
+
+    def _read(self, frame: Any, now: float, is_fresh: bool) -> None:
         try:
             reply: Reply = decode_as(SoundStepReply, frame)
         except ValueError:
@@ -248,14 +275,15 @@ class Link:
                 reply = decode_as(Reply, frame)
             except ValueError as error:
                 log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
-                return True
+                return
         if reply.id is not None and reply.id in self.in_flight:
+            if reply.id >= self._piped_id:
+                self.pipe = None
             self._handle(reply.id, reply, frame, now, is_fresh)
-        return True
 
     def close(self) -> None:
         """Says goodbye, so that the slots are free at once, but doesn't wait long for that to leave."""
-        self.staging = None
+        self._stop_sharing()
         if self.session is None:
             self.socket.close()
             return
@@ -264,10 +292,15 @@ class Link:
 
     def _send(self, header: Header, message: Message, frames: Sequence[Any] = ()) -> None:
         header.id = self._last_id = self._last_id + 1  # a header is numbered as it leaves
+        is_alone, packed = not self.in_flight and self.pipe is None, pack_header(header)
         self.in_flight[self._last_id] = message
+        # libzmq's I/O threads would cost a small exchange more than all the rest of it.
+        if is_alone and message.entries and not frames and self._channel and self._channel.send(packed):
+            self.pipe, self._piped_id = self._channel.inbound, self._last_id
+            return
         send = self.socket.send
         try:
-            send(pack_header(header), MORE_NO_WAIT if frames else NO_WAIT)
+            send(packed, MORE_NO_WAIT if frames else NO_WAIT)
         except zmq.Again:
             return  # the same as a loss on the way, and noticed like one
         for count, frame in enumerate(frames, 1):
@@ -307,7 +340,7 @@ class Link:
         self._redial_at = now + max(_REDIAL_AFTER, timeout)
         self.breaker.next_probe_at = now
 
-    def _handle(self, number: int, reply: Reply, frame: zmq.Frame, now: float, is_fresh: bool) -> None:
+    def _handle(self, number: int, reply: Reply, frame: Any, now: float, is_fresh: bool) -> None:
         message, status = self.in_flight.pop(number), read_status(reply.status)
         message.reached_at, self.heard_at = max(message.since, self.heard_at), now
         if self.breaker.is_open:
@@ -328,7 +361,8 @@ class Link:
             log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
             self._owner.on_loss(message)
             self._give_up_before(inf)
-            self.session = self.staging = None
+            self.session = None
+            self._stop_sharing()
             self.releases.clear()
             self.pace.forget_server()
             self._owner.on_session_end(self)
@@ -337,9 +371,7 @@ class Link:
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
 
-    def _handle_step(
-        self, message: Message, reply: Reply, frame: zmq.Frame, now: float, is_fresh: bool
-    ) -> None:
+    def _handle_step(self, message: Message, reply: Reply, frame: Any, now: float, is_fresh: bool) -> None:
         try:
             step = reply if isinstance(reply, StepReply) else read_damaged_reply(frame)
             if len(step.results) != len(message.entries):
@@ -352,8 +384,8 @@ class Link:
         step.drafter_seconds = drafter_seconds
         if message.asks_to_share and self._may_share:
             self._may_share = False
-            if step.memory and (memory := attach_memory(step.memory)):
-                self.staging = Staging(memory)
+            if step.memory and (channel := attach_channel(step.memory)):
+                self._channel, self.staging = channel, Staging(channel.memory)
         if (
             message.is_late
             and self._has_deadlines
@@ -376,7 +408,7 @@ class Link:
                 self.breaker.answered_in_time()
         self._owner.on_results(self, message, step, now)
 
-    def _handle_hello(self, status: Status, detail: str, frame: zmq.Frame) -> None:
+    def _handle_hello(self, status: Status, detail: str, frame: Any) -> None:
         self._give_up_before(inf)  # only further hellos can be in flight
         if status is OK:
             try:
@@ -409,5 +441,5 @@ class Link:
 
 def _as_frame(parts: list[Rows]) -> Any:
     if len(parts) == 1:
-        return parts[0].bits
+        return parts[0].as_frame()
     return np.concatenate([part.bits for part in parts]) if parts else b""

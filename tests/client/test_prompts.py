@@ -33,9 +33,9 @@ def test_prompts_that_take_many_deadlines_to_copy_and_send_hold_up_nobody(world,
     client = world.client(resend_bytes=1 << 20, shared_memory=shared_memory)
     decoding, prompted = ([Sequence(name, **SIZES) for name in names] for names in ("ab", "cde"))
     world.step(client, decoding)
-    copy = intake.copy_rows
+    copy = intake.view_rows
     monkeypatch.setattr(
-        intake, "copy_rows", lambda taps, *more: world.sleep(len(taps) // 10 / 1000) or copy(taps, *more)
+        intake, "view_rows", lambda taps, *more: world.sleep(len(taps) // 10 / 1000) or copy(taps, *more)
     )
     steps = [each.next(900) for each in prompted] + [each.next() for each in decoding]
     drafts = client.step(steps)

@@ -248,9 +248,3 @@ def test_a_replica_that_cannot_start_stops_the_rest(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, timeout=5 * PATIENCE)
     assert result.returncode == 1
     assert re.search("error: replica 1: .*'gpu'", result.stderr)
-
-
-def test_bench_rpc_reports_both_transports():
-    report = run_json("bench", "rpc", "--rounds", 20)
-    assert report["step_bytes"] == 184_320
-    assert [row["ratio"] > 0 for row in report["transports"].values()] == [True, True]

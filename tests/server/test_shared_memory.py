@@ -7,12 +7,13 @@ import random
 import sys
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 
 from dspark.client import Client
 from dspark.client.links.staging import Staging
-from dspark.protocol.memory import attach_memory, create_memory
+from dspark.protocol.memory import attach_channel, create_channel
 from dspark.protocol.messages import SharedMemory
 from support.fake_drafter import FakeDrafter, Sequence, WindowModel, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
@@ -51,7 +52,9 @@ def test_taps_leave_the_socket_after_the_first_step_and_nothing_stays_behind(sid
     wait_until(lambda: not areas() - before)
 
 
-@pytest.mark.parametrize("change", [{"pid": 2**31}, {"descriptor": 0}, {"name": "dspark-0"}, {"size": 64}])
+@pytest.mark.parametrize(
+    "change", [{"pid": 2**31}, {"descriptor": 0}, {"name": "dspark-0"}, {"size": 1 << 29}, {"steps": 2**20}]
+)
 def test_an_offer_that_names_anything_else_is_passed_over(sidecar, change):
     with Relay(sidecar.endpoint) as relay, Client(relay.endpoint, PATIENCE) as client:
         relay.on_reply = lambda reply: [
@@ -66,16 +69,36 @@ def test_an_offer_that_names_anything_else_is_passed_over(sidecar, change):
 
 
 def test_it_is_for_its_owner_alone_and_cannot_be_shrunk():
-    offer, _ = create_memory(4096)
-    try:
-        assert os.fstat(offer.descriptor).st_mode & 0o777 == 0o600
-        with pytest.raises(PermissionError):
-            os.ftruncate(offer.descriptor, 0)
-        assert attach_memory(offer)
-        os.fchmod(offer.descriptor, 0o606)
-        assert attach_memory(offer) is None
-    finally:
-        os.close(offer.descriptor)
+    offer, channel = create_channel(4096)
+    assert {os.fstat(each).st_mode & 0o777 for each in (offer.descriptor, offer.steps, offer.replies)} == {
+        0o600
+    }
+    with pytest.raises(PermissionError):
+        os.ftruncate(offer.descriptor, 0)
+    assert attach_channel(offer)
+    os.fchmod(offer.descriptor, 0o606)
+    assert attach_channel(offer) is None
+    channel.close()
+
+
+def test_pipes_keep_their_order_with_the_socket_and_survive_rubbish():
+    with ThreadSidecar(FakeDrafter(slots=64)) as sidecar, RawClient(sidecar.endpoint) as client:
+        channel = attach_channel(SharedMemory(**client.call("step", share=True)["memory"]))
+        channel.memory[: TAPS.nbytes] = TAPS.tobytes()
+        for rubbish in (b"\xc1", msgpack.packb(client.header("bye"))):
+            channel.send(rubbish)
+            assert client.receive()["status"] == "malformed"
+        for _ in range(20):
+            channel.send(
+                msgpack.packb(client.header("step", entries=[entry("a", TAPS, 0, open=True)[0]], offset=0))
+            )
+            assert client.step(entry("a", TAPS, 4))[0]["held"] == [0, 8]
+            assert msgpack.unpackb(channel.receive())["results"][0]["held"] == [0, 4]
+        entries = [entry(str(number), TAPS, 0, 1, open=True)[0] for number in range(40)]
+        assert channel.send(msgpack.packb(client.header("step", entries=entries, offset=0)))
+        assert len(client.receive()["results"]) == 40, "a reply too long for the pipe takes the socket"
+        client.call("bye")
+        assert channel.receive() == b""
 
 
 def test_a_step_in_shared_memory_is_checked_like_any_other():
@@ -83,7 +106,7 @@ def test_a_step_in_shared_memory_is_checked_like_any_other():
         first, second = (entry(name, TAPS, 0, 1, open=True)[0] for name in "ab")
         assert client.call("step", entries=[first], offset=0)["status"] == "malformed"
         offer = SharedMemory(**client.call("step", share=True)["memory"])
-        attach_memory(offer)[64 : 64 + 2 * TAPS.nbytes] = np.stack([TAPS * np.nan, TAPS]).tobytes()
+        attach_channel(offer).memory[64 : 64 + 2 * TAPS.nbytes] = np.stack([-TAPS, TAPS]).tobytes()
         for entries, offset in [
             ([first], offer.size - 64),
             ([first], 4),
@@ -96,8 +119,8 @@ def test_a_step_in_shared_memory_is_checked_like_any_other():
         ]:
             assert client.call("step", entries=entries, offset=offset)["status"] == "malformed"
         assert client.call("step", [TAPS.tobytes()], entries=[first], offset=0)["status"] == "malformed"
-        bad, good = client.call("step", entries=[first, second], offset=64)["results"]
-        assert (bad["status"], good["ids"]) == ("bad_taps", WindowModel().expect(0, TAPS, 1)[1])
+        bad, good = client.call("step", entries=[first | {"anchor": -1}, second], offset=64)["results"]
+        assert (bad["status"], good["ids"]) == ("out_of_range", WindowModel().expect(0, TAPS, 1)[1])
 
 
 def test_no_place_is_written_again_while_its_step_is_unanswered():

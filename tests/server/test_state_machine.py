@@ -19,7 +19,7 @@ WINDOWS = 8, 16, 24
 
 
 class Wire(Socket):
-    """Messages move only when the test moves them."""
+    """Messages move only when the test moves them. A piped one moves when the server next turns."""
 
     def __init__(self, world):
         super().__init__()
@@ -48,9 +48,12 @@ class Wire(Socket):
         self.server._turn()
         while self.server._scheduler.waiting:
             self.server._turn()
-        self.inbound += [self._dealer.recv(zmq.DONTWAIT) for _ in messages]
+        while self._dealer.poll(0):
+            self.inbound.append(self._dealer.recv())
 
     def flow(self):
+        if self.server._sessions.by_pipe:
+            self.deliver()
         while self.outbound:
             self.deliver(*(self.outbound.pop(0) for _ in self.outbound[:8]))
         self.arrived += self.inbound
@@ -64,6 +67,8 @@ class World:
         self.random, self.now, self.sizes = random.Random(seed), 0.0, sizes
         self.cost, self._resizes = cost, resizes
         script_clocks(monkeypatch, lambda: self.now, lambda: self.now)
+        monkeypatch.setattr("dspark.server.server._TICK", 0)
+        monkeypatch.setattr("dspark.protocol.memory.PIPE_BYTES", self.random.choice([0, 250, 4096]))
         self.wires = {port: Wire(self) for port in range(1, replicas + 1)}
         monkeypatch.setattr(
             "dspark.client.links.link.dial", lambda context, endpoint, keys: self.wires[endpoint.port]

@@ -103,6 +103,7 @@ class World(ExitStack):
         # The servers' clocks have another origin, as on other machines.
         script_clocks(monkeypatch, lambda: self.now, lambda: (self.running.clock if self.running else 0) + 77)
         monkeypatch.setattr("dspark.client.links.link.dial", self._dial)
+        monkeypatch.setattr("dspark.protocol.memory.PIPE_BYTES", 0)  # a pipe would not wait for the clock
         monkeypatch.setattr(
             "dspark.client.dispatcher.zmq", SimpleNamespace(Context=zmq.Context, zmq_poll=self._poll)
         )
