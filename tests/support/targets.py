@@ -146,10 +146,12 @@ def drafts_from(text, right=(5,), depth=5):
     return script
 
 
+TINY_PAIR = {"vocab_size": 512, "hidden_size": 128, "target_layers": 4, "tap_layers": (1, 2, 3)}
+
+
 def write_tiny_pair(folder):
     """Folders of a random target and of a random drafter that fits it."""
     target = folder / "target"
     tiny_target(vocab_size=512, hidden_size=128, num_hidden_layers=4).save_pretrained(target)
     byte_tokenizer().save_pretrained(target)
-    sizes = {"vocab_size": 512, "hidden_size": 128, "target_layers": 4, "tap_layers": (1, 2, 3)}
-    return target, write_tiny_checkpoint(folder / "drafter", **sizes)
+    return target, write_tiny_checkpoint(folder / "drafter", **TINY_PAIR)

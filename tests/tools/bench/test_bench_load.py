@@ -41,7 +41,9 @@ def test_it_takes_an_endpoint_and_plots(tmp_path):
 
 @pytest.mark.slow
 def test_it_starts_a_sidecar_of_its_own():
-    results = run_json("bench", "load", "--slots", 2, "--seconds", 0, "--timeout", PATIENCE, "--device", "cpu")
+    results = run_json(
+        "bench", "load", "--slots", 2, "--seconds", 0, "--timeout", PATIENCE, "--device", "cpu"
+    )
     assert [row["least_share"] for row in results["levels"]] == [1, 1]
 
 
