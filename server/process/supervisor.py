@@ -14,10 +14,10 @@ from typing import Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint
 from ...protocol.info import Limits
+from ...protocol.scrapes import parse_address
 from ...protocol.text import harmless
 from ..calibration import read_calibration
 from ..listener import Listener
-from ..monitor import parse_address
 from ..sessions import check_idle_timeout
 from .replica import Settings, exit_after, on_stop_signal, prepare_process, run_replica
 

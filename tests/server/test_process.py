@@ -52,7 +52,7 @@ def test_under_nohup_a_hangup_is_still_ignored():
 
 
 def test_idle_scrapers_hold_few_descriptors(monkeypatch):
-    monkeypatch.setattr("dspark.server.monitor._MOST_CONNECTIONS", 2)
+    monkeypatch.setattr("dspark.protocol.scrapes._MOST_CONNECTIONS", 2)
     monitor = Monitor("127.0.0.1:*")
     address = "127.0.0.1", int(monitor.url.rpartition(":")[2])
 
