@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,28 @@ def test_the_demo_runs_from_an_installed_copy(source, tmp_path):
     )
     assert demo["accepted"] > 0
     assert demo["backend"].startswith("native")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="installs the last commit, so it needs git")
+def test_the_plugin_installs_from_git_with_no_compiler_and_asks_for_little(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setenv("CXX", "false")
+    url = f"git+{CHECKOUT.as_uri()}#subdirectory=plugin"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        "site",
+        url,
+        cwd=tmp_path,
+    )
+    assert {path.name for path in (tmp_path / "site/dspark").iterdir()} == {"client", "engines", "protocol"}
+    [plugin] = distributions(path=[str(tmp_path / "site")])
+    needs = {each.partition(">")[0] for each in plugin.requires}
+    assert needs == {"msgpack", "msgspec", "numpy", "prometheus-client", "pyzmq"}
+    assert plugin.entry_points.groups == {"vllm.general_plugins"}
