@@ -7,7 +7,7 @@ READY := .venv/.installed
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard exl3/*/*/csrc/* fused/*/csrc/* fused/*/*.cpp)
 
-.PHONY: demo test test-slow test-floor test-newest test-vllm soak lint install
+.PHONY: demo test test-slow test-floor test-newest test-vllm test-vllm-quick plugin-wheel soak lint install
 
 demo: $(READY)
 	$(BIN)/dspark demo
@@ -28,16 +28,28 @@ test-newest: BIN := .venv-newest/bin
 test-newest: .venv-newest/.installed
 	$(PYTEST)
 
-# The plugin in vLLM's official wheel, on the CPU. vLLM gets its own environment, and the sidecar uses ours.
-test-vllm: $(READY) .venv-vllm/.installed
-	tests/vllm/install .venv-vllm/bin/python
-	DSPARK_VLLM_PYTHON="$(CURDIR)/.venv-vllm/bin/python" $(BIN)/pytest -rP --show-capture=stdout tests/vllm
+# The engine's side as a pure-Python wheel, in dist/. An old build folder would add deleted modules to it.
+plugin-wheel:
+	rm -rf plugin/build dist/dspark_plugin-*.whl
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist ./plugin
+
+# That wheel in vLLM's official ones, on the CPU. vLLM gets its own environment, and the sidecar uses ours.
+test-vllm: VLLM_TESTS := tests/vllm
+test-vllm: .venv-vllm/vllm-0.35
+test-vllm-quick: VLLM_TESTS := tests/vllm/test_serve.py
+test-vllm test-vllm-quick: $(READY) .venv-vllm/vllm-0.36 plugin-wheel
+	DSPARK_VLLM_PYTHON="$(CURDIR)/.venv-vllm/bin/python" $(BIN)/pytest -rP --show-capture=stdout $(VLLM_TESTS)
 
 .venv-vllm/.installed: tests/vllm/requirements.txt constraints.txt
 	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $<
-	.venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.35.0
 	touch $@
+
+# The releases share that environment, and a test picks one by PYTHONPATH.
+.venv-vllm/vllm-%: | .venv-vllm/.installed
+	rm -rf $@.part
+	.venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps --target $@.part vllm==$*.0
+	mv $@.part $@
 
 # The long fuzz and soak runs.
 soak: $(READY)

@@ -108,6 +108,11 @@ class Client:
         """How many steps have ended with each status."""
         return self._dispatcher.counts.copy()
 
+    @property
+    def open_breakers(self) -> dict[str, bool]:
+        """By endpoint, whether calls pass it over after its silence. Any thread may read this."""
+        return {str(link.endpoint): link.breaker.is_open for link in self._dispatcher.links}
+
     def wait_ready(self, timeout: float = 30.0) -> ServerInfo:
         """Waits until a server answers. Raises TimeoutError, or ConnectionError if it cannot be used."""
         dispatcher = self._open_dispatcher()

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from ..protocol.arguments import MAX_TOP_K
 from ..protocol.info import Limits
 from ..protocol.messages import HelloReply, RawStepReply, Result, StepReply, decode_as, read_as
 from ..protocol.statuses import ENTRY_STATUSES, MESSAGE_STATUSES, Status
@@ -62,6 +63,8 @@ def read_candidates(result: Result, draft: Draft, vocab_size: int) -> None:
     for drawn, ids, chances in zip(draft.ids, all_ids, all_chances, strict=True):
         if drawn not in ids or max(ids) >= vocab_size or len(set(ids)) != len(ids):
             raise ValueError("a draft's candidates are not distinct tokens that include it")
+        if len(ids) > MAX_TOP_K:
+            raise ValueError("a draft has more candidates than can be asked for")
         if len(chances) != len(ids) or abs(sum(chances) - 1) > _SUM_TOLERANCE:
             raise ValueError("a draft's candidates do not have positive probabilities that sum to 1")
     draft.candidate_ids, draft.candidate_probabilities = all_ids, all_chances

@@ -1,6 +1,7 @@
 """Whether a drafter was made for a target, and which of its blocks to ask for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..protocol.info import MOST_PADDING, ServerInfo, served_depth
 from ..protocol.text import printable
@@ -16,8 +17,8 @@ class TargetShape:
         """Whether the target has this vocabulary, with or without padding after it."""
         return 0 <= self.vocab_size - vocab_size <= MOST_PADDING
 
-    def check(self, info: ServerInfo) -> None:
-        """Raises ValueError, naming every difference, unless the handshake `info` suits this target."""
+    def check(self, info: Any) -> None:
+        """Raises ValueError, naming every difference, unless a handshake or its like suits this target."""
         sizes = (
             ("hidden size", info.hidden_size, self.hidden_size),
             ("vocabulary size", None if self.holds(info.vocab_size) else info.vocab_size, self.vocab_size),

@@ -53,6 +53,10 @@ class AcceptanceLog:
         """Adds one line."""
         self._file.append(pending(fields))
 
+    def hurry(self) -> None:
+        """Has what is waiting written now, without waiting for it. An idle engine may be killed any time."""
+        self._file.hurry()
+
     def close(self) -> None:
         """Writes what is waiting."""
         self._close()
@@ -72,7 +76,7 @@ class _Appender:
         self._lines: list[Pending] = []
         self._in_hand = 0  # lines that the thread is writing
         self._bytes = 0  # of both
-        self._is_closed = False
+        self._is_closed = self._is_hurried = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="dspark-log", daemon=True)
         self._thread.start()
@@ -87,6 +91,11 @@ class _Appender:
             else:
                 self._lines.append(line)
                 self._bytes += len(line.text)
+
+    def hurry(self) -> None:
+        with self._changed:
+            self._is_hurried = True
+            self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
@@ -103,7 +112,8 @@ class _Appender:
         is_last = False
         while not is_last:
             with self._changed:
-                is_last = self._changed.wait_for(lambda: self._is_closed, _WRITE_EVERY_SECONDS)
+                self._changed.wait_for(lambda: self._is_closed or self._is_hurried, _WRITE_EVERY_SECONDS)
+                is_last, self._is_hurried = self._is_closed, False
                 lines, self._lines, self._in_hand = self._lines, [], len(self._lines)
             written, cause = self._parts.write(lines)
             with self._changed:

@@ -37,7 +37,7 @@ class Shadow:
 
     def __init__(self, client: Client, log: AcceptanceLog, *, wait: bool = False) -> None:
         self._client, self._log, self._wait = client, log, wait
-        self._tally = Tally(is_shadow=True)
+        self.tally = Tally(is_shadow=True)
         self._open: dict[str, Backlog] = {}
         self._ended: list[Backlog] = []
         self._lock = threading.Lock()  # over both and their backlogs; never held during a call or a copy
@@ -59,7 +59,7 @@ class Shadow:
     @property
     def counts(self) -> Counter[str]:
         """The rounds logged so far, by status."""
-        return Counter(dict(self._tally.rounds))
+        return Counter(dict(self.tally.rounds))
 
     def start(
         self, engine: str, target: str | None = None, check: Callable[[ServerInfo], None] | None = None
@@ -136,6 +136,7 @@ class Shadow:
         self._announce(is_urgent=True)
         if self._thread:
             self._thread.join()
+        self.tally.report()
 
     def _check_running(self) -> None:
         if not self._is_started or self._is_closed:
@@ -154,13 +155,14 @@ class Shadow:
         while not is_last:
             with self._lock:
                 is_idle = not (self._open or self._ended)
+            if is_idle:
+                self._log.hurry()
             self._alarm.wait(None if is_idle else _LOOK_EVERY_SECONDS)
             self._alarm.clear()
             is_last = self._is_closed
             if self._has_news or is_last:
                 self._has_news = False
                 self._catch_up()
-        self._tally.report()
 
     def _catch_up(self) -> None:
         if not self._is_closed:
@@ -173,7 +175,6 @@ class Shadow:
             if taken:
                 self._ask(taken)
             any_done = self._score(firsts.values())
-            self._tally.report_if_due()  # here, since under load this loop never ends
             if not any_done and not taken:
                 return
 
@@ -190,7 +191,7 @@ class Shadow:
             drafts = [outages.failure("shadow mode", error)] * len(rounds)
             outages.follow(drafts)
         if any(rounds):
-            self._tally.count_wait(perf_counter() - started)
+            self.tally.count_wait(perf_counter() - started)
         for asked, draft in zip(rounds, drafts, strict=True):
             if asked:
                 asked.reply = draft
@@ -214,9 +215,9 @@ class Shadow:
 
     def _log_round(self, backlog: Backlog, position: int, reply: Reply, tokens: list[int]) -> None:
         accepted = shared_length(reply.ids, tokens)
-        self._tally.rounds[reply.status] += 1
+        self.tally.count_rounds([reply.status])
         if reply.ids:
-            self._tally.count_verified(accepted)
+            self.tally.count_verified(min(len(reply.ids), len(tokens)), accepted)
         self._records.round(
             backlog.request_id,
             position,

@@ -1,5 +1,6 @@
 """The asking rank's dealings with the sidecar."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from time import perf_counter
@@ -11,7 +12,8 @@ from ...client import Client, Draft, ServerInfo, Status, Step
 from ..connection import Connection
 from ..tally import Tally
 from .journal import Journal
-from .rows import Pass, RowFetcher
+from .requests import Request
+from .rows import Kept, Pass, RowFetcher
 from .setup import Plan
 
 _REMARK = ", which vLLM reports as low acceptance"
@@ -20,10 +22,13 @@ _REMARK = ", which vLLM reports as low acceptance"
 class Asker:
     """A preempted request keeps its window: vLLM resumes it from cached blocks, which give no taps."""
 
-    def __init__(self, client: Client, plan: Plan, device: torch.device, journal: Journal | None) -> None:
+    def __init__(
+        self, client: Client, plan: Plan, device: torch.device, journal: Journal | None, lookup: bool
+    ) -> None:
+        self._lookup = lookup
         self._plan, self._journal, self._fetcher = plan, journal, RowFetcher(device)
         self.tally = Tally()
-        self._drafted: set[str] = set()  # requests whose next pass verifies drafts, not padding
+        self._requests: defaultdict[str, Request] = defaultdict(Request)
         self.connection = Connection(client, plan.check, journal.records if journal else None, _REMARK)
         with suppress(ValueError):  # the drafter has changed since the launcher's check; each round says so
             self.connection.open()
@@ -33,6 +38,7 @@ class Asker:
         return self.connection.info
 
     def add(self, request: Any) -> None:
+        self._requests[request.req_id] = Request(request, self._plan.temperature_scale, self._lookup)
         if self._journal:
             self._journal.add(request)
 
@@ -45,20 +51,23 @@ class Asker:
             drafts = self._exchange(target, count)
         except Exception as error:
             drafts = self._go_without(target, self.connection.outages.failure("the plugin", error))
-        self.tally.rounds.update(draft.status for draft in drafts.values())
-        request_ids = target.batch.req_ids
-        self._drafted.difference_update(request_ids)
-        self._drafted.update(request_ids[row] for row, draft in drafts.items() if draft.ids)
-        self.tally.report_if_due()
+        self.tally.count_rounds(draft.status for draft in drafts.values())
+        for row, request_id in enumerate(target.batch.req_ids):
+            if row in drafts:
+                drafts[row] = self._requests[request_id].offer(
+                    drafts[row], count, self._plan.target.vocab_size
+                )
+            else:
+                self._requests[request_id].offered = ()
         return drafts
 
     def finish(self, request_ids: Iterable[str]) -> None:
         finished = list(request_ids)
-        self._drafted.difference_update(finished)
+        for request_id in finished:
+            self._requests.pop(request_id, None)
         self.connection.client.release(*finished)
         if self._journal:
             self._journal.finish(finished)
-        self.tally.report_if_due()
 
     def close(self) -> None:
         self.tally.report()
@@ -66,22 +75,35 @@ class Asker:
             self._journal.close()
 
     def _exchange(self, target: Pass, count: int) -> dict[int, Draft]:
+        if info := self.connection.poll():
+            fetched = self._fetcher.fetch(
+                target, self._plan.order(info), min(info.window, self._plan.true_rows)
+            )
+        else:
+            fetched = self._fetcher.fetch(target, [0], window=1)  # for the positions and tokens alone
+        added = [self._advance(kept) for kept in fetched]
+        replies = (
+            self._call(fetched, info, count) if info else self._go_without(target, self.connection.untapped)
+        )
+        if self._journal:
+            for kept, tokens in zip(fetched, added, strict=True):
+                self._journal.record(kept, tokens, self._requests[kept.request_id], replies.get(kept.row))
+        return replies
+
+    def _advance(self, kept: Kept) -> list[int]:
+        request = self._requests[kept.request_id]
+        if offered := min(len(request.offered), kept.verified):
+            self.tally.count_verified(offered, min(kept.accepted or 0, offered), request.source or "drafter")
+        return request.advance(kept)
+
+    def _call(self, fetched: list[Kept], info: ServerInfo, count: int) -> dict[int, Draft]:
         connection = self.connection
-        if (info := connection.poll()) is None:
-            if self._journal:
-                for kept in self._fetcher.fetch(target, [0], window=1):  # for the positions alone
-                    self._journal.record(kept, connection.untapped)
-            return self._go_without(target, connection.untapped)
         steps: dict[int, Step] = {}
         inserts: list[Step] = []
         drafts: dict[int, Draft] = {}
-        fetched = self._fetcher.fetch(target, self._plan.order(info), info.window)
         for kept in fetched:
-            request_id = kept.request_id
-            if kept.accepted is not None and request_id in self._drafted:
-                self.tally.count_verified(kept.accepted)
-            anchor = kept.anchor if count else None
-            if kept.position + len(kept.taps) >= info.max_model_len:
+            request_id, anchor = kept.request_id, kept.anchor if count else None
+            if kept.stop >= info.max_model_len:
                 connection.client.release(request_id)  # it only grows from here, so let another have the slot
                 if anchor is not None:
                     detail = f"it is past the sidecar's --max-model-len of {info.max_model_len}"
@@ -90,7 +112,8 @@ class Asker:
             elif anchor is None:
                 inserts.append(Step(request_id, kept.taps, kept.position))
             else:
-                steps[kept.row] = Step(request_id, kept.taps, kept.position, anchor)
+                sampling = self._requests[request_id].sampling(kept.stop)
+                steps[kept.row] = Step(request_id, kept.taps, kept.position, anchor, sampling=sampling)
         if steps:
             started = perf_counter()
             replies = connection.draft(list(steps.values()), n_out=count, margins=self._journal is not None)
@@ -98,9 +121,6 @@ class Asker:
             drafts.update(zip(steps, replies, strict=True))
         if inserts:
             connection.client.submit(inserts)  # last and unawaited, so that a prompt delays nobody's drafts
-        if self._journal:
-            for kept in fetched:
-                self._journal.record(kept, drafts.get(kept.row))
         return drafts
 
     def _go_without(self, target: Pass, fault: Draft) -> dict[int, Draft]:

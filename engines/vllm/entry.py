@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 _METHOD = "dspark_sidecar"
-_RELEASE = (0, 35)
+_TESTED = ((0, 35), (0, 36))
 _OVERRIDE = "DSPARK_ALLOW_UNTESTED_VLLM"
 
 
@@ -17,7 +17,7 @@ def register() -> None:
 
         register_speculative_method(_METHOD, f"{__name__}.SidecarConfig")
     except Exception as error:  # a plugin's exception would stop a vLLM that never asked for it
-        logging.getLogger("dspark.engines").warning("%s (%s)", _unsupported(), error)
+        logging.getLogger("dspark.engines").warning("%s. It cannot be registered: %s", _untested(), error)
 
 
 def __getattr__(name: str) -> Any:
@@ -25,12 +25,20 @@ def __getattr__(name: str) -> Any:
     if name != "SidecarConfig":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     release = tuple(map(int, re.findall(r"\d+", _version())[:2]))
-    if release != _RELEASE and os.environ.get(_OVERRIDE) != "1":
-        raise ValueError(f"{_unsupported()}. Set {_OVERRIDE}=1 to try it anyway")
+    if release and release < _TESTED[0] and os.environ.get(_OVERRIDE) != "1":
+        raise ValueError(f"{_untested()}. Upgrade vLLM, or set {_OVERRIDE}=1 to try it anyway")
+    if release not in _TESTED:
+        from .interface import missing_parts
+
+        if missing := missing_parts():
+            raise ValueError(f"{_untested()}. That lacks {'; '.join(missing)}")
     try:
-        from .config import SidecarConfig
+        from .config import SidecarConfig, share_log
     except ImportError as error:
-        raise ValueError(f"{_unsupported()} ({error})") from error
+        raise ValueError(f"{_untested()} ({error})") from error
+    if release not in _TESTED:
+        share_log()
+        logging.getLogger("dspark.engines").warning("%s. Its interface fits, so it is tried", _untested())
     globals()[name] = SidecarConfig
     return SidecarConfig
 
@@ -43,6 +51,6 @@ def _version() -> str:
     return __version__
 
 
-def _unsupported() -> str:
-    needed = ".".join(map(str, _RELEASE))
-    return f"the speculative method {_METHOD} needs vLLM {needed}, and this vLLM's version is {_version()}"
+def _untested() -> str:
+    tested = " and ".join(f"{major}.{minor}" for major, minor in _TESTED)
+    return f"the speculative method {_METHOD} is tested with vLLM {tested}, and this is vLLM {_version()}"

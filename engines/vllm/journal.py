@@ -4,36 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...client import Draft
+from ..log.file import AcceptanceLog
 from ..log.records import RunRecords, Unasked
 from ..log.schema import EndReason
 from .endings import Endings
-from .rows import PADDING, Kept
+from .requests import Request
+from .rows import Kept
+from .setup import Plan
 
 _NOT_ASKED = Unasked("not_asked")  # vLLM wanted no drafts at this batch size
 
 
 class Journal:
-    def __init__(self, records: RunRecords, max_model_len: int) -> None:
-        self.records, self._endings = records, Endings(max_model_len)
+    def __init__(self, log: AcceptanceLog, plan: Plan) -> None:
+        self.records = RunRecords(log, "live", "vllm", plan.name, plan.num_drafts)
+        self._log, self._endings = log, Endings(plan.max_model_len)
         self._open: dict[str, tuple[int, Draft | None]] = {}  # each request's anchor position and drafts
 
     def add(self, request: Any) -> None:
         self._endings.add(request)
 
-    def record(self, kept: Kept, reply: Draft | None) -> None:
-        """Logs the round that this pass verified, and opens the next with `reply`."""
-        if kept.anchor is None:
+    def record(self, kept: Kept, added: Sequence[int], request: Request, reply: Draft | None) -> None:
+        """Logs the round that this pass verified, which `added` tokens, and opens the next with `reply`."""
+        if not added:
             return
-        request_id, anchor_position = kept.request_id, kept.position + len(kept.taps)
-        first = anchor_position - (kept.accepted or 0)
+        request_id, held = kept.request_id, added[:-1]
+        first = kept.stop - len(held)
         position, earlier = self._open.get(request_id, (None, None))
-        drafts = earlier.ids if earlier else []
-        held = [*drafts, *[PADDING] * kept.verified][: kept.accepted or 0]
-        tokens, reason = self._endings.cut(request_id, first, [*held, kept.anchor])
+        tokens, reason = self._endings.cut(request_id, first, added)
         if not tokens:
             return
         if position == first - 1:
-            offered = min(len(drafts), kept.verified)
+            offered = min(len(request.offered), kept.verified)
             if reason and len(tokens) <= len(held):
                 offered = min(offered, len(tokens))  # the text ended on a draft, so later ones are unknown
             self.records.round(
@@ -44,6 +46,7 @@ class Journal:
                 accepted=min(len(held), offered),
                 tokens=tokens,
                 temperature=self._endings.temperature(request_id),
+                verified=request.source,
             )
         self._open[request_id] = first + len(tokens) - 1, reply
         if reason:
@@ -60,3 +63,5 @@ class Journal:
 
     def _end(self, request_id: str, reason: EndReason) -> None:
         self.records.end(request_id, self._open.pop(request_id)[0], reason)
+        if not self._open:
+            self._log.hurry()

@@ -23,6 +23,7 @@ class Pass:
     num_sampled: torch.Tensor  # [R]
     num_rejected: torch.Tensor  # [R]
     last_sampled: torch.Tensor  # [slots, 1], by `batch.idx_mapping`
+    temperatures: torch.Tensor | None = None  # [slots], of the drafts
 
 
 class Kept(NamedTuple):
@@ -35,6 +36,11 @@ class Kept(NamedTuple):
     anchor: int | None  # None while its prefill is unfinished
     accepted: int | None  # None unless the pass verified drafts
     verified: int  # how many; adaptive verification may take fewer than were scheduled
+
+    @property
+    def stop(self) -> int:
+        """The anchor's position."""
+        return self.position + len(self.taps)
 
 
 class Download(NamedTuple):
@@ -135,7 +141,7 @@ def _needed_spans(batch: Any, drafts: list[int], window: int) -> list[range]:
     """Each request's rows that may be in its window when it next drafts, from what the host knows.
 
     Only the device knows how many drafts were rejected, so their rows come along. Never more than a window
-    of a prefill chunk is taken: with bounded replay, DeepSeek-V4.1 leaves the earlier rows zero.
+    of a prefill chunk is taken.
     """
     edges = batch.query_start_loc_np[: batch.num_reqs + 1].tolist()
     unread = (batch.prefill_len_np - batch.num_computed_prefill_tokens_np).tolist()  # before this pass

@@ -1,6 +1,5 @@
-"""The user's options, and what the first handshake settles for the life of the engine."""
+"""The user's options, and what start-up settles for the life of the engine."""
 
-import logging
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -10,17 +9,17 @@ from msgspec import Meta
 
 from ...client import Client, ServerInfo
 from ...protocol.endpoints import DEFAULT_ENDPOINT
+from ...protocol.scrapes import parse_address
 from ..fields import convert_fields
 from ..fit import TargetShape, served_drafts
 from ..log.file import AcceptanceLog
-
-logger = logging.getLogger("dspark.engines")
 
 _LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
 
 _Wait = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 _KeyFile = Annotated[str | None, "a key file's path, as a string"]
-_LogFile = Annotated[Annotated[str, Meta(min_length=1)] | None, "the path of the log to write, as a string"]
+_Text = Annotated[str, Meta(min_length=1)]
+_LogFile = Annotated[_Text | None, "the path of the log to write, as a string"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +28,14 @@ class Options:
 
     endpoint: Annotated[str | list[str], "a string or a list of strings"] = DEFAULT_ENDPOINT
     timeout: Annotated[_Wait | None, "a positive number of seconds"] = None
-    startup_timeout: Annotated[_Wait, "a positive number of seconds"] = 120.0
+    startup_timeout: Annotated[_Wait | None, "a positive number of seconds"] = None
+    drafter: Annotated[_Text | None, "a JSON file's path, as a string"] = None
+    metrics: Annotated[Annotated[int, Meta(ge=0)] | _Text | None, "a port, or HOST:PORT"] = None
     server_key: _KeyFile = None
     client_key: _KeyFile = None
     resend_bytes: Annotated[Annotated[int, Meta(ge=0)] | None, "a whole number of bytes"] = None
     identity: Annotated[Annotated[str, Meta(pattern=r"\S")] | None, "a drafter's hash, as a string"] = None
+    lookup: Annotated[bool, "true or false"] = False
     shadow: _LogFile = None
     log: _LogFile = None
     log_token_ids: Annotated[bool, "true or false"] = False
@@ -49,8 +51,18 @@ class Options:
         convert_fields(self, " in speculator_options")
         if self.shadow and self.log:
             raise ValueError("speculator_options takes shadow or log, not both: a run is shadowed or live")
+        if self.shadow and self.lookup:
+            raise ValueError("speculator_options takes shadow or lookup, not both: a shadow verifies nothing")
         if self.log_token_ids and not (self.shadow or self.log):
             raise ValueError("log_token_ids in speculator_options needs shadow or log")
+        self.metrics_address(0)
+
+    def metrics_address(self, rank: int) -> str | None:
+        """Each data-parallel rank takes the next port."""
+        if self.metrics is None:
+            return None
+        address, port = parse_address(str(self.metrics))
+        return f"{address}:{port and port + rank}"
 
     def connect(self) -> Client:
         timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else _LIVE_SECONDS)
@@ -78,6 +90,9 @@ class Plan:
     num_drafts: int
     name: str | None = None  # the target's
     max_model_len: int = sys.maxsize
+    window: int | None = None  # the drafter's, which only the launcher needs
+    true_rows: int = sys.maxsize  # at a prefill chunk's end; DeepSeek-V4.1 leaves earlier taps zero
+    temperature_scale: float = 0.0  # from a request's temperature to its drafts'; 0 drafts greedily
 
     def check(self, info: ServerInfo) -> None:
         """Raises ValueError unless this drafter can serve the engine."""
@@ -87,10 +102,11 @@ class Plan:
                 f"the drafter taps layers {list(info.tap_layers)}, "
                 f"and vLLM was started for one that taps {list(self.layers)}"
             )
-        if self.num_drafts > served_drafts(info):
-            raise ValueError(
-                f"num_speculative_tokens is {self.num_drafts}, and the sidecar drafts {served_drafts(info)}"
-            )
+        self.check_drafts(served_drafts(info))
+
+    def check_drafts(self, served: int) -> None:
+        if self.num_drafts > served:
+            raise ValueError(f"num_speculative_tokens is {self.num_drafts}, and the sidecar drafts {served}")
 
     def order(self, info: ServerInfo) -> list[int]:
         """Where each of the drafter's layers is among vLLM's states."""
@@ -104,20 +120,3 @@ class Plan:
                 f"the drafter needs a state of {self.target.hidden_size} values from each of the layers "
                 f"{list(self.layers)}, and this model gives states of shapes {shapes}"
             )
-
-
-def negotiate(options: Options, target: TargetShape, num_drafts: int | None) -> Plan:
-    """Waits for the sidecar and refuses one that doesn't fit. Its client is closed before vLLM forks."""
-    with options.connect() as client:
-        logger.info("waiting up to %g s for the sidecar at %s", options.startup_timeout, options.endpoint)
-        try:
-            info = client.wait_ready(options.startup_timeout)
-        except TimeoutError as error:
-            raise TimeoutError(
-                f"{error}. vLLM cannot start until a sidecar has said which layers to tap; "
-                "startup_timeout in speculator_options sets the wait"
-            ) from None
-    layers = tuple(sorted(set(info.tap_layers)))  # the order in which vLLM returns them
-    plan = Plan(target=target, layers=layers, num_drafts=num_drafts or served_drafts(info))
-    plan.check(info)
-    return plan

@@ -23,7 +23,8 @@ class Shadower:
     def __init__(self, shadow: Shadow, plan: Plan, device: torch.device) -> None:
         shadow.start("vllm", plan.name, plan.check)
         self.shadow, self._plan, self._endings = shadow, plan, Endings(plan.max_model_len)
-        self._fetcher = RowFetcher(device)
+        self.tally, self._fetcher = shadow.tally, RowFetcher(device)
+        self._running: set[str] = set()
         # vLLM's calls, in order: whether each can be dealt with yet, and how.
         self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
         self._outages = Outages()
@@ -33,6 +34,7 @@ class Shadower:
         return self.shadow.info
 
     def add(self, request: Any) -> None:
+        self._running.add(request.req_id)
         self._queue(lambda: True, partial(self._endings.add, request))
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
@@ -40,18 +42,27 @@ class Shadower:
             info = self.info
             # Before a handshake, one row of one layer brings the positions and tokens.
             order = self._plan.order(info) if info else [0]
-            download = self._fetcher.start(target, order, info.window if info else 1)
+            download = self._fetcher.start(
+                target, order, min(info.window, self._plan.true_rows) if info else 1
+            )
             self._queue(download.has_arrived, partial(self._observe, download, info is not None))
         return {}
 
     def finish(self, request_ids: Iterable[str]) -> None:
-        self._queue(lambda: True, partial(self._finish, list(request_ids)))
+        finished = list(request_ids)
+        self._running.difference_update(finished)
+        self._queue(lambda: True, partial(self._finish, finished))
+        if not self._running:  # no later call may come, and an idle engine can afford the wait
+            self._drain()
 
     def close(self) -> None:
+        self._drain()
+        self.shadow.close()
+
+    def _drain(self) -> None:
         while self._waiting:
             with self._harmless():
                 self._waiting.popleft()[1]()
-        self.shadow.close()
 
     def _queue(self, is_due: Callable[[], bool], action: Callable[[], None]) -> None:
         self._waiting.append((is_due, action))
@@ -72,7 +83,7 @@ class Shadower:
                 steps += [Step(kept.request_id, kept.taps, kept.position)] if has_taps else []
                 continue
             # Where vLLM insists on a verify row, the target now and then agrees with the padding.
-            first = kept.position + len(kept.taps) - (kept.accepted or 0)
+            first = kept.stop - (kept.accepted or 0)
             sampled = [*[PADDING] * (kept.accepted or 0), kept.anchor]
             tokens, reason = self._endings.cut(kept.request_id, first, sampled)
             if reason:

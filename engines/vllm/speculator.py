@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.distributed import get_tp_group
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from ...client import ServerInfo
@@ -19,10 +20,14 @@ logger = logging.getLogger("dspark.engines")
 
 
 class SidecarSpeculator(BaseSpeculator):
-    """`draft_logits` stays None, so vLLM treats drafts as greedy, which is exact at any temperature."""
+    """Without `draft_logits`, vLLM treats drafts as greedy, which is exact at any temperature."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         share_log()
+        if vllm_config.cache_config.kv_sharing_fast_prefill:
+            raise ValueError(
+                "--kv-sharing-fast-prefill skips late layers for a prompt, whose taps the sidecar needs"
+            )
         spec, ranks = vllm_config.speculative_config, get_tp_group()
         group = ranks.cpu_group if ranks.world_size > 1 else None
         options, plan = Options.parse(spec.speculator_options), read_plan(spec)
@@ -31,7 +36,19 @@ class SidecarSpeculator(BaseSpeculator):
         shape = (vllm_config.scheduler_config.max_num_seqs, plan.num_drafts)
         self.draft_token_confidence_probs = torch.zeros(shape, dtype=torch.float32, device=device)
         confidences = self.draft_token_confidence_probs if self.enable_adaptive_verification else None
-        self.proposer = Proposer(options, plan, device, group, confidences)
+        if plan.temperature_scale:
+            self.draft_logits = DraftLogitsCache(
+                *shape, plan.target.vocab_size, dtype=torch.float32, fill=0.0, device=device
+            )
+        self.proposer = Proposer(
+            options,
+            plan,
+            device,
+            group,
+            confidences,
+            logits=self.draft_logits.values if plan.temperature_scale else None,
+            data_rank=vllm_config.parallel_config.data_parallel_index,
+        )
         if self.proposer.asker and options.shadow:
             rows = "no drafts" if spec.uses_dynamic_speculative_decoding() else "one row of padding a request"
             logger.info("shadow mode: vLLM verifies %s, and the scores go to %s", rows, options.shadow)
@@ -54,6 +71,8 @@ class SidecarSpeculator(BaseSpeculator):
         num_sampled: torch.Tensor,
         num_rejected: torch.Tensor,
         last_sampled: torch.Tensor,
+        next_prefill_tokens: torch.Tensor,
+        temperature: torch.Tensor,
         *_: Any,
         dummy_run: bool = False,
         num_speculative_tokens: int | None = None,
@@ -65,6 +84,7 @@ class SidecarSpeculator(BaseSpeculator):
             num_sampled=num_sampled,
             num_rejected=num_rejected,
             last_sampled=last_sampled,
+            temperatures=temperature,
         )
         with gpu_sync_allowed():
             return self.proposer.propose(target, count=num_speculative_tokens, dummy_run=dummy_run)

@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",
 }
 
 ENGINE_ARGUMENTS = {
@@ -45,6 +46,11 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         output[start:stop] = torch.nn.functional.scaled_dot_product_attention(
             query[start:stop].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)
+
+
+def prepare():
+    install()
+    allow_async_scheduling()
 
 
 def install():

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+from unittest.mock import patch
 
 
 class Driver:
@@ -14,8 +15,7 @@ class Driver:
         """`verify_curve` is milliseconds by rows, for adaptive verification, which cannot profile a CPU."""
         from support import vllm_cpu
 
-        vllm_cpu.install()
-        vllm_cpu.allow_async_scheduling()
+        vllm_cpu.prepare()
         if verify_curve:
             vllm_cpu.allow_adaptive_verification()
         from vllm import LLM
@@ -46,9 +46,29 @@ class Driver:
             "layers": read_plan(spec).layers,
             "num_drafts": read_plan(spec).num_drafts,
             "method": spec.method,
+            "wants_embedding": spec.uses_target_hidden_states,
             "compiled_layers": spec.compile_factors()["aux_hidden_state_layer_ids"],
             "target_is_changed": hasattr(config.model_config.hf_config, "eagle_aux_hidden_state_layer_ids"),
         }
+
+    def windows(self, **arguments):
+        """The drafter's as the target is told it, and the rows that the plugin then trusts."""
+        from vllm import EngineArgs
+
+        spec = EngineArgs(**arguments).create_engine_config().speculative_config
+        from dspark.engines.vllm.config import read_plan
+
+        return spec.draft_model_config.hf_config.sliding_window, read_plan(spec).true_rows
+
+    def pose_as(self, version, **arguments):
+        """Selects the method anew, under another version number."""
+        import vllm
+
+        from dspark.engines.vllm import entry
+
+        vars(entry).pop("SidecarConfig", None)
+        with patch.object(vllm, "__version__", version):
+            return self.configure(**arguments)
 
     def warm_up(self):
         """What a GPU worker does before it serves, and an eager CPU one leaves out."""

@@ -9,7 +9,21 @@ from pathlib import Path
 
 from support.vllm_cpu import ENVIRONMENT
 
-_PATIENCE = 1200  # seconds; a first start compiles vLLM's modules, perhaps on a loaded machine
+PATIENCE = 1200  # seconds; a first start compiles vLLM's modules, perhaps on a loaded machine
+
+
+def release_folder(release):
+    return Path(os.environ["DSPARK_VLLM_PYTHON"]).parents[1] / f"vllm-{release}"
+
+
+def environment_for(release, *paths):
+    """The checkout is not on its path, so the plugin comes from its wheel."""
+    search = os.pathsep.join(map(str, (release_folder(release), Path(__file__).parents[1], *paths)))
+    return (
+        os.environ
+        | ENVIRONMENT
+        | {"VLLM_CACHE_ROOT": str(release_folder(release) / "cache"), "PYTHONPATH": search}
+    )
 
 
 class VllmError(Exception):
@@ -19,22 +33,17 @@ class VllmError(Exception):
 class VllmProcess:
     """`call` runs a method of `vllm_driver.Driver`. The attributes gather what the steps gave."""
 
-    def __init__(self):
+    def __init__(self, release="0.35"):
         self.tokens, self.cached, self.passes, self.preempted = {}, {}, [], set()
         self._folder = tempfile.TemporaryDirectory(prefix="vllm")
         self._log = Path(self._folder.name, "log")
-        python = Path(os.environ["DSPARK_VLLM_PYTHON"])
-        folders = {
-            "VLLM_CACHE_ROOT": str(python.parents[1] / "cache"),
-            "PYTHONPATH": str(Path(__file__).parents[1]),
-        }
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "support.vllm_driver"],
+                [os.environ["DSPARK_VLLM_PYTHON"], "-P", "-m", "support.vllm_driver"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=os.environ | ENVIRONMENT | folders,
+                env=environment_for(release),
                 bufsize=0,
             )
 
@@ -48,7 +57,7 @@ class VllmProcess:
     def call(self, method, **arguments):
         self._process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
         replies = self._process.stdout
-        line = select.select([replies], [], [], _PATIENCE)[0] and replies.readline()
+        line = select.select([replies], [], [], PATIENCE)[0] and replies.readline()
         assert line, f"vLLM did not answer {method}:\n{self.log()}"
         reply = json.loads(line)
         if "error" in reply:

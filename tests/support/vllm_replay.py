@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,10 +19,20 @@ SHAPE = TargetShape(hidden_size=HIDDEN, vocab_size=VOCAB, layers=2)
 
 
 def proposer_for(endpoint, *, timeout=60.0, num_drafts=BLOCK, device="cpu", group=None, **options):
-    plan = Plan(target=SHAPE, layers=LAYERS, num_drafts=num_drafts)
-    confidences = options.pop("confidences", None)
+    planned = {name: options.pop(name) for name in ("true_rows", "temperature_scale") if name in options}
+    plan = Plan(target=SHAPE, layers=LAYERS, num_drafts=num_drafts, **planned)
+    confidences, logits = options.pop("confidences", None), options.pop("logits", None)
     options = Options(endpoint=endpoint, timeout=timeout, **options)
-    return Proposer(options, plan, torch.device(device), group, confidences)
+    return Proposer(options, plan, torch.device(device), group, confidences, logits=logits)
+
+
+def new_request(request_id, last_position, stop_ids=None, temperature=0.0, **fields):
+    """vLLM's NewRequestData."""
+    ending = {"eos_token_id": None, "stop_token_ids": stop_ids, "max_tokens": last_position}
+    sampling = SimpleNamespace(temperature=temperature, top_k=0, seed=None, **ending)
+    usual = {"prefill_token_ids": [], "num_computed_tokens": 0, "block_ids": ([1],), "mm_features": []}
+    usual |= {"lora_request": None, "prompt_embeds": None}
+    return SimpleNamespace(req_id=request_id, prompt_len=1, sampling_params=sampling, **usual | fields)
 
 
 def name_of(request_id):

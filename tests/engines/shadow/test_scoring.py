@@ -151,7 +151,9 @@ def test_a_shadow_that_never_catches_up_still_gives_its_summaries(model, path, m
     taps, summaries = np.zeros((1, 64)), []
 
     def outrun(step):
-        summaries.append(caplog.text.count("sidecar rounds"))
+        summaries.append(
+            not step.position or wait_until(lambda: caplog.text.count("sidecar rounds") == step.position)
+        )
         if step.position < 9:
             shadow.observe([Step("a", taps, step.position + 1, 1)])
         return [1]
@@ -160,7 +162,7 @@ def test_a_shadow_that_never_catches_up_still_gives_its_summaries(model, path, m
         shadow.start("test")
         shadow.observe([Step("a", taps, 0, 1)])
         wait_until(lambda: len(summaries) == 10)
-    assert summaries[-1] == 9
+    assert all(summaries)
 
 
 @pytest.mark.parametrize("is_shadow", [True, False])

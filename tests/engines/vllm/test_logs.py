@@ -18,7 +18,7 @@ from support.fake_drafter import BLOCK, FakeDrafter
 from support.logs import columns, read_log
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
 from support.vllm_passes import replay_pass
-from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, play, proposer_for
+from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, new_request, play, proposer_for
 
 
 @pytest.fixture
@@ -63,13 +63,6 @@ def let_catch_up(shadow):
     wait_until(lambda: not any(each.pieces for each in list(shadow._open.values())))
 
 
-def new_request(request_id, last_position, stop_ids=None, temperature=0.0):
-    sampling = SimpleNamespace(
-        eos_token_id=None, stop_token_ids=stop_ids, max_tokens=last_position, temperature=temperature
-    )
-    return SimpleNamespace(req_id=request_id, prompt_len=1, sampling_params=sampling)
-
-
 def check_ends(path, recording):
     ends = {name_of(line["request"]): (line["position"], line["reason"]) for line in read_log(path, "end")}
     assert ends == {name: (len(tokens) - 1, "length") for name, tokens in recording.sequences.items()}
@@ -83,7 +76,7 @@ def test_shadow_drafts_come_from_true_windows_and_meet_the_true_tokens(path, mon
         """Stands for a card on which a copy ends two passes after it was queued."""
         number = len(events)
         events.append(SimpleNamespace(query=lambda: len(events) > number + 2))
-        events[-1].synchronize = lambda: waits.append(not events[number].query())
+        events[-1].synchronize = lambda: waits.append(not events[number].query() and proposer.asker._running)
         return events[-1]
 
     waits = []
@@ -99,6 +92,25 @@ def test_shadow_drafts_come_from_true_windows_and_meet_the_true_tokens(path, mon
         assert line["drafts"] == expected[name, position]
         assert line["tokens"] == recording.sequences[name][position + 1 :][:BLOCK].tolist()
     check_ends(path, recording)
+
+
+@pytest.mark.parametrize(("mode", "option"), [("shadow", "shadow"), ("async", "log")])
+def test_once_vllm_is_idle_the_log_is_whole_without_a_shutdown(path, monkeypatch, mode, option):
+    monkeypatch.setattr("dspark.engines.log.file._WRITE_EVERY_SECONDS", 3600)
+    still_copying = SimpleNamespace(query=lambda: False, synchronize=lambda: None)
+    monkeypatch.setattr(rows, "_mark_stream", lambda device: still_copying)
+    recording = Recording(mode)
+    passes = recording.passes("primes")
+    [request_id] = {each for record in passes for each in record["req_ids"] if name_of(each) == "primes"}
+    with serving(**{option: str(path)}) as proposer:
+        proposer.add(new_request(request_id, 1000))
+        for record in passes:
+            play(proposer, record)
+        proposer.finish({each for record in passes for each in record["req_ids"]})
+        wait_until(lambda: path.exists() and path.read_text().count('"end"') == 2)
+        written = path.read_text()
+    assert path.read_text() == written
+    assert len(read_log(path, "round")) > 10
 
 
 def test_where_vllm_insists_on_verify_rows_accepted_padding_is_a_position_too(path):
@@ -201,6 +213,7 @@ def test_confidences_reach_vllm_and_rows_are_split_as_the_device_says():
         ({"shadow": True}, "shadow in speculator_options must be the path"),
         ({"log": ""}, "log in speculator_options must be the path"),
         ({"shadow": "a", "log": "b"}, "not both"),
+        ({"shadow": "a", "lookup": True}, "shadow or lookup, not both"),
         ({"log_token_ids": True}, "needs shadow or log"),
         ({"log": "a", "log_token_ids": "false"}, "true or false"),
         ({"resend_bytes": "1GB"}, "whole number of bytes"),

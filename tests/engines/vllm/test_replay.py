@@ -1,6 +1,7 @@
 """The plugin on inputs recorded from vLLM. The fake drafter hashes its window, so any wrong row shows."""
 
 import logging
+import re
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,8 @@ from dspark.engines.vllm.rows import RowFetcher
 from support.fake_drafter import BLOCK, VOCAB, WIDTH, WINDOW, FakeDrafter
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
 from support.vllm_passes import replay_pass
-from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, play, proposer_for
+from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, new_request, play, proposer_for
+from support.vllm_server import scrape, total
 
 NO_DRAFTS = [PADDING] * BLOCK
 
@@ -228,13 +230,99 @@ def test_a_fault_in_the_plugin_costs_only_the_drafts(serve, recording, caplog):
 def test_a_flapping_sidecar_does_not_flood_the_log(caplog):
     caplog.set_level(logging.INFO, "dspark.engines")
     now = 0.0
-    tally, outages = Tally(lambda: now), Outages(clock=lambda: now)
+    outages = Outages(clock=lambda: now)
     for step in range(2500):
         now = step / 100
-        drafts = [Draft(Status.TIMEOUT if step % 2 else Status.OK)]
-        outages.follow(drafts)
-        tally.rounds[drafts[0].status] += 1
-        tally.report_if_due()
+        outages.follow([Draft(Status.TIMEOUT if step % 2 else Status.OK)])
     assert caplog.text.count("sidecar outage (") == caplog.text.count("outage over") == 3
-    assert caplog.text.count("sidecar rounds: ") == 2
-    assert "500 ok" in caplog.text
+
+
+def test_a_burst_is_summed_up_whole_with_no_later_step(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "dspark.engines")
+    timers, tally = [], Tally()
+    monkeypatch.setattr("threading.Timer.start", lambda timer: timers.append(timer))
+    for burst in (32, 3):
+        for _ in range(burst):
+            tally.count_rounds(["ok"])
+        timers[-1].function()
+    assert len(timers) == 2
+    assert [line.partition(";")[0] for line in caplog.messages] == [
+        "sidecar rounds: 32 ok",
+        "sidecar rounds: 3 ok",
+    ]
+
+
+def test_metrics_count_real_drafts_by_position(serve, recording, caplog):
+    caplog.set_level(logging.INFO, "dspark.engines")
+    drafter = FakeDrafter()
+    _, proposer = serve(drafter, metrics=0)
+    passes = [record for record in recording.passes("outage") if record["num_sampled"][0]]
+    drafter.nan_anchor = passes[1]["last_sampled"][passes[1]["idx_mapping"][0]][0]
+    proposed = [play(proposer, record, count=2)[0] for record in passes]
+    accepted = [
+        record["num_sampled"][0] - 1 for ids, record in zip(proposed, passes[1:], strict=False) if any(ids)
+    ]
+    metrics = scrape(re.search(r"metrics are at (\S+)/metrics", caplog.text)[1])
+    assert metrics["rounds_total", "non_finite"] == proposed.count(NO_DRAFTS) > 0
+    assert total(metrics, "rounds_total") == metrics["wait_seconds_bucket", "+Inf"] == len(passes)
+    assert total(metrics, "verified_drafts_total") == 2 * len(accepted)
+    for position in range(2):
+        assert metrics["accepted_drafts_total", str(position), "drafter"] == sum(
+            each > position for each in accepted
+        )
+    assert metrics["breaker_open", proposer.asker.connection.client.open_breakers.popitem()[0]] == 0
+
+
+def test_a_target_that_zeroes_early_taps_gives_only_its_true_rows(serve, recording):
+    sidecar, proposer = serve(FakeDrafter(window=40), true_rows=8)
+    for record in recording.passes("limit"):
+        play(proposer, record)
+        if record["num_sampled"][0]:
+            break
+    assert sidecar.drafter.rows_inserted == 8
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_vllm_is_told_exactly_what_each_draft_was_drawn_from(serve, recording, device):
+    class Sampling(FakeDrafter):
+        def draft(self, slots, anchors, last_positions, depth=None, n_out=None, sampling=None):
+            output = super().draft(slots, anchors, last_positions, depth, n_out, sampling)
+            if sampling:
+                seeds.extend(each.seed for each in sampling)
+                output.candidate_probabilities[:] = [0.8, 0.2]
+            return output
+
+    logits, temperatures = (
+        torch.zeros(3, BLOCK, VOCAB, device=device),
+        torch.tensor([0.5, 2, 0.7], device=device),
+    )
+    seeds, drafter = [], Sampling()
+    _, proposer = serve(drafter, logits=logits, temperature_scale=1.0, device=device)
+    passes = recording.passes("outage")
+    drafter.nan_anchor = passes[3]["last_sampled"][passes[3]["idx_mapping"][0]][0]
+    proposer.add(new_request(passes[0]["req_ids"][0], 1000, temperature=0.5))
+    for record in passes:
+        target = replace(replay_pass(record, LAYERS, HIDDEN, device=device), temperatures=temperatures)
+        [ids], [slot] = proposer.propose(target), record["idx_mapping"]
+        one_hot = torch.eye(VOCAB, device=device)
+        expected = 0.8 * one_hot[ids] + 0.2 * one_hot[ids ^ 1] if ids.any() else one_hot[ids]
+        torch.testing.assert_close((logits[slot] / temperatures[slot]).softmax(-1), expected)
+    assert proposer.asker.tally.rounds.keys() == {"ok", "non_finite"}
+    assert len(set(seeds)) == len(seeds) > 5
+
+
+@pytest.mark.parametrize(
+    ("copied", "expected"), [([7, 8, 9], [7, 8, 9]), ([7, VOCAB, 9], [7, PADDING, PADDING])]
+)
+def test_lookup_drafts_without_a_sidecar_and_only_from_the_vocabulary(
+    recording, monkeypatch, copied, expected
+):
+    monkeypatch.setattr("dspark.engines.connection.HANDSHAKE_SECONDS", 0.01)
+    record = next(record for record in recording.passes("outage") if record["num_sampled"][0])
+    [anchor], [length] = record["last_sampled"][record["idx_mapping"][0]], record["seq_lens"]
+    prompt = [anchor, *copied] + [anchor ^ 1] * (length - 4)
+    with ipc_endpoint() as nowhere:
+        proposer = proposer_for(nowhere, timeout=0.01, num_drafts=3, lookup=True)
+        proposer.add(new_request(record["req_ids"][0], 1000, prefill_token_ids=prompt))
+        assert play(proposer, record) == [expected]
+        proposer.close()

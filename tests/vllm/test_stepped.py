@@ -1,4 +1,4 @@
-"""SmolLM2 in vLLM's official wheel, drafted for by `dspark serve demo`.
+"""SmolLM2 in an engine of vLLM 0.35, stepped by hand and drafted for by `dspark serve demo`.
 
 vLLM is slow to start, so each scheduler plays all the scenes once and the tests read what happened.
 DSPARK_RECORD=1 also rewrites the recordings that the tests in tests/engines/vllm replay.
@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -25,7 +26,7 @@ from dspark.engines.transformers.text import encode_prompt
 from dspark.protocol.endpoints import parse_endpoint
 from support.fake_drafter import FakeDrafter
 from support.logs import columns, read_log
-from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint
+from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint, wait_until
 from support.targets import SMOLLM
 from support.vllm_process import VllmError, VllmProcess
 
@@ -187,7 +188,8 @@ def test_a_drafter_for_another_target_is_refused(plain):
         ({"num_speculative_tokens": 50}, "num_speculative_tokens is 50, and the sidecar drafts"),
         ({"model": "some/drafter"}, "takes no model"),
         ({"options": {"shadow": True}}, "shadow in speculator_options must be the path"),
-        ({"draft_sample_method": "probabilistic"}, "drafts greedily"),
+        ({"rejection_sample_method": "fly"}, "fly can accept wrong drafts"),
+        ({"rejection_sample_method": "synthetic"}, "synthetic can accept wrong drafts"),
         ({"speculator_options": {"address": "x"}}, "has no 'address'"),
     ],
 )
@@ -206,9 +208,29 @@ def test_the_config_in_the_docs_reaches_workers_and_the_compile_cache(plain, sid
         "layers": info["tap_layers"],
         "num_drafts": info["block_size"],
         "method": method,
+        "wants_embedding": False,
         "compiled_layers": info["tap_layers"],
         "target_is_changed": False,
     }
+
+
+def as_v41(window):
+    return ENGINE | {"hf_overrides": {"model_type": "deepseek_v41", "sliding_window": window}}
+
+
+def test_v41_is_told_the_drafters_window_and_refused_a_pipeline(plain, sidecar):
+    config, window = speculation(sidecar.endpoint), sidecar.ready[0]["info"]["window"]
+    assert plain.call("windows", **as_v41(window + 1), speculative_config=config) == [window, window + 1]
+    assert plain.call("windows", **as_v41(window - 1), speculative_config=config) == [window, sys.maxsize]
+    with pytest.raises(VllmError, match=r"V4\.1 under pipeline parallelism"):
+        plain.call("configure", **as_v41(window), speculative_config=config, pipeline_parallel_size=2)
+
+
+@pytest.mark.parametrize("release", ["0.35", "0.36"])
+def test_a_newer_release_with_this_interface_is_tried_with_a_warning(sidecar, release):
+    with VllmProcess(release) as vllm:
+        vllm.call("pose_as", version="0.99.0", **ENGINE, speculative_config=speculation(sidecar.endpoint))
+        assert re.search(r"WARNING.*this is vLLM 0\.99\.0\. Its interface fits", vllm.log())
 
 
 def test_the_handshake_sets_the_block_and_warm_up_asks_nothing(run, sidecar):
@@ -300,7 +322,7 @@ def shadow_run(prompts, sidecar, plain, tmp_path_factory):
         vllm.finish()
         add(vllm, prompts, "crowd-1", "crowd-2", "crowd-3")
         vllm.finish()
-        vllm.call("stop")
+        wait_until(lambda: path.read_text().count('"end"') == len(vllm.tokens))  # and then it is killed
         if os.environ.get("DSPARK_RECORD") == "1":
             write_recording("shadow", vllm, prompts)
         return SimpleNamespace(vllm=vllm, path=path, log=vllm.log())
@@ -344,7 +366,9 @@ def test_the_shadow_log_equals_our_engines(shadow_run, prompts, sidecar, tmp_pat
 def adaptive_run(prompts, sidecar, tmp_path_factory):
     path = tmp_path_factory.mktemp("adaptive") / "log.jsonl"
     options = {"log": str(path), "log_token_ids": True, "timeout": PATIENCE}
-    config = speculation(sidecar.endpoint, options, enable_adaptive_verification=True)
+    config = speculation(
+        sidecar.endpoint, options, enable_adaptive_verification=True, draft_sample_method="probabilistic"
+    )
     curve = [(rows, 10.0 + rows) for rows in range(1, 33)]
     with VllmProcess() as vllm:
         vllm.call(
