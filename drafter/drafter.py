@@ -1,10 +1,10 @@
 """The drafter as its users see it: resident weights, windows, and a graph runner."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -23,23 +23,30 @@ from .checks.probe import Probe
 from .checks.self_check import check_kernels, check_replay
 from .families.recognition import build_model
 from .loading import (
+    POOL_SHARE,
     backend_and_dtype,
+    default_storage,
     largest_graph_batch,
+    least_storage,
     passing_needs,
     require_room,
-    ring_outline,
     showing_progress,
     sized_config,
+    spare_bytes,
 )
 from .model.config import MAX_DEPTH, MAX_GRAPH_BATCH, MAX_GRAPH_ROWS
 from .model.fingerprint import fingerprint
 from .model.parts import LoadedParts
 from .runtime.buffers import Request, Rows
 from .runtime.output import DraftOutput
-from .runtime.runner import GraphKey, Runner, batch_ladder, graph_keys
+from .runtime.pages import Pages
+from .runtime.pool import Pool
+from .runtime.runner import GraphKey, Runner, batch_ladder, graph_keys, on_device
 from .runtime.sampling import with_sampling
 from .runtime.tuning import tune_products
-from .runtime.windows import Windows
+from .runtime.windows import PagedWindows, Windows
+
+_TRACED_ROWS = 4096  # of a longer window, unless a traced context needs more
 
 
 class Drafter:
@@ -60,6 +67,8 @@ class Drafter:
         max_model_len: int | None = None,
         *,
         window: int | None = None,
+        pool_mib: int | None = None,
+        pool_share: float = POOL_SHARE,
         target: str | Path | None = None,
         block_layout: str | None = None,
         tap_ids: str | None = None,
@@ -78,6 +87,7 @@ class Drafter:
         settle what a config leaves open; the error says when one is needed. `tune_seconds` is the time, here
         and in `capture`, for measuring which launches suit a card that hasn't been tuned for this drafter.
         `ignore_keys` names unknown config keys that the caller knows not to change the maths.
+        `pool_mib` sizes the pool of pages. Without it, the pool takes `pool_share` of the spare memory.
         """
         device = arguments.usable_device(device)
         tuner = tuner_for(device, tune_seconds)
@@ -93,6 +103,8 @@ class Drafter:
             slots=slots,
             max_model_len=max_model_len,
             window=window,
+            pool_mib=pool_mib,
+            pool_share=pool_share,
             markov_cache_mib=markov_cache_mib,
             tuner=tuner,
             progress=progress,
@@ -109,6 +121,8 @@ class Drafter:
         slots: int = 16,
         max_model_len: int | None = None,
         window: int | None = None,
+        pool_mib: int | None = None,
+        pool_share: float = POOL_SHARE,
         markov_cache_mib: int = 0,
         tuner: Tuner | None = None,
         progress: bool = False,
@@ -123,20 +137,31 @@ class Drafter:
         cache_bytes = whole_number("markov_cache_mib", markov_cache_mib, 0, 1 << 20) << 20
         if cache_bytes and not weights.layout.markov:
             raise ValueError("only a vanilla Markov head has rows to cache; leave out --markov-cache-mib")
-        ring = ring_outline(config, slots, dtype)
-        slots = ring.shape[1] - 1
+        if not (isinstance(pool_share, int | float) and 0 <= pool_share <= 1):
+            raise ValueError(f"pool_share must be a number from 0 to 1, not {pool_share!r}")
+        outline = least_storage(config, slots, dtype, pool_mib)
         on_host = weights.tensor_outline(weights.layout.embedding).nbytes if device.type == "cuda" else 0
         require_room(torch.device("cpu"), {"embedding": on_host})
-        needs = {"weights": weights.nbytes - on_host, "windows": ring.nbytes, "Markov cache": cache_bytes}
-        require_room(device, needs | passing_needs(weights))
+        needs = {
+            "weights": weights.nbytes - on_host,
+            "windows": outline.window_bytes,
+            "pages": outline.pool.nbytes,
+        }
+        require_room(device, needs | {"Markov cache": cache_bytes} | passing_needs(weights))
 
         with self._setting_up(), showing_progress(weights, progress):
             self._parts = LoadedParts(weights, backend, select_ops(backend.name), device, dtype, cache_bytes)
             self._model = build_model(config, self._parts, self._kv_format)
-            self._ring = torch.zeros_like(ring, device=device)
+            if pool_mib is None:
+                stands_in = device.type != "cuda" and backend.name == "triton"  # for a card of unknown size
+                spare = None if stands_in or device.type == "meta" else spare_bytes(weights, outline, device)
+                outline = default_storage(config, outline, spare, pool_share)
+            storage = self._storage = outline.allocated(device)
             self._last_position = torch.tensor([length - 1], device=device)
             self._runner = self._new_runner(())
-        self._windows = Windows(slots, config.window)
+        self._pool = Pool(storage.first_page, storage.pool.shape[1])
+        self._windows = (Windows if storage.table is None else PagedWindows)(config, storage, self._pool)
+        self._pages = Pages(storage, self._pool, self._windows, self._runner)
         identity = weights.identity()
         self._info = DrafterInfo(
             family=config.family,
@@ -152,7 +177,7 @@ class Drafter:
             window=config.window,
             window_is_limit=config.window_is_limit,
             max_model_len=length,
-            slots=slots,
+            slots=storage.scratch_slot,
             device=str(device),
             dtype=str(dtype).removeprefix("torch."),
             kv_format=self._kv_format,
@@ -164,6 +189,15 @@ class Drafter:
         return self._info
 
     @property
+    def pages(self) -> Pages:
+        return self._pages
+
+    @property
+    def cut_slots(self) -> Set[int]:
+        """The slots whose last draft saw less than the window rule gives them, as when the pool ran out."""
+        return self._windows.cut_slots
+
+    @property
     def probe(self) -> Probe:
         return Probe(
             self._weights,
@@ -171,7 +205,7 @@ class Drafter:
             self._kv_format,
             self._parts,
             self._model,
-            self._ring,
+            self._storage,
             self._last_position,
             self._runner,
         )
@@ -216,8 +250,8 @@ class Drafter:
         with self._setting_up():
             if self._tuner and self._backend_name != "reference":
                 model = self._parts, self._config, self._kv_format
-                tune_products(self._tuner, *model, self._ring, self._last_position, keys, self._progress)
-            self._runner = self._new_runner({*keys, *self._runner.keys})
+                tune_products(self._tuner, *model, self._storage, self._last_position, keys, self._progress)
+            self._runner = self._pages.runner = self._new_runner({*keys, *self._runner.keys})
 
     def has_graph(self, batch: int, depth: int, n_out: int) -> bool:
         """Whether exactly this key was captured. Smaller batches and n_outs replay a larger key's graph."""
@@ -229,7 +263,7 @@ class Drafter:
         Rows that don't follow a slot's last position start a new run (a gap) or void later ones (a rewind).
         """
         rows = self._admit(slots, positions, taps)
-        with self._on_device():
+        with on_device(self._device):
             self._runner.insert(rows)
 
     def draft(
@@ -249,7 +283,7 @@ class Drafter:
         """
         depth, n_out = self._checked_lengths(depth, n_out)
         requests = self._checked_requests(slots, anchors, last_positions, context_start, sampling)
-        with self._on_device():
+        with on_device(self._device):
             return self._runner.draft(self._clip(requests), depth, n_out, Rows(), sampling is not None)
 
     def step(
@@ -269,7 +303,7 @@ class Drafter:
         depth, n_out = self._checked_lengths(depth, n_out)
         requests = self._checked_requests(slots, anchors, last_positions, None, sampling)
         rows = self._admit(tap_slots, tap_positions, taps)
-        with self._on_device():
+        with on_device(self._device):
             return self._runner.draft(self._clip(requests), depth, n_out, rows, sampling is not None)
 
     def trace(
@@ -284,7 +318,8 @@ class Drafter:
         """Drafts eagerly on the serving kernels, and returns the intermediate tensors by name.
 
         Each is [batch, rows, ...], but for `stageS.context_kv`: [batch, window, ring width], oldest
-        position first, with zeros where the window has no row.
+        position first, with zeros where the window has no row. Of a window over 4,096 rows it has
+        that many, or as many as the longest context.
         """
         depth, n_out = self._checked_lengths(depth, None)
         requests = self._clip(self._checked_requests(slots, anchors, last_positions, context_start))
@@ -294,14 +329,15 @@ class Drafter:
         def observe(name: str, value: Tensor) -> None:
             seen[name] = value.unflatten(0, (batch, -1))
 
-        with self._on_device():
+        with on_device(self._device):
             self._runner.inputs.fill(batch, requests, Rows())
             self._runner.run_eagerly(key, observe)
             out = self._runner.output(key, batch, n_out)
             base, hidden = (seen[name].flatten(0, 1) for name in ("base_logits", "head_hidden"))
             anchors = self._runner.inputs.anchors(batch).ids
             observe("logits", self._model.biased_logits(base, hidden, anchors, out.ids))
-        for stage, rows in enumerate(torch.stack([self._context_rows(r) for r in requests], 1)):
+        length = min(self._config.window, max(_TRACED_ROWS, *(r.last + 1 - r.start for r in requests)))
+        for stage, rows in enumerate(torch.stack([self._context_rows(r, length) for r in requests], 1)):
             seen[f"stage{stage}.context_kv"] = rows
         seen |= {"ids": out.ids, "confidences": out.confidences, "margins": out.margins}
         return {name: value.clone() for name, value in seen.items()}
@@ -310,16 +346,16 @@ class Drafter:
         """The projected and normed taps [rows, hidden], from which every stage's context rows are made."""
         [piece] = arguments.tap_pieces([taps], self._config.tap_width)
         if not len(piece):
-            return self._ring.new_empty(0, self._config.hidden_size)
-        with self._on_device():
-            return self._model.main_x(piece.to(self._ring).contiguous())
+            return self._storage.ring.new_empty(0, self._config.hidden_size)
+        with on_device(self._device):
+            return self._model.main_x(piece.to(self._storage.ring).contiguous())
 
     def held_range(self, slot: int) -> range:
         """The positions that a slot's window holds."""
         return self._windows.held[whole_number("slot", slot, 0, self._info.slots - 1)]
 
     def reset_slots(self, slots: Indices) -> None:
-        """Empties the slots' windows, for new requests."""
+        """Empties the slots' windows, for new requests, and frees their pages."""
         for slot in self._checked_slots(slots):
             self._windows.reset(slot)
 
@@ -331,9 +367,16 @@ class Drafter:
     def memory_table(self) -> dict[str, int]:
         """Bytes resident on the device, by component, without the CUDA context and the graphs' temporaries.
 
-        Beside a card, the embedding stays in host memory.
+        Beside a card, the embedding stays in host memory. On a CPU, only pages that have been used count.
         """
-        return self._parts.memory_table() | {"windows": self._ring.nbytes, "buffers": self._runner.nbytes}
+        storage = self._storage
+        pages = self._pool.touched if self._device.type == "cpu" else storage.pool.shape[1]
+        table = self._parts.memory_table() | {"windows": storage.window_bytes}
+        return (
+            table
+            | ({"pages": pages * storage.page_bytes} if pages else {})
+            | {"buffers": self._runner.nbytes}
+        )
 
     def self_check(self) -> None:
         """Compares each kernel with its reference and each graph with its eager step, on this device.
@@ -342,42 +385,35 @@ class Drafter:
         """
         with self._setting_up():
             check_kernels(self._weights, self._parts, self._kv_format)
-            check_replay(self._runner, self._ring, self._config)
+            check_replay(self._runner, self._config)
 
     def _new_runner(self, keys: Iterable[GraphKey]) -> Runner:
         # The reference back end reads expert ids on the host, which no graph can hold.
         capturer = uncaptured if self._backend_name == "reference" else capturer_for(self._device)
-        return Runner(self._model, self._config, self._ring, self._last_position, keys, capturer)
+        return Runner(self._model, self._config, self._storage, self._last_position, keys, capturer)
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
         """Engines often load under inference mode or a default device. Our buffers must inherit neither."""
-        with self._on_device(), torch.inference_mode(False), torch.device("cpu"):
+        with on_device(self._device), torch.inference_mode(False), torch.device("cpu"):
             yield
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        """Triton and graph replay use the current device, whichever one their tensors are on."""
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _admit(self, slots: Indices, positions: Indices, taps: Taps) -> Rows:
         pieces = arguments.tap_pieces(taps, self._config.tap_width)
         count = sum(map(len, pieces))
         slots = self._checked_slots(slots, count)
         positions = whole_numbers("positions", positions, 0, self._info.max_model_len - 1, count)
-        kept = self._windows.admit(slots, positions)
-        if len(kept) == count:
-            return Rows(slots, positions, pieces)
-        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        return Rows([slots[row] for row in kept], [positions[row] for row in kept], [joined[kept]])
+        return self._windows.admit(slots, positions, pieces)
 
     def _clip(self, requests: list[Request]) -> list[Request]:
-        start_of = self._windows.context_start
-        return [each._replace(start=max(each.start, start_of(each.slot, each.last))) for each in requests]
+        return list(map(self._windows.clip, requests))
 
-    def _context_rows(self, request: Request) -> Tensor:
-        positions = request.last + torch.arange(1 - self._config.window, 1, device=self._device)
-        rows = self._ring[:, request.slot, positions % self._config.window]
-        return torch.where(positions[:, None] >= request.start, rows, 0)
+    def _context_rows(self, request: Request, length: int) -> Tensor:
+        positions = request.last + torch.arange(1 - length, 1, device=self._device)
+        paged, in_ring = self._config.paged_stages, max(request.start, request.ring_start)
+        starts = positions.new_tensor([request.start if is_paged else in_ring for is_paged in paged])
+        rows = self._storage.rows(paged, request.slot, positions)
+        return torch.where((positions >= starts[:, None])[..., None], rows, 0)
 
     def _checked_requests(
         self,

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -15,13 +16,20 @@ from ..exl3.interface import Backend
 from ..exl3.selection import select_backend
 from ..exl3.tuning import Tuner
 from ..protocol.arguments import whole_number
+from ..protocol.window import PAGE_ROWS
 from .arguments import activation_dtype
 from .checkpoint.weights import Weights
 from .model.config import MAX_GRAPH_BATCH, MAX_WINDOW, Config
+from .runtime.storage import Storage, pages_of_window
 
 log = logging.getLogger("dspark.drafter")
 
+POOL_SHARE = 0.25  # of the spare memory: a CPU, or a card in process, has other work too
+
 _MAX_SLOTS = 1 << 16
+_PLANNED_ROWS = 4096  # for each slot: a default pool has these, if they fit at all
+_CACHED_ROWS = 1 << 20  # and at most these, beyond full windows
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
 _ALLOWED_BATCH = 4  # the graphs that this allowance covers
 _LOGIT_COPIES = 6  # a step's temporaries, in fp32 logits: they and their partial sums and biases are most
@@ -48,10 +56,52 @@ def sized_config(config: Config, window: int | None, max_model_len: int | None) 
     return config
 
 
-def ring_outline(config: Config, slots: int, dtype: torch.dtype) -> torch.Tensor:
-    """It has one slot more than asked for: padding rows write to the last."""
-    slots = whole_number("slots", slots, 1, _MAX_SLOTS) + 1
-    return torch.empty(config.stages, slots, config.window, config.ring_width, dtype=dtype, device="meta")
+def least_storage(config: Config, slots: int, dtype: torch.dtype, pool_mib: int | None = None) -> Storage:
+    """An outline, with the pool that was asked for, or else with the smallest: two pages a slot."""
+    slots = whole_number("slots", slots, 1, _MAX_SLOTS)
+    least = Storage.outline(config, slots, fewest := 2 * slots * any(config.paged_stages), dtype)
+    if pool_mib is None:
+        return least
+    pages = (whole_number("pool_mib", pool_mib, 0, 1 << 20) << 20) // least.page_bytes - least.first_page
+    if pages < fewest:
+        raise ValueError(
+            f"{slots} slots need a --pool-mib of at least {math.ceil(least.pool.nbytes / 2**20)}"
+        )
+    return Storage.outline(config, slots, pages, dtype)
+
+
+def default_storage(config: Config, least: Storage, spare: int | None = None, share: float = 0.0) -> Storage:
+    """An outline whose pool takes `share` of the spare bytes. Without them, it has the planned rows."""
+    slots, window = least.scratch_slot, config.window * any(config.paged_stages)
+    pages = slots * pages_of_window(min(window, _PLANNED_ROWS)) if window else 0
+    if spare is not None:
+        fitting = spare // least.page_bytes - least.first_page
+        useful = slots * pages_of_window(window) + _CACHED_ROWS // PAGE_ROWS
+        pages = min(max(pages, int(share * fitting)), fitting, useful)
+    return Storage.outline(
+        config, slots, max(pages, least.pool.shape[1] - least.first_page), least.pool.dtype
+    )
+
+
+def spare_bytes(weights: Weights, least: Storage, device: torch.device) -> int:
+    """Once the weights are loaded: what is left beside the rings and the largest graphs."""
+    passing = sum(passing_needs(weights).values()) + least.window_bytes
+    if device.type != "cuda":
+        return _host_memory() - weights.nbytes - passing
+    config = weights.config
+    a_request = _step_bytes(config, config.block_size) + 4 * (config.block_size + 1) * config.tap_width
+    return card_memory(device)[0] - passing - min(least.scratch_slot, MAX_GRAPH_BATCH) * a_request
+
+
+def _host_memory() -> int:
+    limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _step_bytes(config: Config, depth: int) -> int:
+    """A request's share of a step's temporaries."""
+    return _LOGIT_COPIES * 4 * depth * config.draft_vocab_size
 
 
 def passing_needs(weights: Weights) -> dict[str, int]:
@@ -77,7 +127,8 @@ def require_room(device: torch.device, needs: dict[str, int]) -> None:
         return
     if sum(needs.values()) > free:
         parts = ", ".join(f"{name} {size >> 20:,}" for name, size in needs.items() if size)
-        advice = "; lower --slots or --window" if sum(needs.values()) - needs.get("windows", 0) < free else ""
+        fixed = sum(size for name, size in needs.items() if name not in ("windows", "pages"))
+        advice = "; lower --slots, --window or --pool-mib" if fixed < free else ""
         raise ValueError(
             f"the drafter won't fit {device}: it needs {sum(needs.values()) >> 20:,} MiB ({parts}), "
             f"and {room}{advice}"
@@ -90,7 +141,7 @@ def largest_graph_batch(weights: Weights, slots: int, depth: int, device: torch.
     if device.type != "cuda":
         return wanted
     spare = max(card_memory(device)[0] - sum(passing_needs(weights).values()), 0)
-    fitting = _ALLOWED_BATCH + spare // (_LOGIT_COPIES * 4 * depth * weights.config.draft_vocab_size)
+    fitting = _ALLOWED_BATCH + spare // _step_bytes(weights.config, depth)
     if fitting < wanted:
         log.warning("%s has room for graphs of only %d requests; larger steps will be split", device, fitting)
     return min(fitting, wanted)

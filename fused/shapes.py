@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .types import Context, GroupedAttention
+from .types import Context, GroupedAttention, Listing
 
 _NO_WINDOW = 1 << 30  # beyond any ring, and far from int32's limits
 
@@ -14,6 +15,7 @@ class AttentionSizes(NamedTuple):
     depth: int
     heads: int
     kv_heads: int
+    window: int  # a slot's cells, in its ring or in its pages
     reach: int  # the most context rows that a block sees
     rows_ahead: int  # how many later block rows a row sees
     row_window: int  # a row sees no key this far before it
@@ -24,16 +26,32 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
         raise ValueError(f"`{name}` must have shape {shape}, not {tuple(tensor.shape)}")
 
 
-def check_store(kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor) -> None:
+def check_store(
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    listing: Listing | None,
+) -> None:
     _check_ring_rows(kv, layer, ring, positions)
     check_shape("slots", slots, *positions.shape)
+    if listing:
+        _window(ring, listing.table)
+        check_shape("listed slots", listing.slots, *positions.shape)
 
 
 def attention_sizes(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor | None,
 ) -> AttentionSizes:
     kv_heads, head_size = _check_ring_rows(kv, layer, ring, positions), layer.head_size
-    (rows, width), batch, window = queries.shape, context.slots.numel(), ring.shape[1]
+    (rows, width), batch, window = queries.shape, context.slots.numel(), _window(ring, table)
     depth, group = rows // max(batch, 1), max(width // (kv_heads * head_size), 1)
     check_shape("queries", queries, batch * depth, group * kv_heads * head_size)
     check_shape("positions", positions, rows)
@@ -49,7 +67,15 @@ def attention_sizes(
         min(sliding, row_window - 1, window),
         0 if layer.causal else min(depth, row_window - 1),
     )
-    return AttentionSizes(batch, depth, group * kv_heads, kv_heads, reach, rows_ahead, row_window)
+    return AttentionSizes(batch, depth, group * kv_heads, kv_heads, window, reach, rows_ahead, row_window)
+
+
+def _window(ring: Tensor, table: Tensor | None) -> int:
+    if table is None:
+        return ring.shape[1]
+    if table.dtype != torch.int32 or table.ndim != 2 or not table.numel():
+        raise ValueError(f"`table` must be int32 [slots, entries], not {table.dtype} {tuple(table.shape)}")
+    return table.shape[1] * ring.shape[1]
 
 
 def _check_ring_rows(kv: Tensor, layer: GroupedAttention, ring: Tensor, positions: Tensor) -> int:

@@ -146,6 +146,17 @@ class Context(NamedTuple):
     lasts: Tensor  # [B], at least -1
 
 
+class Listing(NamedTuple):
+    """Where a store notes the pages that it writes, so that a new page needs no upload of its own.
+
+    With pages of P rows, position p of a slot is row p % P of page table[slot, p // P % entries]. So a
+    slot's pages form a ring of entries * P cells.
+    """
+
+    table: Tensor  # int32 [slots, entries]
+    slots: Tensor  # [rows]
+
+
 class Drafts(NamedTuple):
     ids: Tensor  # int64 [B, n_out], in the target's vocabulary
     confidences: Tensor  # fp32 [B, n_out]

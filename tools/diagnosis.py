@@ -86,7 +86,7 @@ def _checks(
 
         wrong = check_decoders(device)
         yield "PTX decoders, all 65,536 states", not wrong, ", ".join(wrong) or "same bits"
-    drafter = Drafter(weights, backend, device, dtype, slots=1)
+    drafter = Drafter(weights, backend, device, dtype, slots=1, pool_share=0)
     for check in compare_kernels(weights, drafter.probe.parts, drafter.probe.kv_format):
         yield check.name, check.passed, f"error {check.error:.1e}, limit {check.limit:.0e}"
 
@@ -98,11 +98,11 @@ def _checks(
         block = (config.block_size,)
         keys = graph_keys((1, 2), block, block, (8,), True, config.first_draft_row)
         runner = Runner(
-            drafter.probe.model, config, drafter.probe.ring, drafter.probe.last_position, keys, record
+            drafter.probe.model, config, drafter.probe.storage, drafter.probe.last_position, keys, record
         )
         name = "recorded steps against eager"
     try:
-        check_replay(runner, drafter.probe.ring, config)
+        check_replay(runner, config)
     except SelfCheckError as error:
         yield name, False, str(error)
     else:

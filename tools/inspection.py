@@ -7,13 +7,16 @@ import torch
 
 from ..drafter.arguments import activation_dtype
 from ..drafter.checkpoint.reading import Checkpoint
-from ..drafter.loading import passing_needs, ring_outline, sized_config
+from ..drafter.loading import default_storage, least_storage, passing_needs, sized_config
 from ..exl3.formats import DenseMatrix
+from ..protocol.window import PAGE_ROWS
 
 
 def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name: str) -> dict[str, Any]:
     config, layout = sized_config(checkpoint.config, window, None), checkpoint.layout
-    ring = ring_outline(config, slots, activation_dtype(dtype_name, torch.device("cuda")))
+    dtype = activation_dtype(dtype_name, torch.device("cuda"))
+    storage = default_storage(config, least_storage(config, slots, dtype))
+    pages = {"pages": storage.pool.nbytes} if storage.pool.nbytes else {}
     sizes: Counter[str] = Counter()
     formats: dict[str, set[str]] = defaultdict(set)
     for name in (*layout.tensors, *layout.linears):
@@ -23,7 +26,7 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         )
         sizes[layout.component_of(name)] += outline.nbytes
         formats[layout.component_of(name)].add(outline.label)
-    memory = dict(sizes.most_common()) | {"windows": ring.nbytes} | passing_needs(checkpoint)
+    memory = dict(sizes.most_common()) | {"windows": storage.window_bytes} | pages | passing_needs(checkpoint)
     return {
         "family": config.family,
         "commit": checkpoint.folder.commit,
@@ -42,7 +45,10 @@ def describe(checkpoint: Checkpoint, slots: int, window: int | None, dtype_name:
         "window": config.window,
         "window_is_limit": config.window_is_limit,
         "slots": slots,
-        "dtype": str(ring.dtype).removeprefix("torch."),
+        "paged_stages": sum(config.paged_stages),
+        "pool_rows": (storage.pool.shape[1] - storage.first_page) * PAGE_ROWS,
+        "pool_row_bytes": storage.page_bytes // PAGE_ROWS,
+        "dtype": str(dtype).removeprefix("torch."),
         "formats": {component: sorted(names) for component, names in formats.items()},
         "borrowed": sorted(map(layout.component_of, checkpoint.borrowed)),
         "unread_keys": list(config.unread_keys),

@@ -21,7 +21,11 @@ SYNTHETIC_NAMES = (
 )
 Window = Annotated[
     int | None,
-    typer.Option(min=1, help="Context rows that a dense drafter keeps per slot.", show_default="4096"),
+    typer.Option(
+        min=1,
+        help="Context rows that a dense drafter keeps per slot.",
+        show_default="all, or at most 4096 if every layer slides",
+    ),
 ]
 Target = Annotated[
     str | None,

@@ -10,6 +10,7 @@ from ..model.base import Model
 from ..model.config import Config
 from ..model.parts import LoadedParts
 from ..runtime.runner import Runner
+from ..runtime.storage import Storage
 
 
 class Probe(NamedTuple):
@@ -18,6 +19,6 @@ class Probe(NamedTuple):
     kv_format: KvFormat
     parts: LoadedParts
     model: Model
-    ring: Tensor
+    storage: Storage
     last_position: Tensor
     runner: Runner  # each `capture` makes a new one

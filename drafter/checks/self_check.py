@@ -5,7 +5,7 @@ checked alone, on the inputs that the fast path gives it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,16 +18,18 @@ from ...fused.ops import REFERENCE_OPS
 from ...fused.reference.sampling import choose
 from ...fused.reference.selector import selector_scores
 from ...fused.types import CANDIDATES, Context, Drafts, KvFormat, Sampling, SamplingControls
+from ...protocol.window import PAGE_ROWS
 from ..checkpoint.weights import Weights
 from ..errors import SelfCheckError
 from ..families.recognition import build_model
-from ..model.base import Anchors, Model
+from ..model.base import Anchors, Model, Paged
 from ..model.config import Config
 from ..model.heads import predecessors
 from ..model.parts import LoadedParts, Parts, Product, WrappedParts, read_expert
 from ..runtime.buffers import Request, Rows
 from ..runtime.output import planes, unpack_candidates, unpack_drafts
 from ..runtime.runner import GraphKey, Runner
+from ..runtime.storage import SCRATCH_PAGES, Storage, pages_of_window
 
 # Relative L2 error. A wrong kernel is off by about 1; these allow for rounding, fp16 sums included.
 _LIMITS = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
@@ -131,16 +133,25 @@ def _probe_rounds(depth: int, device: torch.device) -> list[tuple[bool, int, int
 def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtype) -> None:
     """The first round has a short context, and the others a full window."""
     window, depth, stop = min(config.window, _PROBE_WINDOW), config.block_size, _PROBE_POSITION
-    ring = torch.empty(config.stages, 2, window, config.ring_width, dtype=dtype, device=device)
-    ring.normal_(generator=torch.Generator(device).manual_seed(0))
+    pages = pages_of_window(window) * any(config.paged_stages)
+    ring, pool, table = Storage.outline(replace(config, window=window), 1, pages, dtype).allocated(device)
+    generator = torch.Generator(device).manual_seed(0)
+    ring.normal_(generator=generator)
+    pool.normal_(generator=generator)
+    scattered = torch.randperm(pages, generator=generator, device=device)
+    if table is not None:
+        table[1] = scattered
     for sampled, batch, rows in _probe_rounds(depth, device):
         rows = min(rows, window)
         positions, stop = torch.arange(stop, stop + rows, device=device), stop + rows
-        model.insert(ring, torch.ones_like(positions), positions, _probe_taps(rows, config).to(device, dtype))
-        ones = torch.ones(batch, dtype=torch.int64, device=device)
+        slots, ones = torch.ones_like(positions), torch.ones(batch, dtype=torch.int64, device=device)
         context = Context(
             ones, ones * (stop - (window if rows > _FEW_ROWS or sampled else rows)), ones * (stop - 1)
         )
+        paged = None
+        if table is not None:
+            paged = Paged(pool, table, context.starts, slots, scattered[positions // PAGE_ROWS % pages])
+        model.insert(ring, slots, positions, _probe_taps(rows, config).to(device, dtype), paged)
         # Two kinds of request, so that the reference needs few experts.
         anchors = (ones.cumsum(0) % 2 + 1) * (config.vocab_size // 3)
         limit = ones[:1] * (stop + depth - 2)  # clamps the last row
@@ -149,17 +160,20 @@ def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtyp
         packed = torch.zeros(planes(sampled), batch, n_out, dtype=torch.int32, device=device)
         if sampled:
             controls = SamplingControls(anchors, 20 * ones, ones.double())
-            model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed))
+            model.sample(*block, unpack_drafts(packed), controls, unpack_candidates(packed), paged)
         else:
-            model.draft(*block, unpack_drafts(packed))
+            model.draft(*block, unpack_drafts(packed), paged=paged)
 
 
-def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
+def check_replay(runner: Runner, config: Config) -> None:
     """Each graph must give its eager step's bits, on inputs unlike those it was captured with."""
-    scratch = ring.shape[1] - 1
+    (ring, pool, table), scratch = runner.storage, runner.storage.scratch_slot
+    most_rows = min(config.window, ring.shape[2]) if len(ring) else config.window
+    if table is not None:
+        most_rows = min(most_rows, SCRATCH_PAGES * PAGE_ROWS)
 
     def outcome(key: GraphKey, run: Callable[[], None]) -> tuple[Tensor, ...]:
-        count = min(key.insert_rows, config.window)
+        count = min(key.insert_rows, most_rows)
         rows = Rows([scratch] * count, range(count), [_probe_taps(count, config)])
         # The padding rows all write cell 0, in no fixed order, so it is left out.
         requests = [
@@ -169,11 +183,12 @@ def check_replay(runner: Runner, ring: Tensor, config: Config) -> None:
         cells = ring[
             :, scratch, : key.insert_rows + _PROBE_WINDOW
         ].zero_()  # a long window is too big to copy
+        pages = pool[:, : runner.storage.first_page].zero_()
         runner.inputs.fill(key.batch, requests, rows)
         runner.outputs.zero_()
         run()
         out = runner.output(key, key.batch, key.n_out)
-        return cells[:, 1:].clone(), *out._fields
+        return cells[:, 1:].clone(), pages.flatten(1, 2)[:, 1:].clone(), *out._fields
 
     for key, replay in runner.graphs.items():
         if getattr(replay, "func", None) == runner.run_eagerly:
@@ -210,6 +225,14 @@ def _compare_stores(fast: Product, reference: Product, args: tuple[Any, ...]) ->
     fast(*args)
     reference(*source, expected, slots, positions)
     return None, _relative_error(ring.flatten(0, -2), expected.flatten(0, -2))
+
+
+def _compare_listed_stores(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[None, float]:
+    """The pages are listed in blank tables, so that a kernel which lists none shows."""
+    *store, listing = args
+    got, expected = (listing and listing._replace(table=torch.full_like(listing.table, -1)) for _ in range(2))
+    _, error = _compare_stores(lambda *a: fast(*a, got), lambda *a: reference(*a, expected), tuple(store))
+    return None, max(error, _relative_error(got.table, expected.table)) if listing else error
 
 
 def _compare_routes(fast: Product, reference: Product, args: tuple[Any, ...]) -> tuple[Any, float]:
@@ -262,7 +285,7 @@ def _draw_errors(logits: Tensor, target_ids: Tensor | None, ids: Tensor, samplin
 
 _COMPARISONS: dict[str, Callable[..., tuple[Any, float]]] = {
     "store_context": _compare_stores,
-    "store_keys_and_values": _compare_stores,
+    "store_keys_and_values": _compare_listed_stores,
     "route": _compare_routes,
     "markov_head": _compare_picks,
     "select_drafts": _compare_picks,

@@ -22,10 +22,21 @@ class Anchors(NamedTuple):
     rows: Tensor  # [B, H]: their embeddings, in the activation dtype
 
 
+class Paged(NamedTuple):
+    """What a step's full-attention layers use in place of the ring."""
+
+    pool: Tensor  # [those layers, pages, page rows, ring width]
+    table: Tensor  # as in `Listing`
+    starts: Tensor  # [B], in place of the context's
+    owners: Tensor  # [inserted rows]: their slots
+    pages: Tensor  # [inserted rows]
+
+
 class Model(ABC):
     """Turns taps into context rows, and a context and an anchor into drafts.
 
     The ring is [stages, slots, window, ring width]. It is an argument: the model holds no state.
+    With `paged`, it has only the stages that the config doesn't list as paged.
     """
 
     picker: Picker
@@ -51,7 +62,9 @@ class Model(ABC):
         return self.head(normed)
 
     @abstractmethod
-    def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None: ...
+    def insert(
+        self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor, paged: Paged | None = None
+    ) -> None: ...
 
     @abstractmethod
     def run_block(
@@ -63,6 +76,7 @@ class Model(ABC):
         depth: int,
         n_out: int,
         observe: Observer = unobserved,
+        paged: Paged | None = None,
     ) -> tuple[Tensor, Tensor]:
         """For each block's first n_out drafting rows: what the picker reads, and what the head reads."""
 
@@ -75,9 +89,12 @@ class Model(ABC):
         depth: int,
         out: Drafts,
         observe: Observer | None = None,
+        paged: Paged | None = None,
     ) -> None:
         n_out, observe = out.ids.shape[1], observe or unobserved
-        hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, n_out, observe)
+        hidden, normed = self.run_block(
+            ring, context, anchors.rows, last_position, depth, n_out, observe, paged
+        )
         base = self.base_logits(normed)
         observe("head_hidden", hidden)
         observe("base_logits", base)
@@ -93,9 +110,12 @@ class Model(ABC):
         out: Drafts,
         controls: SamplingControls,
         candidates: tuple[Tensor, Tensor],
+        paged: Paged | None = None,
     ) -> None:
         """Like `draft`, but each draft is drawn. `candidates` gets what from: ids and probabilities."""
-        hidden, normed = self.run_block(ring, context, anchors.rows, last_position, depth, out.ids.shape[1])
+        hidden, normed = self.run_block(
+            ring, context, anchors.rows, last_position, depth, out.ids.shape[1], paged=paged
+        )
         sampling = Sampling(controls, context.lasts, *candidates)
         self.picker.pick(self.base_logits(normed), hidden, anchors.ids, out, sampling)
 

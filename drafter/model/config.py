@@ -16,6 +16,7 @@ MAX_GRAPH_BATCH = 256
 MAX_GRAPH_ROWS = 4096
 MAX_SIZE = 1 << 24  # of a vocabulary or a matrix's side
 MAX_WINDOW = 1 << 20
+_REWIND_ROWS = 64  # spare rows in a ring beside paged layers, so that a short rewind costs it nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,20 @@ class Config(ABC):
     @property
     def window_is_limit(self) -> bool:
         return self.reach is None or self.window < self.reach
+
+    @property
+    def paged_stages(self) -> tuple[bool, ...]:
+        """Which stages attend to all of the context, and so keep it in pages. The others have rings."""
+        return (False,) * self.stages
+
+    @property
+    def ring_reach(self) -> int:
+        """The most context rows that a stage with a ring sees; 0 if none has one."""
+        return self.window
+
+    @property
+    def ring_rows(self) -> int:
+        return min(self.window, self.ring_reach + _REWIND_ROWS)
 
     def kv_format(self, asked: str | None) -> KvFormat:
         """How ring rows are rounded: as asked, or else as this family does."""

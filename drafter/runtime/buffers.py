@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ...fused.types import Context, SamplingControls
-from ..model.base import Anchors
+from ...protocol.window import PAGE_ROWS
+from ..model.base import Anchors, Paged
+from .storage import SCRATCH_PAGES, Storage
 
 
 class Request(NamedTuple):
@@ -19,6 +21,7 @@ class Request(NamedTuple):
     seed: int = 0
     top_k: int = 1  # one candidate makes a sampled graph draft greedily
     temperature: float = 1.0
+    ring_start: int = 0  # rings beside paged layers may hold less of the context
 
 
 class Rows(NamedTuple):
@@ -27,6 +30,17 @@ class Rows(NamedTuple):
     slots: Sequence[int] = ()
     positions: Sequence[int] = ()
     taps: Sequence[Tensor] = ()
+    # For paged layers. Without these, the rows go to the scratch pages.
+    owners: Sequence[int] = ()  # the slots whose pages they are
+    pages: Sequence[int] = ()
+
+    def part(self, rows: slice | list[int]) -> "Rows":
+        taps = self.taps[0] if len(self.taps) == 1 else torch.cat(list(self.taps))
+
+        def pick(field: Sequence[int]) -> Sequence[int]:
+            return field[rows] if isinstance(rows, slice) else field and [field[row] for row in rows]
+
+        return Rows(pick(self.slots), pick(self.positions), [taps[rows]], pick(self.owners), pick(self.pages))
 
 
 class Inputs:
@@ -35,13 +49,13 @@ class Inputs:
     A batch takes the last of the embeddings and the first of the taps, which keeps that upload short.
     """
 
-    def __init__(self, batch: int, rows: int, tap_width: int, embedding: Tensor, ring: Tensor) -> None:
+    def __init__(self, batch: int, rows: int, tap_width: int, embedding: Tensor, storage: Storage) -> None:
         self.batch, self.rows = batch, rows
-        self._embedding, self._scratch_slot = embedding, ring.shape[1] - 1
-        device, dtype, hidden = ring.device, ring.dtype, embedding.shape[1]
+        self._embedding, self._storage = embedding, storage
+        device, dtype, hidden = storage.ring.device, storage.ring.dtype, embedding.shape[1]
         # These lengths keep every field on a 16-byte boundary. Triton compiles per alignment.
         anchors = batch + -batch % 8
-        lengths = [batch + batch % 2] * len(Request._fields) + [rows + rows % 2] * 2
+        lengths = [batch + batch % 2] * len(Request._fields) + [rows + rows % 2] * 4
         self._anchor_bytes, self._row_bytes = hidden * dtype.itemsize, tap_width * dtype.itemsize
         sizes = [anchors * self._anchor_bytes, 8 * sum(lengths), rows * self._row_bytes]
         self._index_span = sizes[0], sizes[0] + sizes[1]
@@ -61,13 +75,15 @@ class Inputs:
             )
 
         self._anchor_rows, indices, self.taps = views(self._block)
-        *request_fields, self.tap_slots, self.tap_positions = indices.split(lengths)
-        *self._context, self._anchor_ids, seeds, top_ks, temperatures = request_fields
+        *request_fields, self.tap_slots, self.tap_positions, self._owners, self._pages = indices.split(
+            lengths
+        )
+        *self._context, self._anchor_ids, seeds, top_ks, temperatures, self._paged_starts = request_fields
         self._controls = seeds, top_ks, temperatures.view(torch.float64)
         self._host_anchor_rows, host_indices, self._host_taps = views(self._host)
         self._host_anchor_ids = host_indices.split(lengths)[Request._fields.index("anchor")]
-        self._host_requests = host_indices[: sum(lengths[:-2])].view(-1, lengths[0]).numpy().T
-        self._host_rows = host_indices[sum(lengths[:-2]) :].view(2, -1).numpy()
+        self._host_requests = host_indices[: sum(lengths[:-4])].view(-1, lengths[0]).numpy().T
+        self._host_rows = host_indices[sum(lengths[:-4]) :].view(4, -1).numpy()
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +91,12 @@ class Inputs:
 
     def context(self, batch: int) -> Context:
         return Context(*(field[:batch] for field in self._context))
+
+    def paged(self, batch: int, rows: int) -> Paged | None:
+        _, pool, table = self._storage
+        if table is None:
+            return None
+        return Paged(pool, table, self._paged_starts[:batch], self._owners[:rows], self._pages[:rows])
 
     def anchors(self, batch: int) -> Anchors:
         return Anchors(self._anchor_ids[:batch], self._anchor_rows[-batch:])
@@ -86,14 +108,19 @@ class Inputs:
         """For a step of `batch` requests. Padding points at the scratch slot, so its taps may stay stale."""
         if self._uploaded:
             self._uploaded.synchronize()  # the last copy may still be reading the pinned block
-        self._host_requests[:] = _as_integers(Request(self._scratch_slot, start=0, last=-1, anchor=0))
-        self._host_rows.T[:] = self._scratch_slot, 0
+        scratch = self._storage.scratch_slot
+        self._host_requests[:] = _as_integers(Request(scratch, start=0, last=-1, anchor=0))
+        self._host_rows.T[:] = scratch, 0, scratch, 0
         if requests:
             self._host_requests[: len(requests)] = [_as_integers(request) for request in requests]
         if batch and not self._embedding.is_meta:
             self._host_anchor_rows[-batch:] = self._embedding.index_select(0, self._host_anchor_ids[:batch])
         count = len(rows.slots)
-        self._host_rows[:, :count] = rows.slots, rows.positions
+        self._host_rows[:2, :count] = rows.slots, rows.positions
+        if rows.pages:
+            self._host_rows[2:, :count] = rows.owners, rows.pages
+        elif self._storage.table is not None:
+            self._host_rows[3] = self._host_rows[1] // PAGE_ROWS % SCRATCH_PAGES
 
         from_host = all(piece.is_cpu for piece in rows.taps)
         filled, taps = 0, self._host_taps if from_host else self.taps
@@ -108,5 +135,7 @@ class Inputs:
 
 
 def _as_integers(request: Request) -> tuple[int, ...]:
-    """The temperature travels as its float64 bits."""
-    return *request[:-1], *struct.unpack("q", struct.pack("d", request.temperature))
+    """The rings' start comes first, and the pages' last. The temperature travels as its float64 bits."""
+    slot, start, last, anchor, seed, top_k, temperature, ring_start = request
+    [bits] = struct.unpack("q", struct.pack("d", temperature))
+    return slot, max(start, ring_start), last, anchor, seed, top_k, bits, start

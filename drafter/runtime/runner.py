@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ..model.base import Model, Observer
 from ..model.config import MAX_DEPTH, Config
 from .buffers import Inputs, Request, Rows
 from .output import DraftOutput, join_outputs, planes, unpack_candidates, unpack_drafts
+from .storage import Storage
 
 _EAGER_BATCH = 16
 _EAGER_ROWS = 128
@@ -36,18 +38,18 @@ class Runner:
         self,
         model: Model,
         config: Config,
-        ring: Tensor,
+        storage: Storage,
         last_position: Tensor,
         keys: Iterable[GraphKey],
         capturer: Capturer,
     ) -> None:
-        self.model, self._ring, self._last_position = model, ring, last_position
+        self.model, self.storage, self._last_position = model, storage, last_position
         self.keys = sorted(keys)
         batch = max([_EAGER_BATCH, *(key.batch for key in self.keys)])
         rows = max([_EAGER_ROWS, *(key.insert_rows for key in self.keys)])
-        self.inputs = Inputs(batch, rows, config.tap_width, model.embedding, ring)
+        self.inputs = Inputs(batch, rows, config.tap_width, model.embedding, storage)
         self.outputs = torch.zeros(
-            planes(sampled=True) * batch * MAX_DEPTH, dtype=torch.int32, device=ring.device
+            planes(sampled=True) * batch * MAX_DEPTH, dtype=torch.int32, device=storage.ring.device
         )
         self._insert_keys = [key for key in self.keys if not key.batch]
         self.graphs: dict[GraphKey, Step] = {}
@@ -64,32 +66,36 @@ class Runner:
     def run_eagerly(self, key: GraphKey, observe: Observer | None = None) -> None:
         """The step: no host reads, and no shape that depends on data."""
         inputs, batch, rows = self.inputs, key.batch, key.insert_rows
+        ring, paged = self.storage.ring, inputs.paged(batch, rows)
         if rows:
             self.model.insert(
-                self._ring, inputs.tap_slots[:rows], inputs.tap_positions[:rows], inputs.taps[:rows]
+                ring, inputs.tap_slots[:rows], inputs.tap_positions[:rows], inputs.taps[:rows], paged
             )
         if not batch:
             return
         packed = self._packed(key)
-        block = self._ring, inputs.context(batch), inputs.anchors(batch), self._last_position, key.depth
+        block = ring, inputs.context(batch), inputs.anchors(batch), self._last_position, key.depth
         if key.sampled:
             self.model.sample(
-                *block, unpack_drafts(packed), inputs.controls(batch), unpack_candidates(packed)
+                *block, unpack_drafts(packed), inputs.controls(batch), unpack_candidates(packed), paged
             )
         else:
-            self.model.draft(*block, unpack_drafts(packed), observe)
+            self.model.draft(*block, unpack_drafts(packed), observe, paged)
 
-    def insert(self, rows: Rows) -> None:
+    def insert(self, rows: Rows, pads_with_copies: bool = False) -> None:
+        """Rows for the scratch slot need `pads_with_copies`, or the usual padding would overwrite one."""
         count = len(rows.slots)
         limit = self._insert_keys[-1].insert_rows if self._insert_keys else self.inputs.rows
         if count > limit:
-            taps = rows.taps[0] if len(rows.taps) == 1 else torch.cat(list(rows.taps))
+            rows = rows.part(slice(None))  # which joins the taps, once
             for start in range(0, count, limit):
-                part = slice(start, start + limit)
-                self.insert(Rows(rows.slots[part], rows.positions[part], [taps[part]]))
+                self.insert(rows.part(slice(start, start + limit)), pads_with_copies)
         elif count:
             fitting = (key for key in self._insert_keys if key.insert_rows >= count)
-            self._run(next(fitting, GraphKey(insert_rows=count)), (), rows)
+            key = next(fitting, GraphKey(insert_rows=count))
+            if pads_with_copies and count < key.insert_rows:
+                rows = rows.part([min(row, count - 1) for row in range(key.insert_rows)])
+            self._run(key, (), rows)
 
     def draft(
         self, requests: Sequence[Request], depth: int, n_out: int, rows: Rows, sampled: bool
@@ -129,6 +135,11 @@ class Runner:
     def _packed(self, key: GraphKey) -> Tensor:
         shape = planes(key.sampled), key.batch, key.n_out
         return self.outputs[: math.prod(shape)].view(shape)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton and graph replay use the current device, whichever one their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def batch_ladder(most: int) -> list[int]:

@@ -15,6 +15,7 @@ from ..model.config import Config
 from ..model.parts import Parts, Product, WrappedParts
 from .buffers import Request, Rows
 from .runner import GraphKey, Runner
+from .storage import Storage
 
 
 def tune_products(
@@ -22,7 +23,7 @@ def tune_products(
     parts: Parts,
     config: Config,
     kv_format: KvFormat,
-    ring: Tensor,
+    storage: Storage,
     last_position: Tensor,
     keys: Collection[GraphKey],
     progress: bool,
@@ -38,7 +39,7 @@ def tune_products(
         return part if hasattr(parts.ops, name) else survey.watch(part)
 
     model = build_model(config, WrappedParts(parts, watch), kv_format)
-    runner, scratch = Runner(model, config, ring, last_position, keys, uncaptured), ring.shape[1] - 1
+    runner, scratch = Runner(model, config, storage, last_position, keys, uncaptured), storage.scratch_slot
     context = min(8, config.window)
     taps = torch.randn(context, config.tap_width, generator=torch.Generator().manual_seed(0))
     for key in reversed(runner.keys):  # so that a class of row counts is timed at its fullest

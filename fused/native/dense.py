@@ -6,7 +6,7 @@ from torch import Tensor
 from ...exl3.backends.native.tiers import find_tier
 from ...exl3.launch import launch_native
 from ..shapes import attention_sizes, check_store
-from ..types import Context, GroupedAttention, Norm
+from ..types import Context, GroupedAttention, Listing, Norm
 from . import _dense
 
 _TIER = find_tier()
@@ -15,24 +15,36 @@ _NO_NORM = Norm(_ABSENT, 0.0)
 
 
 def store_keys_and_values(
-    kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    listing: Listing | None = None,
 ) -> None:
-    check_store(kv, layer, ring, slots, positions)
-    tensors = *_readable(torch.float32, kv), *_readable(torch.int64, slots, positions)
-    launch_native("store_keys_and_values", _store, *_ring(ring, layer), *tensors)
+    check_store(kv, layer, ring, slots, positions, listing)
+    table, owners = listing or (None, slots)
+    tensors = *_readable(torch.float32, kv), *_readable(torch.int64, slots, positions, owners)
+    launch_native("store_keys_and_values", _store, *_ring(ring, table, layer), tensors)
 
 
 def attend_grouped(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor | None = None,
 ) -> Tensor:
-    sizes = attention_sizes(queries, kv, layer, ring, context, positions)
+    sizes = attention_sizes(queries, kv, layer, ring, context, positions, table)
     out = ring.new_empty(len(queries), sizes.heads * layer.value_size)
     norm, sinks = layer.query_norm or _NO_NORM, _ABSENT if layer.sinks is None else layer.sinks
     floats = _readable(torch.float32, queries, kv, norm.gain, sinks)
     tensors = *floats, *_readable(torch.int64, *context, positions), out
     counts = sizes.batch, sizes.depth, sizes.heads, sizes.reach, sizes.rows_ahead, sizes.row_window
     settings = *counts, norm.eps, layer.score_scale, layer.value_scale
-    launch_native("attend_grouped", _attend, *_ring(ring, layer), tensors, settings)
+    launch_native("attend_grouped", _attend, *_ring(ring, table, layer), tensors, settings)
     return out
 
 
@@ -43,26 +55,27 @@ def _readable(dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.contiguous() for tensor in tensors)
 
 
-def _ring(ring: Tensor, layer: GroupedAttention) -> tuple[tuple[Tensor, ...], tuple[float, ...]]:
+def _ring(
+    ring: Tensor, table: Tensor | None, layer: GroupedAttention
+) -> tuple[tuple[Tensor, ...], tuple[float, ...]]:
     if ring.dtype not in (torch.float32, torch.bfloat16) or not (ring.is_cpu and ring.is_contiguous()):
         raise ValueError("the ring must be contiguous, on the CPU, and float32 or bfloat16")
+    if table is not None and not (table.is_cpu and table.is_contiguous()):
+        raise ValueError("the table must be contiguous, and on the CPU")
+    table, listed = (_ABSENT, (0, 0)) if table is None else (table, table.shape)
     (slots, window, width), keys, values = ring.shape, layer.key_norm, layer.value_norm or _NO_NORM
     heads = width // layer.ring_channels, layer.head_size, layer.value_size, len(layer.frequencies)
     flags = ring.dtype == torch.bfloat16, layer.interleaved, layer.values == "own"
     weights = _readable(torch.float32, keys.gain, values.gain, layer.frequencies)
-    return (ring, *weights), (slots, window, *heads, *flags, keys.eps, values.eps)
+    return (ring, table, *weights), (slots, window, *listed, *heads, *flags, keys.eps, values.eps)
 
 
 def _fields(tensors: tuple[Tensor, ...], settings: tuple[float, ...]) -> tuple[float, ...]:
     return *map(Tensor.data_ptr, tensors), *settings
 
 
-def _store(
-    ring: tuple[Tensor, ...], sizes: tuple[float, ...], kv: Tensor, slots: Tensor, positions: Tensor
-) -> None:
-    _dense.store_keys_and_values(
-        _fields(ring, sizes), kv.data_ptr(), slots.data_ptr(), positions.data_ptr(), len(kv)
-    )
+def _store(ring: tuple[Tensor, ...], sizes: tuple[float, ...], tensors: tuple[Tensor, ...]) -> None:
+    _dense.store_keys_and_values(_fields(ring, sizes), *_fields(tensors, (len(tensors[0]),)))
 
 
 def _attend(

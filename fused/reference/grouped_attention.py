@@ -6,32 +6,49 @@ A row of its ring is K key heads, then K value heads, unless the values are a la
 import torch
 from torch import Tensor
 
-from ..types import LOG2_E, Context, GroupedAttention, Norm
+from ..types import LOG2_E, Context, GroupedAttention, Listing, Norm
 from .norms import rms_norm
 
 
 def store_keys_and_values(
-    kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    listing: Listing | None = None,
 ) -> None:
     """Writes fp32 kv into one layer's ring [slots, W, ring width], at each position modulo W.
 
     kv is [rows, K D], or twice as wide if the values have their own projection. Only
-    padding rows, which name the scratch slot, may share a cell.
+    padding rows, which name the scratch slot, may share a cell. With a `listing`, the ring is a pool
+    [pages, P, ring width], and `slots` are the rows' pages.
     """
     ring[slots, positions % ring.shape[1]] = ring_rows(kv, layer, positions, ring.dtype)
+    if listing:
+        listing.table[listing.slots, positions // ring.shape[1] % listing.table.shape[1]] = slots.int()
 
 
 def attend_grouped(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor | None = None,
 ) -> Tensor:
     """Block rows attend to their request's context and to its block, as far as `layer` lets them.
 
     queries: fp32 [R, heads * D], and kv as it is stored, neither normed nor rotated yet. Query head h
-    reads key head h // (heads / K). Returns activation [R, heads * value size].
+    reads key head h // (heads / K). Returns activation [R, heads * value size]. With a `table`, as in
+    `Listing`, the ring is a pool of pages.
 
     Scores are in base 2 and are shifted by a whole number. That only changes a weight's exponent, so a kernel
     rounds each weight as this does, however it splits the context.
     """
+    if table is not None:
+        return _attend_pages(queries, kv, layer, ring, context, positions, table)
     dtype, window, batch = ring.dtype, ring.shape[1], len(context.slots)
     depth, width = len(queries) // batch, layer.head_size
     lasts = context.lasts[:, None]
@@ -65,6 +82,27 @@ def attend_grouped(
         totals = totals + (layer.sinks.view(*peaks.shape[2:]) * LOG2_E - peaks).exp2()
     out = torch.einsum("bqkgn,bnkd->bqkgd", weights, values) / totals * layer.value_scale
     return out.to(dtype).reshape(len(queries), -1)
+
+
+def _attend_pages(
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    pool: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor,
+) -> Tensor:
+    """Each request gets a ring of just its rows. That reads the host, but a whole window may not fit."""
+    page_rows, depth, outs = pool.shape[1], len(queries) // len(context.slots), []
+    for request, (slot, start, last) in enumerate(torch.stack(context, 1).tolist()):
+        size = max(last + 1 - start, 1)
+        held = last - (last - torch.arange(size, device=pool.device)) % size
+        ring = pool[table[slot, held // page_rows % table.shape[1]], held % page_rows]
+        own, rows = slice(request, request + 1), slice(request * depth, (request + 1) * depth)
+        alone = Context(context.slots.new_zeros(1), context.starts[own], context.lasts[own])
+        outs.append(attend_grouped(queries[rows], kv[rows], layer, ring[None], alone, positions[rows]))
+    return torch.cat(outs)
 
 
 def ring_rows(kv: Tensor, layer: GroupedAttention, positions: Tensor, dtype: torch.dtype) -> Tensor:

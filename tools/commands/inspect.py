@@ -36,7 +36,11 @@ def _show(facts: dict[str, Any]) -> None:
     from ..console import PlainConsole
 
     layers = f" of {facts['target_layers']}" if facts["target_layers"] else ""
-    limit = "a limit, set by --window" if facts["window_is_limit"] else "all that it was trained to see"
+    limit = (
+        "a limit, set by --window or the longest context"
+        if facts["window_is_limit"]
+        else "all that it was trained to see"
+    )
     taps = ", ".join(map(str, facts["tap_layers"]))
     confidence = "yes" if facts["confidence_head"] else "none"
     summary = Table.grid(padding=(0, 2))
@@ -59,6 +63,7 @@ def _show(facts: dict[str, Any]) -> None:
     notes = {name: ", ".join(formats) for name, formats in facts["formats"].items()}
     notes |= {name: f"{notes[name]}, from the target" for name in facts["borrowed"]}
     notes["windows"] = f"{facts['dtype']}, {facts['slots']} slots and a scratch one"
+    notes["pages"] = f"{facts['pool_rows']:,} rows; spare memory adds more"
     notes["self-check"] = "a copy of the head, at start-up"
     notes["working memory"] = "an allowance, without the CUDA context"
     for name, size in facts["memory_bytes"].items():

@@ -80,6 +80,14 @@ def command(
         _option("max-model-len", _DRAFTER, "The target's context limit; by default the config's.", min=1),
     ] = None,
     window: Annotated[int | None, _shared("window", Window)] = None,
+    pool_mib: Annotated[
+        int | None,
+        _option(
+            "pool-mib",
+            _DRAFTER,
+            "Memory for pages of context, live and cached.",
+            min=0),
+    ] = None,
     target: Annotated[str | None, _shared("target", Target)] = None,
     block_layout: Annotated[str | None, _shared("block-layout", BlockLayout)] = None,
     tap_ids: Annotated[str | None, _shared("tap-ids", TapIds)] = None,
@@ -142,6 +150,7 @@ def command(
             "slots": slots,
             "max_model_len": max_model_len,
             "window": window,
+            "pool_mib": pool_mib,
             "target": target,
             "block_layout": block_layout,
             "tap_ids": tap_ids,

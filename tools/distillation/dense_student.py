@@ -15,7 +15,13 @@ from .student import Student
 
 
 def attend_grouped_by_text(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: None = None,
 ) -> Tensor:
     """The `attend_grouped` op for texts that fit the window and have equally many anchors, in slot order.
 

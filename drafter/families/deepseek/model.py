@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....fused.types import Context, KvFormat, KvRecord, MixSite, Norm
-from ...model.base import Model, Observer, unobserved
+from ...model.base import Model, Observer, Paged, unobserved
 from ...model.heads import FusedPicker
 from ...model.parts import Parts
 from .config import DeepSeekConfig
@@ -91,7 +91,9 @@ class DeepSeekModel(Model):
         self._final_norm = Norm(parts.tensor(f"{prefixes[-1]}.norm.weight"), config.norm_eps)
         self.picker = FusedPicker(parts)
 
-    def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
+    def insert(
+        self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor, paged: Paged | None = None
+    ) -> None:
         kv = self.context_kv(self.main_x(taps, [self.context_kv]))
         self._ops.store_context(kv, self.context_norm, self.record, ring, slots, positions)
 
@@ -104,6 +106,7 @@ class DeepSeekModel(Model):
         depth: int,
         n_out: int,
         observe: Observer = unobserved,
+        paged: Paged | None = None,
     ) -> tuple[Tensor, Tensor]:
         config, ops = self._config, self._ops
         streams, output, positions = ops.open_block(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ....fused.types import CANDIDATES
-from ...model.config import MAX_DEPTH, MAX_SIZE, Config
+from ...model.config import MAX_DEPTH, MAX_SIZE, MAX_WINDOW, Config
 from ..architectures import DRAFTER_SECTIONS, Architecture
 from ..auditing import need, needs, refuse, refuse_skipped_maths
 from ..conventions import Conventions
@@ -20,7 +20,7 @@ from .mlp import MlpSpec, mlp_keys, parse_mlp
 from .norms import NormSpec, norm_keys, parse_norms
 from .rotary import Rotary, parse_latent_rotary, parse_rotary, rotary_keys
 
-DEFAULT_WINDOW = 4096
+DEFAULT_WINDOW = 4096  # the most, where every layer has a ring
 
 # field: (config key, least value, greatest value)
 _LAYER_SIZES = {
@@ -68,8 +68,18 @@ class DenseConfig(Config):
 
     @property
     def reach(self) -> int | None:
-        if not all(self.sliding_windows):
-            return None
+        return self._sliding_reach if all(self.sliding_windows) else None
+
+    @property
+    def paged_stages(self) -> tuple[bool, ...]:
+        return tuple(rows is None for rows in self.sliding_windows)
+
+    @property
+    def ring_reach(self) -> int:
+        return min(self._sliding_reach, self.window) if any(self.sliding_windows) else 0
+
+    @property
+    def _sliding_reach(self) -> int:
         widest = max(rows or 0 for rows in self.sliding_windows)
         return max(widest - self.attention.window_per_row, 1)  # a row's own window includes the row
 
@@ -116,7 +126,7 @@ def parse_dense(
     )
     refuse(_unpublished_mixes(keys, config))
     refuse_skipped_maths(document, keys)
-    return replace(config, window=min(DEFAULT_WINDOW, config.reach or DEFAULT_WINDOW))
+    return replace(config, window=min(DEFAULT_WINDOW, config.reach) if config.reach else MAX_WINDOW)
 
 
 def config_document(config: DenseConfig) -> dict[str, Any]:

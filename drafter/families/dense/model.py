@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ....fused.reference.residual import finished
-from ....fused.types import Context, Convolution, KvFormat, Norm, Readers, Sandwich, Selector
-from ...model.base import Model, Observer, unobserved
+from ....fused.types import Context, Convolution, KvFormat, Listing, Norm, Readers, Sandwich, Selector
+from ...model.base import Model, Observer, Paged, unobserved
 from ...model.heads import (
     Affine,
     FusedPicker,
@@ -114,10 +114,15 @@ class DenseModel(Model):
         multiplier = spec.multiplier / spec.divisor
         return self._ops.scale_logits(base, multiplier, spec.cap) if multiplier != 1 or spec.cap else base
 
-    def insert(self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor) -> None:
+    def insert(
+        self, ring: Tensor, slots: Tensor, positions: Tensor, taps: Tensor, paged: Paged | None = None
+    ) -> None:
         x = self.main_x(taps, [reader for layer in self.layers for reader in layer.attention.context_readers])
-        for layer, layer_ring in zip(self.layers, ring, strict=True):
-            layer.attention.store(x, layer_ring, slots, positions)
+        for layer, cells, pages in self._homes(ring, paged):
+            if pages:
+                layer.attention.store(x, cells, pages.pages, positions, Listing(pages.table, pages.owners))
+            else:
+                layer.attention.store(x, cells, slots, positions, None)
 
     def run_block(
         self,
@@ -128,6 +133,7 @@ class DenseModel(Model):
         depth: int,
         n_out: int,
         observe: Observer = unobserved,
+        paged: Paged | None = None,
     ) -> tuple[Tensor, Tensor]:
         config, ops = self._config, self._ops
         frames = [*(layer.attention_frame for layer in self.layers), self._final_frame]
@@ -135,9 +141,10 @@ class DenseModel(Model):
         residual, x, positions = ops.embed_block(
             *block, frames[0].norm, self._dtype, frames[0].readers, self._embedding_scale
         )
-        for index, (layer, layer_ring) in enumerate(zip(self.layers, ring, strict=True)):
+        for index, (layer, cells, pages) in enumerate(self._homes(ring, paged)):
+            seen, table = (context._replace(starts=pages.starts), pages.table) if pages else (context, None)
             attention_in, finish = layer.attention_frame.enter(x, depth)
-            output, frame = layer.attention(attention_in, layer_ring, context, positions), layer.mlp_frame
+            output, frame = layer.attention(attention_in, cells, seen, positions, table), layer.mlp_frame
             residual, x = ops.add_and_norm(residual, output, None, frame.norm, frame.readers, finish)
             if observe is not unobserved:
                 observe(f"stage{index}.attn_in", attention_in)
@@ -153,6 +160,14 @@ class DenseModel(Model):
         first = config.first_draft_row
         normed = x.unflatten(0, (-1, depth))[:, first : first + n_out].flatten(0, 1).contiguous()
         return normed, normed
+
+    def _homes(self, ring: Tensor, paged: Paged | None) -> list[tuple[_Layer, Tensor, Paged | None]]:
+        """Each layer with its own ring, or with its plane of the pool."""
+        rings, planes = iter(ring.unbind()), iter(paged.pool.unbind() if paged else ())
+        return [
+            (layer, next(planes), paged) if paged and is_paged else (layer, next(rings), None)
+            for layer, is_paged in zip(self.layers, self._config.paged_stages, strict=True)
+        ]
 
 
 def _picker(config: DenseConfig, parts: Parts) -> Picker:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....fused.types import Context, GroupedAttention, Norm
+from ....fused.types import Context, GroupedAttention, Listing, Norm
 from ...model.parts import Parts, Product
 from .config import DenseConfig
 from .rotary import latent_score_factor
@@ -42,13 +42,17 @@ class SelfAttention(ABC):
         self.context_readers = [self.keys_and_values.product]
         self.block_readers = [self._queries.product, *self.context_readers]
 
-    def store(self, x: Tensor, ring: Tensor, slots: Tensor, positions: Tensor) -> None:
-        self._ops.store_keys_and_values(self.keys_and_values(x), self.heads, ring, slots, positions)
+    def store(
+        self, x: Tensor, ring: Tensor, slots: Tensor, positions: Tensor, listing: Listing | None
+    ) -> None:
+        self._ops.store_keys_and_values(self.keys_and_values(x), self.heads, ring, slots, positions, listing)
 
-    def __call__(self, x: Tensor, ring: Tensor, context: Context, positions: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, ring: Tensor, context: Context, positions: Tensor, table: Tensor | None
+    ) -> Tensor:
         """From the block's normed rows to the sublayer's fp32 output [R, H]."""
         queries, kv = self._queries(x), self.keys_and_values(x)
-        return self._output(self._attend(queries, kv, ring, context, positions))
+        return self._output(self._attend(queries, kv, ring, context, positions, table))
 
     @staticmethod
     @abstractmethod
@@ -59,9 +63,15 @@ class SelfAttention(ABC):
     def _build(self, parts: Parts) -> None: ...
 
     def _attend(
-        self, queries: Tensor, kv: Tensor, ring: Tensor, context: Context, positions: Tensor
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        ring: Tensor,
+        context: Context,
+        positions: Tensor,
+        table: Tensor | None,
     ) -> Tensor:
-        return self._ops.attend_grouped(queries, kv, self.heads, ring, context, positions)
+        return self._ops.attend_grouped(queries, kv, self.heads, ring, context, positions, table)
 
     def _projection(self, parts: Parts, *names: str) -> _Projection:
         paths = [f"{self._prefix}.{name}" for name in names]
@@ -161,13 +171,19 @@ class _LatentSelfAttention(SelfAttention):
         )
 
     def _attend(
-        self, queries: Tensor, kv: Tensor, ring: Tensor, context: Context, positions: Tensor
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        ring: Tensor,
+        context: Context,
+        positions: Tensor,
+        table: Tensor | None,
     ) -> Tensor:
         ops, magnitude = self._ops, self._config.rotary.magnitude**2  # the keys' rides on the queries too
         queries = self._query_heads(ops.rms_norm(queries, self._query_norm, self._dtype, [self._query_heads]))
         queries = ops.absorb_queries(queries, self._up, self._key_size, magnitude, self._dtype)
         return ops.expand_values(
-            super()._attend(queries, kv, ring, context, positions), self._up, self._key_size
+            super()._attend(queries, kv, ring, context, positions, table), self._up, self._key_size
         )
 
 

@@ -24,11 +24,20 @@ float* scratch(int64_t count) {
     return reinterpret_cast<float*>(buffer.data());
 }
 
+void check_index(const char* kind, int64_t index, const char* whole, int64_t count) {
+    if (index < 0 || index >= count)
+        throw std::invalid_argument(std::string(kind) + " " + std::to_string(index) + " is not one of the " +
+                                    whole + "'s " + std::to_string(count));
+}
+
 void check_slots(const Ring& ring, const int64_t* slots, int64_t count) {
     for (const int64_t* slot = slots; slot < slots + count; ++slot)
-        if (*slot < 0 || *slot >= ring.slots)
-            throw std::invalid_argument("slot " + std::to_string(*slot) + " is not one of the ring's " +
-                                        std::to_string(ring.slots));
+        check_index("slot", *slot, ring.table ? "table" : "ring", ring.table ? ring.owners : ring.slots);
+}
+
+void check_pages(const Ring& ring, int64_t slot, int64_t first, int64_t end) {
+    for (; first < end; first += ring.window - uint64_t(first) % ring.window)
+        check_index("page", ring.entry(slot, first), "pool", ring.slots);
 }
 
 // Makes the heads of one position. It works in 2 * head_size floats.
@@ -84,6 +93,7 @@ std::vector<Span> list_spans(const Ring& ring, const Attention& call, std::vecto
     for (int64_t request = 0; request < call.batch; ++request) {
         const int64_t end = call.lasts[request] + 1;
         const int64_t count = std::clamp<int64_t>(end - call.starts[request], 0, call.reach);
+        if (ring.table) check_pages(ring, call.slots[request], end - count, end);
         const int64_t parts = std::clamp<int64_t>(count / kShortestSpan, 1, kMostSpans);
         const int64_t length = divide_up(count, parts * kKeyTile) * kKeyTile;
         for (int64_t head = 0; head < ring.kv_heads; ++head) {
@@ -123,11 +133,14 @@ void join(const Span* first, const Span* end, int64_t value_size, float* shares)
 }  // namespace
 
 void store_keys_and_values(const Ring& ring, const float* kv, const int64_t* slots, const int64_t* positions,
-                           int64_t rows) {
-    check_slots(ring, slots, rows);
+                           const int64_t* owners, int64_t rows) {
+    check_slots(ring, owners, rows);
+    for (int64_t row = 0; ring.table && row < rows; ++row) check_index("page", slots[row], "pool", ring.slots);
     float* work = scratch(2 * ring.head_size);
-    for (int64_t row = 0; row < rows; ++row, kv += ring.kv_width())
+    for (int64_t row = 0; row < rows; ++row, kv += ring.kv_width()) {
         Rotation(ring, positions[row], work).make_ring_row(kv, ring.row(slots[row], positions[row]));
+        if (ring.table) ring.entry(owners[row], positions[row]) = slots[row];
+    }
 }
 
 void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attention& call) {

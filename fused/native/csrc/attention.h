@@ -14,10 +14,12 @@ constexpr int64_t padded(int64_t count) { return (count + kPadding - 1) / kPaddi
 
 // One layer's ring [slots, window, row], and how its rows are made. A latent's values are the first
 // `value_size` channels of its keys. Otherwise the two sizes are equal, and a row's values follow its keys.
+// With a table, as in `Listing`, it is a pool: `slots` counts its pages, and `window` is a page's rows.
 struct Ring {
     uint8_t* cells;
+    int32_t* table;  // [owners, entries], or null
     const float *key_gain, *value_gain, *frequencies;  // values may have no gain
-    long long slots, window, kv_heads, head_size, value_size, pairs;
+    long long slots, window, owners, entries, kv_heads, head_size, value_size, pairs;
     int bf16, interleaved, own_values;  // the last: they have a projection of their own
     float key_eps, value_eps;
 
@@ -30,6 +32,30 @@ struct Ring {
     uint8_t* row(int64_t slot, int64_t position) const {
         return cells + (slot * window + (position % window + window) % window) * row_bytes();
     }
+    int32_t& entry(int64_t owner, int64_t position) const {
+        return table[owner * entries + uint64_t(position) / window % entries];
+    }
+};
+
+// Walks over a slot's rows in order of position, so that only a new page costs a division.
+class Cursor {
+  public:
+    Cursor(const Ring& ring, int64_t slot, int64_t position) : ring_(ring), slot_(slot), position_(position) {}
+
+    const uint8_t* next() {
+        if (row_ == end_) {
+            const int64_t page = ring_.table ? ring_.entry(slot_, position_) : slot_;
+            row_ = ring_.row(page, position_);
+            end_ = ring_.cells + (page + 1) * ring_.window * ring_.row_bytes();
+        }
+        ++position_, row_ += ring_.row_bytes();
+        return row_ - ring_.row_bytes();
+    }
+
+  private:
+    const Ring& ring_;
+    int64_t slot_, position_;
+    const uint8_t *row_ = nullptr, *end_ = nullptr;
 };
 
 struct Attention {
@@ -64,9 +90,9 @@ struct SpanKernel {
 };
 const SpanKernel& span_kernel(int tier);
 
-// Both throw std::invalid_argument for a slot out of range.
+// Both throw std::invalid_argument for a slot or a page out of range.
 void store_keys_and_values(const Ring& ring, const float* kv, const int64_t* slots, const int64_t* positions,
-                           int64_t rows);
+                           const int64_t* owners, int64_t rows);
 void attend(const SpanKernel& kernel, Team team, const Ring& ring, const Attention& call);
 
 }  // namespace dspark

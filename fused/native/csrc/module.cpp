@@ -8,21 +8,22 @@ namespace {
 // A converter, as `address` is.
 int ring_of(PyObject* fields, void* target) {
     Ring& ring = *static_cast<Ring*>(target);
-    return PyArg_ParseTuple(fields, "O&O&O&O&LLLLLLpppff", address, &ring.cells, address, &ring.key_gain,
-                            address, &ring.value_gain, address, &ring.frequencies, &ring.slots, &ring.window,
-                            &ring.kv_heads, &ring.head_size, &ring.value_size, &ring.pairs, &ring.bf16,
-                            &ring.interleaved, &ring.own_values, &ring.key_eps, &ring.value_eps);
+    return PyArg_ParseTuple(fields, "O&O&O&O&O&LLLLLLLLpppff", address, &ring.cells, address, &ring.table,
+                            address, &ring.key_gain, address, &ring.value_gain, address, &ring.frequencies,
+                            &ring.slots, &ring.window, &ring.owners, &ring.entries, &ring.kv_heads,
+                            &ring.head_size, &ring.value_size, &ring.pairs, &ring.bf16, &ring.interleaved,
+                            &ring.own_values, &ring.key_eps, &ring.value_eps);
 }
 
 PyObject* call_store_keys_and_values(PyObject*, PyObject* arguments) {
     Ring ring;
     const float* kv;
-    const int64_t *slots, *positions;
+    const int64_t *slots, *positions, *owners;
     long long rows;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&L", ring_of, &ring, address, &kv, address, &slots, address,
-                          &positions, &rows))
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&L", ring_of, &ring, address, &kv, address, &slots, address,
+                          &positions, address, &owners, &rows))
         return nullptr;
-    return run_without_gil([&] { store_keys_and_values(ring, kv, slots, positions, rows); });
+    return run_without_gil([&] { store_keys_and_values(ring, kv, slots, positions, owners, rows); });
 }
 
 PyObject* call_attend(PyObject*, PyObject* arguments) {

@@ -113,14 +113,10 @@ void attend_span(const Span& given, float* scratch) {
     const Ring ring = *span.ring;
     const int64_t size = ring.head_size, width = padded(size), lanes = span.lanes;
     const int64_t count = span.context_rows + span.block_rows, to_value = ring.bytes_to_values();
-    const int64_t first_cell = (span.first_position % ring.window + ring.window) % ring.window;
-    const uint8_t* const cells = ring.row(span.slot, 0);
-    auto key_at = [&](int64_t index) {
-        const int64_t cell = first_cell + index - (first_cell + index < ring.window ? 0 : ring.window);
-        const int64_t block_row = index - span.context_rows;
-        return (block_row < 0 ? cells + cell * ring.row_bytes() : span.block + block_row * ring.row_bytes()) +
-               span.head * ring.head_bytes();
-    };
+    Cursor context(ring, span.slot, span.first_position);
+    const uint8_t* found[2 * kKeyTile];  // this tile's keys and the next one's
+    auto key_at = [&](int64_t index) -> const uint8_t*& { return found[index & (2 * kKeyTile - 1)]; };
+    int64_t sought = 0;
     // Past the last key or channel, products work on stale scratch, and nothing reads their results.
     float *heads = scratch, *scores = heads + kKeyTile * width, *kept = scores + kKeyTile * lanes;
     for (int64_t lane = 0; lane < lanes; ++lane) span.peaks[lane] = -__FLT_MAX__, span.totals[lane] = 0;
@@ -128,6 +124,11 @@ void attend_span(const Span& given, float* scratch) {
 
     for (int64_t first = 0; first < count; first += kKeyTile) {
         const int keys = count - first < kKeyTile ? count - first : kKeyTile;
+        for (; sought < count && sought < first + 2 * kKeyTile; ++sought) {
+            const int64_t block_row = sought - span.context_rows;
+            key_at(sought) = (block_row < 0 ? context.next() : span.block + block_row * ring.row_bytes()) +
+                             span.head * ring.head_bytes();
+        }
         const uint8_t *coming[2 * kKeyTile], **end = coming;
         for (int64_t next = first + keys; next < count && next < first + 2 * kKeyTile; ++next)
             *end++ = key_at(next), *end++ = key_at(next) + to_value;

@@ -10,30 +10,44 @@ import triton.language as tl
 from torch import Tensor
 
 from ...shapes import attention_sizes, check_store
-from ...types import Context, GroupedAttention, Norm
+from ...types import Context, GroupedAttention, Listing, Norm
 from ..launching import empty, launch, row_warps
 from ..norms import load_normed, load_row, store_row
 from ..numerics import INF, TILE, exact_dot, inverse_rms, rounded
 from ..rotary import cos_sin
+from .cells import held_cells, listing_arguments, page_rows, written_cell
 from .spans import LOWEST, cut, join, partial_softmaxes, span_count, span_weights, store_channels
 
 _HEADS_TIMES_SPANS = 512  # with a block of 7, about a program for each of an RTX 3090's SMs
 _KEY_PIECE, _VALUE_PIECE = 64, 128  # channels
 
 
-def store(kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor) -> None:
-    check_store(kv, layer, ring, slots, positions)
-    _finish_rows(kv, layer, ring, slots, positions, ring.shape[1])
+def store(
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    listing: Listing | None,
+) -> None:
+    check_store(kv, layer, ring, slots, positions, listing)
+    _finish_rows(kv, layer, ring, slots, positions, ring.shape[1], listing)
 
 
 def attend(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor | None,
 ) -> Tensor:
-    sizes = attention_sizes(queries, kv, layer, ring, context, positions)
+    sizes = attention_sizes(queries, kv, layer, ring, context, positions, table)
     finished = empty(ring, *queries.shape, dtype=ring.dtype)
     block = empty(ring, len(kv), ring.shape[2], dtype=ring.dtype)
     _finish(layer, layer.query_norm, sizes.heads, queries, finished, positions)
-    _finish_rows(kv, layer, block, None, positions, 1)
+    _finish_rows(kv, layer, block, None, positions, 1, None)
 
     members = sizes.depth * sizes.heads // sizes.kv_heads
     is_bf16 = ring.dtype == torch.bfloat16
@@ -45,7 +59,8 @@ def attend(
         attend_pieces_kernel,
         (triton.cdiv(members, tile) * sizes.kv_heads, parts, sizes.batch),
         *(*softmaxes, finished, block, ring, context.slots, layer.score_scale),
-        *(ring.shape[1], sizes.depth, sizes.rows_ahead, sizes.row_window),
+        *(sizes.window, sizes.depth, sizes.rows_ahead, sizes.row_window, table),
+        PAGE_ROWS=page_rows(ring, table),
         D=layer.head_size,
         V=layer.value_size,
         KEYS=keys,
@@ -67,10 +82,16 @@ def _piece(channels: int, most: int) -> int:
 
 
 def _finish_rows(
-    kv: Tensor, layer: GroupedAttention, out: Tensor, slots: Tensor | None, positions: Tensor, window: int
+    kv: Tensor,
+    layer: GroupedAttention,
+    out: Tensor,
+    slots: Tensor | None,
+    positions: Tensor,
+    window: int,
+    listing: Listing | None,
 ) -> None:
     heads = out.shape[-1] // layer.ring_channels
-    _finish(layer, layer.key_norm, heads, kv, out, positions, slots, window, layer.values, layer.value_norm)
+    _finish(layer, layer.key_norm, heads, kv, out, positions, slots, window, listing, layer.values, layer.value_norm)
 
 
 def _finish(
@@ -82,6 +103,7 @@ def _finish(
     positions: Tensor,
     slots: Tensor | None = None,
     window: int = 1,
+    listing: Listing | None = None,
     values: str | None = None,
     value_norm: Norm | None = None,
 ) -> None:
@@ -90,6 +112,7 @@ def _finish(
         finish_heads_kernel,
         (len(source), heads),
         *(source, out, slots, positions, layer.frequencies, *own, *of_values, window),
+        *listing_arguments(listing),
         D=layer.head_size,
         NORMED=layer.value_size,
         PAIRS=len(layer.frequencies),
@@ -117,7 +140,9 @@ def _normed_channels(
     return x
 
 
-@triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(
+    do_not_specialize=["window", "entries"], do_not_specialize_on_alignment=["slots", "positions", "owners"]
+)
 def finish_heads_kernel(
     source: tl.tensor,
     out: tl.tensor,
@@ -129,6 +154,9 @@ def finish_heads_kernel(
     value_gain: tl.tensor,
     value_eps: tl.tensor,
     window: tl.tensor,
+    table: tl.tensor,
+    owners: tl.tensor,
+    entries: tl.tensor,
     D: tl.constexpr,
     NORMED: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -141,7 +169,7 @@ def finish_heads_kernel(
     row, heads = tl.program_id(0).to(tl.int64), tl.num_programs(1)
     position, cell = tl.load(positions + row), row
     if slots is not None:
-        cell = tl.load(slots + row) * window + position % window
+        cell = written_cell(row, position, slots, window, table, owners, entries)
     head = source + (row * (READ_HALVES * heads) + tl.program_id(1)) * D
     target = out + (cell * (WRITTEN_HALVES * heads) + tl.program_id(1)) * D
 
@@ -194,6 +222,8 @@ def attend_pieces_kernel(
     depth: tl.tensor,
     rows_ahead: tl.tensor,
     row_window: tl.tensor,
+    table: tl.tensor,
+    PAGE_ROWS: tl.constexpr,
     D: tl.constexpr,
     V: tl.constexpr,  # less than D for a latent, whose values are the start of its keys
     KEYS: tl.constexpr,
@@ -221,7 +251,7 @@ def attend_pieces_kernel(
     in_block = part == 0
     first = tl.where(in_block, 0, (part - 1) * length - count)
     stop = tl.where(in_block, depth, tl.minimum(first + length, 0))
-    cells = block + request * depth * ROW if in_block else ring + tl.load(slots + request) * window * ROW
+    source, slot = block if in_block else ring, tl.load(slots + request)
     origin = tl.where(in_block, 0, (last + 1) % window).to(tl.int32)
 
     peak, running = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES, KEYS), tl.float32)
@@ -231,7 +261,9 @@ def attend_pieces_kernel(
     for step in range(first, stop, KEYS):
         indices = step + tl.arange(0, KEYS)
         valid, unwrapped = indices < stop, origin + indices
-        keys = cells + tl.where(unwrapped < 0, unwrapped + window, unwrapped).to(tl.int64) * ROW + head * D
+        cells = tl.where(unwrapped < 0, unwrapped + window, unwrapped)
+        past = held_cells(slot, cells, valid & (part > 0), window, table, PAGE_ROWS)
+        keys = source + tl.where(in_block, request * depth + indices, past) * ROW + head * D
         products = tl.zeros((QUERIES, KEYS), tl.float32)
         for channel in range(0, D, KEY_PIECE):
             query = _load_piece(queries + query_heads * D, live, channel, KEY_PIECE, D)

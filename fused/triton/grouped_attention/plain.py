@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...shapes import attention_sizes, check_store
-from ...types import Context, GroupedAttention
+from ...types import Context, GroupedAttention, Listing
 from ..launching import launch, row_warps
 from ..numerics import INF, TILE, exact_dot, inverse_rms, rounded
 from ..rotary import cos_sin, pair_angles
+from .cells import held_cells, listing_arguments, page_rows, written_cell
 from .spans import (
     cut,
     join,
@@ -40,13 +41,21 @@ def serves(layer: GroupedAttention) -> bool:
     return turns_halves and has_plain_values and bool(layer.query_norm) and layer.head_size <= _LARGEST_HEAD
 
 
-def store(kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, positions: Tensor) -> None:
-    check_store(kv, layer, ring, slots, positions)
+def store(
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    listing: Listing | None,
+) -> None:
+    check_store(kv, layer, ring, slots, positions, listing)
     (_, window, width), norm = ring.shape, layer.key_norm
     launch(
         store_keys_and_values_kernel,
         (len(kv),),
         *(kv, norm.gain, layer.frequencies, ring, slots, positions, norm.eps, window),
+        *listing_arguments(listing),
         KV_HEADS=width // (2 * len(norm.gain)),
         D=len(norm.gain),
         num_warps=row_warps(width),
@@ -54,9 +63,15 @@ def store(kv: Tensor, layer: GroupedAttention, ring: Tensor, slots: Tensor, posi
 
 
 def attend(
-    queries: Tensor, kv: Tensor, layer: GroupedAttention, ring: Tensor, context: Context, positions: Tensor
+    queries: Tensor,
+    kv: Tensor,
+    layer: GroupedAttention,
+    ring: Tensor,
+    context: Context,
+    positions: Tensor,
+    table: Tensor | None,
 ) -> Tensor:
-    sizes = attention_sizes(queries, kv, layer, ring, context, positions)
+    sizes = attention_sizes(queries, kv, layer, ring, context, positions, table)
     (batch, depth, heads, kv_heads), size = sizes[:4], layer.head_size
     members = depth * heads // kv_heads
     tile, keys, warps, stages = _tiling(members, size, ring.dtype)
@@ -74,7 +89,8 @@ def attend(
         (tiles, parts, batch),
         *(*softmaxes, queries, kv, ring, context.slots, positions, layer.frequencies),
         *(query_norm.gain, key_norm.gain, query_norm.eps, key_norm.eps, layer.score_scale),
-        *(ring.shape[1], depth, sizes.rows_ahead, sizes.row_window),
+        *(sizes.window, depth, sizes.rows_ahead, sizes.row_window, table),
+        PAGE_ROWS=page_rows(ring, table),
         D=size,
         KEYS=keys,
         MOST_SPANS=most_spans,
@@ -133,7 +149,9 @@ def _scores(queries: tl.tuple, keys: tl.tuple, seen: tl.tensor, scale: tl.tensor
     return tl.where(seen, products * scale, -INF)
 
 
-@triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(
+    do_not_specialize=["window", "entries"], do_not_specialize_on_alignment=["slots", "positions", "owners"]
+)
 def store_keys_and_values_kernel(
     kv: tl.tensor,
     gain: tl.tensor,
@@ -143,6 +161,9 @@ def store_keys_and_values_kernel(
     positions: tl.tensor,
     eps: tl.tensor,
     window: tl.tensor,
+    table: tl.tensor,
+    owners: tl.tensor,
+    entries: tl.tensor,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
@@ -150,7 +171,10 @@ def store_keys_and_values_kernel(
     row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(KV_HEADS))
     position, live = tl.load(positions + row), heads < KV_HEADS
     source = kv + (row * (2 * KV_HEADS) + heads) * D
-    cell = ring + ((tl.load(slots + row) * window + position % window) * (2 * KV_HEADS) + heads) * D
+    cell = (
+        ring
+        + (written_cell(row, position, slots, window, table, owners, entries) * (2 * KV_HEADS) + heads) * D
+    )
     values = load_channels(source + KV_HEADS * D, live, D).to(dtype)
     real, imaginary = _norm_and_rotate(source, live, gain, eps, position, frequencies, dtype, D)
     store_channels(cell, live, real, D // 2)
@@ -184,6 +208,8 @@ def attend_spans_kernel(
     depth: tl.tensor,
     rows_ahead: tl.tensor,
     row_window: tl.tensor,
+    table: tl.tensor,
+    PAGE_ROWS: tl.constexpr,
     D: tl.constexpr,
     KEYS: tl.constexpr,
     MOST_SPANS: tl.constexpr,
@@ -225,7 +251,7 @@ def attend_spans_kernel(
         own_mixed = exact_dot(own_weights, load_channels(block + ROW // 2, in_block, D).to(dtype), joined[2])
         joined = own_peak, tl.sum(own_weights.to(tl.float32), 1), own_mixed
 
-    cells = ring + tl.load(slots + request) * window * ROW + head * D
+    slot = tl.load(slots + request)
     oldest = ((last + 1 - count) % window).to(tl.int32)
     too_old = (count - row_window + offsets)[:, None]  # the newest context row that a query has lost
     for first in range((tl.where(part == 0, parts, part) - 1) * length, count, parts * length):
@@ -235,7 +261,8 @@ def attend_spans_kernel(
         for step in range(first, stop, KEYS):
             indices = step + tl.arange(0, KEYS)
             valid, unwrapped = indices < stop, oldest + indices
-            past = cells + tl.where(unwrapped < window, unwrapped, unwrapped - window).to(tl.int64) * ROW
+            cells = tl.where(unwrapped < window, unwrapped, unwrapped - window)
+            past = ring + head * D + held_cells(slot, cells, valid, window, table, PAGE_ROWS) * ROW
             keys = load_channels(past, valid, D // 2), load_channels(past + D // 2, valid, D // 2)
             scores = _scores(query, keys, valid[None, :] & (indices[None, :] > too_old), scale)
             higher = tl.maximum(peak, tl.floor(tl.max(scores, 1)))
