@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ..drafter import Drafter, DraftOutput
 from ..protocol.info import ServerInfo
-from ..protocol.statuses import Status
+from ..protocol.statuses import PARTIAL, Status
 from .admission import Task
 from .calibration import calibrate
 from .costs import BatchCosts
@@ -80,6 +80,13 @@ class Rounds:
             if slots is None:
                 return
 
+    def free_pages(self, busy: Container[int]) -> None:
+        """Empties the slots whose requests have gone, once nothing is left to run in them."""
+        if vacated := self._sessions.slots.vacated:
+            slots = [slot for slot in vacated if slot not in busy and slot not in self._put_off_slots]
+            vacated.difference_update(slots)
+            self._drafter.reset_slots(slots)
+
     def _run(self, rows: _Rows, drafts: bool) -> float:
         """Returns the drafter's time. The rows ride with the first batch."""
         batches: dict[int, list[Task]] = {}  # by depth
@@ -136,6 +143,10 @@ class Rounds:
         output = output.cpu()
         ended = monotonic()
         self._unbooked.append((len(tasks), ended - started, ended))
+        if cut := self._drafter.cut_slots:
+            for task in tasks:
+                if task.request.slot in cut:
+                    task.result.status = PARTIAL
         _fill_results(tasks, output, self._info)
         if sampling:
             _fill_candidates(tasks, output)

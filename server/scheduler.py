@@ -84,8 +84,10 @@ class Scheduler:
         """At most one prompt's rows and one batch, so that new arrivals are soon seen."""
         if not self.waiting:
             self._rounds.catch_up()
+            self._rounds.free_pages(self._tasks)
             return
         self._start_steps(monotonic())
+        self._rounds.free_pages(self._tasks)
         if self._tasks:
             self._run_batch()
         self._answer_finished()

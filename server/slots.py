@@ -9,6 +9,7 @@ from .faults import Refusal
 class SlotPool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.vacated: set[int] = set()  # free, but the drafter still has their rows
         self._free = deque(range(size))
 
     @property
@@ -19,7 +20,9 @@ class SlotPool:
         """The slot still holds its last owner's rows."""
         if not self._free:
             raise Refusal(Status.FULL, f"all {self.size} slots are in use")
-        return self._free.popleft()
+        self.vacated.discard(slot := self._free.popleft())
+        return slot
 
     def give_back(self, slot: int) -> None:
         self._free.append(slot)
+        self.vacated.add(slot)

@@ -26,6 +26,7 @@ TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the
 _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE", "CALIBRATION")
 # These describe a checkpoint of the user's, which the bundled one is not.
 _CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "IGNORE_KEYS", "DEPTHS", "N_OUTS")
+_POOL_SHARE = "0.05"  # the target may be about to load on the same card
 _CALL_SECONDS = 5.0  # these commands measure drafts, so they would rather wait than go without
 SOCKET_FOLDER_LIMIT = 70  # bytes; a socket's whole path may have about 100
 
@@ -79,7 +80,18 @@ def private_sidecar(checkpoint: str, *options: str) -> Iterator[PrivateSidecar]:
         command = [sys.executable, "-P", "-m", __package__, "serve", checkpoint, "--bind", endpoint]
         # In a session of its own, Ctrl-C reaches only us. If we are killed outright, its stdin closes.
         process = subprocess.Popen(
-            [*command, "--slots", "2", "--batch-sizes", "1", "--json", "--exit-with-stdin", *options],
+            [
+                *command,
+                "--pool-share",
+                _POOL_SHARE,
+                "--slots",
+                "2",
+                "--batch-sizes",
+                "1",
+                "--json",
+                "--exit-with-stdin",
+                *options,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

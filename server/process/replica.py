@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint
 from ...protocol.text import make_logs_harmless
+from ...protocol.window import PAGE_ROWS
 from ..descriptors import raise_descriptor_limit
 from ..faults import DeviceFault
 from ..monitor import Monitor
@@ -25,6 +26,7 @@ log = logging.getLogger("dspark.server")
 
 DEVICE_FAULT_EXIT = 70  # apart from bad input's 1, so that a service manager can tell them apart
 _ORPHAN_GRACE = 5.0
+_CARD_POOL_SHARE = 0.8  # of its spare memory
 _BEAT_SECONDS = 1.0
 
 
@@ -48,6 +50,7 @@ class Settings:
     # These differ between replicas.
     bind: str = DEFAULT_ENDPOINT
     device: str | None = None
+    device_users: int = 1  # replicas
     metrics: str | None = None
     label: str = ""
 
@@ -150,6 +153,7 @@ def _load(settings: Settings) -> "Drafter":
     import torch
 
     from ...drafter import Drafter
+    from ...drafter.loading import POOL_SHARE
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -157,7 +161,11 @@ def _load(settings: Settings) -> "Drafter":
     device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     log.info("loading %s on %s", settings.checkpoint, device)
     progress = sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO)
-    drafter = Drafter.load(settings.checkpoint, device, progress=progress, **settings.loading)
+    loading = dict(settings.loading)
+    if loading.get("pool_share") is None:
+        share = _CARD_POOL_SHARE if device.startswith("cuda") else POOL_SHARE
+        loading["pool_share"] = share / settings.device_users
+    drafter = Drafter.load(settings.checkpoint, device, progress=progress, **loading)
     # A client may ask for a whole block whatever --n-outs says, and must not get an eager step.
     n_outs = settings.n_outs and (*settings.n_outs, *(settings.depths or drafter.probe.config.default_depths))
     drafter.capture(batch_sizes=settings.batch_sizes, depths=settings.depths, n_outs=n_outs, sampled=True)
@@ -166,6 +174,7 @@ def _load(settings: Settings) -> "Drafter":
     memory = ", ".join(f"{name} {size / 2**20:,.1f}" for name, size in drafter.memory_table().items())
     checked = "passed" if settings.self_check else "skipped"
     log.info("loaded in %.1f s; self-check %s; MiB: %s", time.monotonic() - started, checked, memory)
+    log.info("the pool has room for %s rows", f"{drafter.pages.total * PAGE_ROWS:,}")
     return drafter
 
 

@@ -59,6 +59,7 @@ def plan_replicas(
         replace(
             settings,
             device=devices[index] if devices else None,
+            device_users=devices.count(devices[index]) if devices else 1,
             bind=str(endpoints[index]),
             metrics=str(addresses[index]).removeprefix("tcp://") if addresses else None,
             label=f"replica {index}: " if count > 1 else "",

@@ -10,9 +10,14 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(
     scope="session",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in ATTENTION_FAMILIES)) for name in FAMILIES],
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ATTENTION_FAMILIES))
+        for name in (*FAMILIES, "paged")
+    ],
 )
 def each_tiny(request, tmp_path_factory):
+    if request.param == "paged":  # one layer of each kind
+        return write_family(tmp_path_factory.mktemp("tiny"), "dense", sliding_windows=(None, 16))
     return write_family(tmp_path_factory.mktemp("tiny"), request.param)
 
 

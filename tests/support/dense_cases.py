@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dspark.fused.ops import REFERENCE_OPS
-from dspark.fused.types import Context, GroupedAttention
+from dspark.fused.types import Context, GroupedAttention, Listing
 
 from .fused_cases import Inputs, assert_matches, assert_same_bits
 
@@ -156,6 +156,27 @@ def check_a_request_stands_alone(ops, device, dtype, rows, form):
     assert_same_bits(
         ops.attend_grouped(queries[3:6], kv[3:6], layer, roomy, own, positions[3:6]), together[3:6]
     )
+
+
+def check_pages(ops, device, dtype, rows, form):
+    """Rows stored in scattered pages give the bits that they give in a ring, wherever the table wraps."""
+    inputs, spans = DenseInputs(Heads(1, 2, 32, form), device, dtype), [span(rows), (0, -1), span(21, 40)]
+    queries, kv, layer, ring, context, positions = inputs.attention(2, spans, rows)
+    entries = rows // 16 + 2
+    layout = torch.randperm(4 * entries, generator=torch.Generator().manual_seed(0)).view(4, -1).to(device)
+    pool, table = inputs.ring(4 * entries, 16, layer), torch.full_like(layout, -1, dtype=torch.int32)
+    for slot, (start, last) in zip(context.slots.tolist(), spans, strict=True):
+        held = torch.arange(start, last + 1, device=device)
+        pool[layout[slot, held // 16 % entries], held % 16] = ring[slot, held % rows]
+        if len(ends := held[(held % 16 == 15) | (held == last)]):  # a row of each page, to list it
+            slots, fresh = torch.full_like(ends, slot), inputs.projected(len(ends), layer, scale=2)
+            ops.store_keys_and_values(fresh, layer, ring, slots, ends)
+            pages = layout[slot, ends // 16 % entries]
+            ops.store_keys_and_values(fresh, layer, pool, pages, ends, Listing(table, slots))
+    paged = ops.attend_grouped(queries, kv, layer, pool, context, positions, table)
+    assert paged.isfinite().all()
+    same = assert_matches if ops is REFERENCE_OPS else assert_same_bits
+    same(paged, ops.attend_grouped(queries, kv, layer, ring, context, positions))
 
 
 def check_store(ops, heads, device, dtype):

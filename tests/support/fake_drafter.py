@@ -122,6 +122,7 @@ class FakeDrafter:
         self._shift = shift
         self.nan_anchor = None  # drafts after this anchor come out as not finite
         self.rows_inserted = 0
+        self.cut_slots = set()
         self._windows = [WindowModel(window) for _ in range(slots)]
 
     def reset_slots(self, slots):

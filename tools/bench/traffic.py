@@ -105,6 +105,9 @@ class _Kernel:
             return Bytes(tensor.nbytes, tensor.nbytes * self._grid[1])
         if name == "ring":
             return self._context_rows(tensor)
+        if name == "table" and ("PAGE_ROWS" in self.args or "owners" in self.args):  # a store only writes it
+            size = self._batch * tensor[0].nbytes * ("PAGE_ROWS" in self.args)
+            return Bytes(size, size * self._grid[0])
         if name == "queries":  # by each span of the context, or each share of the channels
             return Bytes(tensor.nbytes, tensor.nbytes * self._grid[1])
         if name == "fn":  # by each tile of rows
@@ -148,7 +151,10 @@ class _Kernel:
     def _context_rows(self, ring: Tensor) -> Bytes:
         if "lasts" not in self.args:  # it stores rows
             return Bytes(0, 0)
-        size = self._batch * ring[0, : self.args.get("reach")].nbytes
+        rows = self.args.get("reach", ring.shape[1])
+        if self.args.get("table") is not None:  # its last entry is only for a window that starts mid-page
+            rows = min(rows, self.args["window"] - ring.shape[1])
+        size = self._batch * rows * ring[0, 0].nbytes
         if "KV_HEADS" in self.args:  # a head's rows, by each tile of its queries
             return Bytes(size, size * self._grid[0] / self.args["KV_HEADS"])
         return Bytes(

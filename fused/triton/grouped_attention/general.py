@@ -91,7 +91,19 @@ def _finish_rows(
     listing: Listing | None,
 ) -> None:
     heads = out.shape[-1] // layer.ring_channels
-    _finish(layer, layer.key_norm, heads, kv, out, positions, slots, window, listing, layer.values, layer.value_norm)
+    _finish(
+        layer,
+        layer.key_norm,
+        heads,
+        kv,
+        out,
+        positions,
+        slots,
+        window,
+        listing,
+        layer.values,
+        layer.value_norm,
+    )
 
 
 def _finish(

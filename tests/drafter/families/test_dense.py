@@ -139,15 +139,13 @@ def test_past_the_window_limit_the_oldest_rows_go(tmp_path):
     assert_same_values(limited, fields(long.draft([0], [7], [49], context_start=[30])))
     assert not torch.allclose(limited[2], fields(long.draft([0], [7], [49]))[2], atol=1e-3)
     assert short.info.window_is_limit
-    assert (
-        short.memory_table()["windows"] == 2 * 2 * 20 * 256 * 4
-    )  # layers, slots, rows, keys and values, fp32
+    assert short.pages.total - short.pages.free == 3  # positions 16 to 63
 
 
 @pytest.mark.parametrize(
     ("sliding_windows", "options", "window", "is_limit"),
     [
-        ((None, 6), {}, 4096, True),
+        ((None, 6), {}, FULL_DENSE.max_positions, True),
         ((None, 6), {"max_model_len": 100}, 100, True),
         ((6, 6), {"window": 500}, 6, False),
         ((6, 6), {"window": 4}, 4, True),

@@ -64,7 +64,7 @@ def test_both_dense_formats_give_one_config():
     assert (
         parse_config(DEEPSPEC)
         == parse_config(config_document(FULL_DENSE))
-        == replace(FULL_DENSE, window=4096)
+        == replace(FULL_DENSE, window=1 << 20)
     )
 
 
@@ -235,7 +235,7 @@ def test_an_index_that_points_outside_is_refused(tmp_path, nothing_is_read, shar
         (
             {"max_position_embeddings": 1 << 30},
             {"window": 1 << 20, "slots": 60_000},
-            "lower --slots or --window",
+            "lower --slots, --window or --pool-mib",
         ),
     ],
 )

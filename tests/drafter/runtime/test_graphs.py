@@ -46,9 +46,9 @@ def test_replay_equals_eager_in_random_key_order(each_tiny, device, dtype):
 def test_padding_rows_never_reach_a_real_slot(tiny):
     drafter = capture_with_recorder(Drafter.load(tiny, slots=2), batch_sizes=(), insert_rows=(8,))
     feed(drafter, 0, random_taps(8))
-    before = drafter._ring[:, 0].clone()
+    before = drafter._storage.ring[:, 0].clone()
     feed(drafter, 1, random_taps(1, seed=1))
-    assert torch.equal(drafter._ring[:, 0], before)
+    assert torch.equal(drafter._storage.ring[:, 0], before)
 
 
 def test_a_decode_round_is_one_graph(tiny):

@@ -96,7 +96,8 @@ def test_rows_of_several_slots_may_come_shuffled(drafter):
 def test_nan_in_invalid_cells_has_no_effect(drafter, rows):
     feed(drafter, 9, random_taps(rows), start=40)
     clean = fields(drafter.draft([9], [5], [39 + rows]))
-    drafter._ring.fill_(torch.nan)
+    drafter._storage.ring.fill_(torch.nan)
+    drafter._storage.pool[:, :100] = torch.nan
     drafter.reset_slots([9])
     feed(drafter, 9, random_taps(rows), start=40)
     poisoned = drafter.draft([9], [5], [39 + rows])

@@ -6,7 +6,7 @@ import torch
 from dspark.exl3.backends.native.tiers import TIERS
 from dspark.fused.native import dense
 from dspark.fused.ops import REFERENCE_OPS
-from dspark.fused.types import Context
+from dspark.fused.types import Context, Listing
 from support import dense_cases
 from support.dense_cases import DenseInputs, Heads, each_attention, each_stored, span
 from support.fused_cases import assert_same_bits
@@ -40,6 +40,21 @@ def test_huge_scores_do_not_overflow(each_tier, dtype):
 @pytest.mark.parametrize("form", ["qwen3", "latent"])
 def test_a_request_stands_alone(each_tier, dtype, form):
     dense_cases.check_a_request_stands_alone(dense, "cpu", dtype, 1100, form)
+
+
+@pytest.mark.parametrize("form", ["qwen3", "latent"])
+def test_pages_give_what_a_ring_gives(each_tier, dtype, form):
+    for ops in (dense, REFERENCE_OPS):
+        dense_cases.check_pages(ops, "cpu", dtype, 1100, form)
+
+
+def test_a_page_outside_the_pool_is_refused(dtype):
+    inputs, table = DenseInputs(Heads(2, 2, 16), "cpu", dtype), torch.tensor([[0, 0], [1, 2]]).int()
+    arguments = _, kv, layer, pool, _, positions = inputs.attention(3, [(5, 8)], 8)
+    with pytest.raises(ValueError, match="page 2 is not one of the pool's 2"):
+        dense.attend_grouped(*arguments, table)
+    with pytest.raises(ValueError, match="slot 9 is not one of the table's 2"):
+        dense.store_keys_and_values(kv, layer, pool, positions * 0, positions, Listing(table, positions))
 
 
 def test_threads_change_no_bit(dtype):

@@ -100,6 +100,11 @@ def test_a_request_stands_alone(device, dtype, form):
     dense_cases.check_a_request_stands_alone(TRITON_OPS, device, dtype, 150, form)
 
 
+@pytest.mark.parametrize("form", ["qwen3", "latent"])
+def test_pages_give_a_rings_bits(device, dtype, form):
+    dense_cases.check_pages(TRITON_OPS, device, dtype, 150, form)
+
+
 def test_spans_grow_once_every_program_has_one(device, dtype, monkeypatch):
     monkeypatch.setattr(plain, "_PROGRAMS", 8)
     arguments = DenseInputs(Heads(1, 2, 16), device, dtype).attention(

@@ -20,6 +20,7 @@ from dspark.drafter.families.dense.norms import NormSpec
 from dspark.exl3.backends.triton import TritonBackend
 from dspark.exl3.launch import intercept_launches
 from dspark.fused.triton import TRITON_OPS
+from dspark.fused.types import Listing
 from dspark.tools.compile import SHARED_MEMORY_LIMITS, compile_launch, distinct_launches
 from support.dense_cases import DenseInputs, Heads, per_row
 from support.interpreter import on_each_device, run_kernel_tests
@@ -149,6 +150,9 @@ def test_each_familys_attention_uses_tensor_cores_and_no_local_memory(family):
     arguments = _, kv, layer, ring, _, positions = inputs.attention(depth, [(0, 3)], 4096)
     with intercept_launches((launches := []).append):
         TRITON_OPS.store_keys_and_values(kv, layer, ring, positions, positions)
+        pool, table = inputs.ring(999, 16, layer), torch.empty(17, 257, dtype=torch.int32, device=META)
+        TRITON_OPS.store_keys_and_values(kv, layer, pool, positions, positions, Listing(table, positions))
+        TRITON_OPS.attend_grouped(*arguments[:3], pool, *arguments[4:], table)
         mixed = TRITON_OPS.attend_grouped(*arguments)
         if heads.form == "latent":
             up = inputs.normal(64, 256, 512, dtype=torch.bfloat16)

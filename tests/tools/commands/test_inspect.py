@@ -22,6 +22,10 @@ def test_headers_alone_foretell_what_a_load_finds(tmp_path, monkeypatch, family)
         assert facts[name] == json.loads(json.dumps(getattr(drafter.info, name)))
     foretold = facts["memory_bytes"]
     assert foretold.pop("windows") == table.pop("windows")
+    assert ("pages" in foretold) == bool(facts["paged_stages"])
+    assert facts["pool_row_bytes"] * 16 == drafter.pages.page_bytes
+    for memory in (foretold, table):  # a CPU counts only the pages that it has used
+        memory.pop("pages", None)
     del foretold["working memory"], foretold["self-check"], table["buffers"]
     assert sum(foretold.values()) == pytest.approx(sum(table.values()), rel=0.1)
 

@@ -24,16 +24,18 @@ from ....drafter.model.layout import EXPERT_MATRICES, MARKOV_HEAD
 from ....drafter.model.parts import WrappedParts
 from ....drafter.runtime.buffers import Request, Rows
 from ....drafter.runtime.runner import GraphKey, Runner
+from ....drafter.runtime.storage import Storage, pages_of_window
 from ....exl3.capture import capturer_for, uncaptured
 from ....exl3.launch import Launch, intercept_launches
 from ....fused.ops import OP_NAMES
 from ....fused.types import CANDIDATES
+from ....protocol.window import PAGE_ROWS
 from ...machine import hardware_name, package_versions
 from ...progress import progress_bar
 from ..clock import milliseconds, read_bandwidth, take_turns
 
 _NEAR, _FAR = 300, 300_000  # positions
-_SHORT_CONTEXT = 128  # rows
+_SHORT_CONTEXT, _LONG_CONTEXT = 128, 4096  # rows
 _OP_COMPONENTS = {
     "attend": "attention",
     "attend_grouped": "attention",
@@ -130,19 +132,30 @@ class Bench:
     def __init__(self, drafter: Drafter, seconds: float, context: int) -> None:
         probe = self._probe = drafter.probe
         self._drafter, self._runner, self._seconds = drafter, probe.runner, seconds
-        self._config, self._device = probe.config, probe.ring.device
+        self._config, self._device = probe.config, probe.storage.ring.device
         self._rng, generator = random.Random(0), torch.Generator(self._device).manual_seed(0)
         self.context = min(context, self._config.window)
-        probe.ring.normal_(generator=generator)
+        self._longest = min(max(self.context, _LONG_CONTEXT), self._config.window)
+        ring, pool, table = storage = probe.storage
+        ring.normal_(generator=generator)
+        self._table = None
+        if table is not None:  # scattered pages, which slots share only if the pool is short
+            entries, first = pages_of_window(self._longest), storage.first_page
+            count = min(len(table) * entries, pool.shape[1] - first)
+            pool[:, first : first + count].normal_(generator=generator)
+            pages = first + torch.randperm(count, generator=torch.Generator().manual_seed(0))
+            own = torch.arange(len(table))[:, None] * entries + torch.arange(table.shape[1]) % entries
+            self._table = pages[own % count].numpy()
+            table.copy_(torch.from_numpy(self._table))
         if isinstance(probe.model, DeepSeekModel):  # its synthetic gains are what scatters the routing
-            probe.ring.mul_(probe.model.context_norm.gain[:, None, None])
+            ring.mul_(probe.model.context_norm.gain[:, None, None])
         self._taps = torch.randn(
             self._runner.inputs.rows, self._config.tap_width, generator=torch.Generator()
         )
 
         self._calls: list[_Call] = []
         model = build_model(self._config, WrappedParts(probe.parts, self._noting), probe.kv_format)
-        self._noting_runner = Runner(model, self._config, probe.ring, probe.last_position, (), uncaptured)
+        self._noting_runner = Runner(model, self._config, storage, probe.last_position, (), uncaptured)
         self._noting_runner.inputs, self._noting_runner.outputs = self._runner.inputs, self._runner.outputs
 
     def measure(self, key: GraphKey, bandwidth: float) -> dict[str, Any]:
@@ -180,7 +193,7 @@ class Bench:
         drafts = [key for key in self._runner.keys if key.batch and not key.insert_rows]
         large = drafts[-1]
         small = large._replace(batch=drafts[0].batch)
-        window, near = self._config.window, min(self.context, _NEAR)
+        window, near = self._longest, min(self.context, _NEAR)
         # name: two cases of (key, last position, context rows)
         pairs = {f"position {_FAR:,} / position {_NEAR}": [(small, _FAR, near), (small, _NEAR, near)]}
         if large != small:
@@ -195,11 +208,32 @@ class Bench:
         times = take_turns(replays, self._device, 8 * self._seconds, lambda index: self._fill(*cases[index]))
         median = dict(zip(cases, np.median(times, axis=1).tolist(), strict=True))
         ratios = {name: median[above] / median[below] for name, (above, below) in pairs.items()}
+        if self._table is not None:
+            ratios[f"pages / rings, batch {large.batch}"] = self._paging_cost(large)
         if self._device.type == "cpu":
             ratios[f"matmul kernels / batch-{small.batch} step"] = self._kernel_share(small)
         return ratios
 
-    def _fill(self, key: GraphKey, last: int = _NEAR, context: int | None = None) -> None:
+    def _paging_cost(self, key: GraphKey) -> float:
+        """Against the same step with a ring for every layer."""
+        probe, (ring, pool, _) = self._probe, self._probe.storage
+        rings = ring.new_empty(self._config.stages, ring.shape[1], self.context, ring.shape[3])
+        rings.normal_(generator=torch.Generator(self._device).manual_seed(0))
+        storage, capturer = Storage(rings, pool, None), capturer_for(self._device)
+        runners = (
+            self._runner,
+            Runner(probe.model, self._config, storage, probe.last_position, [key], capturer),
+        )
+        replays = [runner.graphs[key] for runner in runners]
+        times = take_turns(
+            replays, self._device, 8 * self._seconds, lambda index: self._fill(key, runner=runners[index])
+        )
+        paged, ringed = np.median(times, axis=1).tolist()
+        return paged / ringed
+
+    def _fill(
+        self, key: GraphKey, last: int = _NEAR, context: int | None = None, runner: Runner | None = None
+    ) -> None:
         slots, count, context = self._drafter.info.slots, key.insert_rows, context or self.context
         last = max(last, context - 1)
         start = last + 1 - context
@@ -211,7 +245,12 @@ class Bench:
         rows = Rows(
             [i % slots for i in range(count)], [i // slots for i in range(count)], [self._taps[:count]]
         )
-        self._runner.inputs.fill(key.batch, requests, rows)
+        if self._table is not None:
+            entries = np.array(rows.positions, int) // PAGE_ROWS % self._table.shape[1]
+            rows = rows._replace(
+                owners=rows.slots, pages=self._table[np.array(rows.slots, int), entries].tolist()
+            )
+        (runner or self._runner).inputs.fill(key.batch, requests, rows)
 
     def _noting(self, name: str, function: Callable[..., Any], _: Any) -> Callable[..., Any]:
         def noted(*args: Any) -> Any:
@@ -256,7 +295,7 @@ class Bench:
             return key.n_out * (sum(tensor.nbytes for tensor in sketch) if sketch else whole)
         if call.name in ("attend", "attend_grouped"):
             rows = min(self.context, getattr(call.args[2], "sliding_window", None) or self.context)
-            return key.batch * self._probe.ring[0, 0, :rows].nbytes
+            return key.batch * rows * config.ring_width * self._probe.storage.ring.itemsize
         if call.name in ("absorb_queries", "expand_values"):
             up, key_size = call.args[1:3]
             return (up[:, :key_size] if call.name == "absorb_queries" else up[:, key_size:]).nbytes

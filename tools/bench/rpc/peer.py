@@ -45,7 +45,7 @@ class _Output:
 
 
 class _IdleDrafter:
-    info, depths = INFO, (INFO.block_size,)
+    info, depths, cut_slots = INFO, (INFO.block_size,), ()
 
     def __init__(self) -> None:
         self._outputs = [_Output(batch) for batch in range(INFO.slots + 1)]
