@@ -234,7 +234,7 @@ def test_an_index_that_points_outside_is_refused(tmp_path, nothing_is_read, shar
         ({"vocab_size": 1 << 24, "intermediate_size": 1 << 24}, {}, "has shape"),
         (
             {"max_position_embeddings": 1 << 30},
-            {"window": 1 << 20, "slots": 60_000},
+            {"pool_mib": 1 << 20, "slots": 60_000},
             "lower --slots, --window or --pool-mib",
         ),
     ],

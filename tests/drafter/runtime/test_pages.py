@@ -231,7 +231,6 @@ def test_the_self_check_passes_and_keeps_the_pages(load, kind, device):
         ({"pool_mib": 1}, "16 slots need a --pool-mib of at least 2"),
         ({"pool_mib": -1}, "pool_mib must be"),
         ({"pool_share": 2}, "pool_share must be"),
-        ({"pool_mib": 1 << 20}, "lower --slots, --window or --pool-mib"),
     ],
 )
 def test_a_bad_pool_is_named(load, options, message):
