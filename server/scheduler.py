@@ -87,7 +87,6 @@ class Scheduler:
             self._rounds.free_pages(self._tasks)
             return
         self._start_steps(monotonic())
-        self._rounds.free_pages(self._tasks)
         if self._tasks:
             self._run_batch()
         self._answer_finished()
@@ -119,6 +118,7 @@ class Scheduler:
         if self._rounds.put_off:  # first, since rows that the drafter refuses close their request
             self._rounds.catch_up(_slots_of(session, step))
         self._admission.admit(session, step, now)
+        self._rounds.free_pages(self._tasks)
         return step
 
     def _must_wait(self, session: Session, step: QueuedStep) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from dspark.client import Client, Step
 from dspark.drafter import Drafter
 from dspark.drafter.checks.synthetic import DENSE_TINY
-from support.checkpoints import tiny_tensors, write_checkpoint
+from support.checkpoints import FULL_DENSE, tiny_tensors, write_checkpoint
 from support.drafting import random_taps
 from support.sidecar import PATIENCE, ThreadSidecar
 from support.wire import RawClient, entry
@@ -44,3 +44,16 @@ def test_depth_counts_rows_and_n_out_counts_drafts(sidecar):
             client.step([step], n_out=5)
         [refused] = raw.step(entry("b", step.taps.numpy(), 0, 7, open=True), n_out=5)
     assert refused["status"] == "unsupported_depth"
+
+
+def test_a_request_cut_by_a_full_pool_is_partial_and_a_released_one_frees_its_pages(tmp_path):
+    folder = write_checkpoint(tmp_path, tiny_tensors(FULL_DENSE), FULL_DENSE)
+    drafter, taps = Drafter.load(folder, slots=3, pool_mib=1), random_taps(220)
+    with ThreadSidecar(drafter) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        first = client.step([Step("a", taps[:200], 0, 7)])
+        client.release("a")
+        alone = client.step([Step("b", taps[:200], 0, 7)])
+        assert drafter.pages.rows_cut == 0
+        crowded = client.step([Step("b", taps[200:], 200, 7), Step("c", taps[:70], 0, 7)])
+    assert [draft.status for draft in first + alone + crowded] == ["ok", "ok", "partial", "ok"]
+    assert drafter.pages.rows_cut == 48

@@ -274,7 +274,7 @@ def attend_pieces_kernel(
         indices = step + tl.arange(0, KEYS)
         valid, unwrapped = indices < stop, origin + indices
         cells = tl.where(unwrapped < 0, unwrapped + window, unwrapped)
-        past = held_cells(slot, cells, valid & (part > 0), window, table, PAGE_ROWS)
+        past = held_cells(slot, tl.where(in_block, 0, cells), valid, window, table, PAGE_ROWS)
         keys = source + tl.where(in_block, request * depth + indices, past) * ROW + head * D
         products = tl.zeros((QUERIES, KEYS), tl.float32)
         for channel in range(0, D, KEY_PIECE):
