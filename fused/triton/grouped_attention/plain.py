@@ -100,7 +100,8 @@ def attend(
         BLOCK_ROWS=max(triton.next_power_of_2(depth), 16),
         MERGES=merges,
         num_warps=warps,
-        num_stages=stages,
+        # Triton shares the stages out between a page's number and its rows. This keeps the rows' share.
+        num_stages=stages if table is None else 2 * stages - 1,
         maxnreg=255,  # or ptxas spills a few, to make room for a third program
     )
     return join(softmaxes, layer, sizes, ring.dtype, keys, most_spans, strands)

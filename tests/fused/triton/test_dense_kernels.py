@@ -103,7 +103,10 @@ def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(mod
     assert attention
     for kernel in attention:
         assert re.search("HG?MMA", kernel.sass)
-        assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {"LDGSTS.E.BYPASS.128"}
+        assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {
+            "LDGSTS.E.BYPASS.128",
+            "LDGSTS.E",
+        }  # rows, pages
         assert kernel.shared_bytes <= 49 * 1024  # two programs share an SM
         assert kernel.registers * kernel.warps <= 1024
 
