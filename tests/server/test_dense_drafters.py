@@ -54,6 +54,6 @@ def test_a_request_cut_by_a_full_pool_is_partial_and_a_released_one_frees_its_pa
         client.release("a")
         alone = client.step([Step("b", taps[:200], 0, 7)])
         assert drafter.pages.rows_cut == 0
-        crowded = client.step([Step("b", taps[200:], 200, 7), Step("c", taps[:70], 0, 7)])
-    assert [draft.status for draft in first + alone + crowded] == ["ok", "ok", "partial", "ok"]
+        crowded = client.step([Step("c", taps[:70], 0, 7)]) + client.step([Step("b", taps[200:], 200, 7)])
+    assert [draft.status for draft in first + alone + crowded] == ["ok", "ok", "ok", "partial"]
     assert drafter.pages.rows_cut == 48
