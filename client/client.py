@@ -17,7 +17,7 @@ from .dispatcher import Dispatcher
 from .drafters import Drafters
 from .intake import borrow_taps, copy_in_chunks, read_step
 from .jobs import Call, Job
-from .links.link import no_answer
+from .links.dialing import no_answer
 from .steps import Draft, Step
 from .taps import CHUNK_BYTES, Rows
 

@@ -19,7 +19,7 @@ from ..protocol.messages import (
 )
 from ..protocol.statuses import Status
 from .links.addresses import is_name, look_up
-from .links.link import dial, no_answer
+from .links.dialing import dial, no_answer
 from .replies import read_detail
 
 

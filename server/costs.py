@@ -7,7 +7,7 @@ from statistics import median_low
 _FIRST_GUESS = 0.01  # seconds a request. A first batch that is too small is soon followed by another
 _SAMPLES = 3  # of each size; one slow batch is no news
 _TRUSTED_SECONDS = 2.0  # after these, a size that seemed too dear may be tried again
-_RETRY_SECONDS = 1.0  # between attempts, while not even one request fits
+_RETRY_SECONDS = 0.5  # between attempts, while not even one request fits
 _CHANGE = 1.5  # a size whose cost moves by this factor shows that the others' are out of date
 
 
@@ -64,5 +64,5 @@ class BatchCosts:
             if requests in (wanted, _rung(requests)) and self.seconds(requests, now) <= seconds:
                 return requests
         # Without a batch now and then, nothing would show that the device has become quicker.
-        is_certain = len(self._latest) == _SAMPLES and now < self._latest_at + _RETRY_SECONDS
-        return 0 if is_certain else 1
+        is_certain = len(self._latest) == _SAMPLES and min(self._latest) > seconds
+        return 0 if is_certain and now < self._latest_at + _RETRY_SECONDS else 1

@@ -43,7 +43,7 @@ class Scheduler:
         self._tasks: dict[int, Task] = {}  # by slot
         self._admission = Admission(info, sessions, self._tasks, self._make_way)
         self._sessions = sessions.by_token
-        self._passes = self._batches = 0
+        self._passes = self._drafts = 0
 
     @property
     def has_work(self) -> bool:
@@ -148,9 +148,8 @@ class Scheduler:
             self._answer_finished()  # those that are done must not wait for this batch
         if tasks:
             self._rounds.run(tasks)
-        self._batches += 1
         for task in asks:
-            task.request.drafted_in = self._batches
+            self._drafts = task.request.last_draft = self._drafts + 1
             task.session.drafted += 1
         self._retire(tasks)
         if pool:
@@ -206,7 +205,7 @@ def _fairest(asks: list[Task], count: int) -> list[Task]:
     for session in sessions:
         turns[session] = session.drafted = max(session.drafted, least)
     ranks = {}
-    for task in sorted(asks, key=lambda task: task.request.drafted_in):
+    for task in sorted(asks, key=lambda task: task.request.last_draft):
         ranks[task] = turns[task.session]
         turns[task.session] += 1
     return sorted(ranks, key=ranks.__getitem__)[:count]

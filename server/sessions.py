@@ -33,7 +33,7 @@ class Request(Struct, eq=False):
     slot: int
     used_at: float
     held: range = range(0)
-    drafted_in: int = 0  # the number of the last batch that drafted for it
+    last_draft: int = 0  # its number among all of the server's
 
 
 class QueuedStep(Struct, eq=False):

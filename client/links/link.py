@@ -1,10 +1,10 @@
 """The connection to one server: its socket, its session, and the messages that await a reply."""
 
-import errno
 import logging
 from collections.abc import Sequence
 from math import inf
-from typing import Any, Protocol, cast
+from time import monotonic
+from typing import Any, Protocol
 
 import numpy as np
 import zmq
@@ -29,19 +29,18 @@ from ...protocol.messages import (
     pack_header,
     unpack_header,
 )
-from ...protocol.socket_files import GuardedSocket, find_planted
 from ...protocol.statuses import OK, PARTIAL, Status
 from ..drafters import Drafters
 from ..replies import read_damaged_reply, read_detail, read_hello, read_status
 from ..taps import Rows
 from .addresses import Addresses
 from .breaker import Breaker
+from .dialing import dial
 from .pace import Pace
 from .staging import Staging
 
 log = logging.getLogger("dspark.client")
 
-_MAX_REPLY_BYTES = 4 << 20
 # A peer that vanished without closing would leave TCP retransmitting at ever longer intervals.
 _REDIAL_AFTER = 1.5
 _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
@@ -50,37 +49,6 @@ _WORTH_SHARING_BYTES = 16 << 10  # a session asks for shared memory once a step 
 _LOOKUP_POLL_SECONDS = 0.002
 _QUIET_SECONDS = 10.0
 _RESEND_RELEASES_AFTER = 1.0
-
-
-def dial(context: zmq.Context, endpoint: Endpoint | None, keys: ClientKeys | None) -> zmq.Socket:
-    """Without an endpoint the socket is not connected, and what is sent to it is lost."""
-    socket = cast(GuardedSocket, context.socket(zmq.DEALER, socket_class=GuardedSocket))
-    socket.linger = 0
-    socket.sndhwm = socket.rcvhwm = 256
-    socket.maxmsgsize = _MAX_REPLY_BYTES
-    socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 200  # milliseconds
-    if endpoint is None:
-        return socket
-    socket.ipv6 = endpoint.is_ipv6
-    if keys:
-        socket.curve_serverkey = keys.server
-        socket.curve_publickey, socket.curve_secretkey = keys.own
-    try:
-        socket.reach(endpoint)
-    except zmq.ZMQError as error:
-        socket.close()
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise
-        raise ValueError(f"bad endpoint {str(endpoint)!r}: {error.strerror}") from None
-    return socket
-
-
-def no_answer(endpoints: Sequence[Endpoint], timeout: float) -> TimeoutError:
-    """ZeroMQ tells a client with the wrong keys nothing, so the two causes look the same."""
-    names = " or ".join(map(str, endpoints))
-    planted = "; ".join(filter(None, map(find_planted, endpoints)))
-    cause = planted or "is `dspark serve` running, with matching keys if any?"
-    return TimeoutError(f"no answer from {names} in {timeout:g} s: {cause}")
 
 
 class Message(Struct):
@@ -94,6 +62,7 @@ class Message(Struct):
     piece_bytes: int = 0  # of a backlog or a prompt; 0 for ordinary steps
     is_heavy: bool = False  # more rows than an ordinary step, so lateness doesn't show a slow server
     is_late: bool = False
+    own_seconds: float = 0.0  # after `since`, that the client took to send it
     reached_at: float = 0.0  # when those ahead of it had been answered
     asks_to_share: bool = False
     drafts: int = 0  # the most that an entry may get
@@ -183,6 +152,7 @@ class Link:
         elif self._may_share and size >= _WORTH_SHARING_BYTES:
             header.share = message.asks_to_share = True
         self.send_step(header, message, list(map(_as_frame, rows)) if header.offset is None else ())
+        message.own_seconds = monotonic() - message.since
 
     def send_releases(self, now: float) -> None:
         # Half of the queue stays free for steps, which carry the remaining releases anyway.
@@ -205,7 +175,7 @@ class Link:
         for message in self.in_flight.values():
             if message.is_heavy:  # whatever was sent after it waits behind it
                 patience += message.piece_bytes / _SLOWEST_LINK
-            due = max(message.since, self.heard_at) + message.timeout + patience
+            due = max(message.since + message.own_seconds, self.heard_at) + message.timeout + patience
             if message.since < self.pace.loaded_until:  # a server that sheds load cuts it fine
                 due += message.timeout
             if due < earliest[0]:

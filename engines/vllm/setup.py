@@ -66,7 +66,7 @@ class Options:
 
     def connect(self) -> Client:
         timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else _LIVE_SECONDS)
-        memory = {} if self.resend_bytes is None else {"resend_bytes": self.resend_bytes}
+        memory: dict[str, Any] = {} if self.resend_bytes is None else {"resend_bytes": self.resend_bytes}
         return Client(
             self.endpoint,
             timeout,

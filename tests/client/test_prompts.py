@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dspark.client import Client, Step, intake
+from dspark.client.links.link import Link
 from support.fake_drafter import FakeDrafter, Sequence, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
 from support.simulation import World, checked
@@ -53,6 +54,17 @@ def test_prompts_that_take_many_deadlines_to_copy_and_send_hold_up_nobody(world,
     assert {status for statuses in rounds for status in statuses} == {"ok", "catching_up"}
     assert client._dispatcher.links[0].breaker.trips == 0
     assert kept_bytes(client) <= 1 << 20
+
+
+def test_a_deadline_that_the_client_itself_used_up_is_no_outage(world, monkeypatch):
+    world.host()
+    client, requests = world.client(), [Sequence("a")]
+    world.step(client, requests)
+    [link], send = client._dispatcher.links, Link.send_step
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "send_step", lambda *arguments: world.sleep(0.06) or send(*arguments))
+        assert world.step(client, requests) == ["timeout"]
+    assert (world.step(client, requests), link.breaker.trips) == (["ok"], 0)
 
 
 def test_drafts_wait_only_a_little_for_another_requests_prompt(world):

@@ -47,6 +47,15 @@ def test_six_times_what_fits_still_gets_most_of_it_and_every_request_a_share(wor
     assert world.hosts[0].drafter.rows_inserted == 23 * len(requests), "rows were sent twice"
 
 
+def test_requests_take_turns_when_most_of_them_fit(world):
+    world.host(COSTS["proportional"], slots=40)
+    client, requests = world.client(), sequences(40)
+    shares = [
+        each.count("ok") for each in zip(*(world.step(client, requests, 1) for _ in range(12)), strict=True)
+    ]
+    assert 12 > min(shares) >= max(shares) - 1
+
+
 def test_shed_rows_outlive_the_shared_memory_that_brought_them(world):
     world.host(COSTS["proportional"], slots=64, width=256)
     client, requests = world.client(), [Sequence(str(number), width=256) for number in range(64)]
@@ -89,9 +98,18 @@ def test_drafting_returns_after_a_spell_in_which_nothing_fits(world):
     started = world.now
     while world.now < started + 4:
         world.step(client, requests, 1)
-    assert len(host.batches) < 10
+    assert len(host.batches) < 12
     host.cost = lambda requests: 0.002
     assert [set(world.step(client, requests, 1, gap=0.1)) for _ in range(20)][-1] == {"ok"}
+
+
+def test_two_slow_batches_cost_a_lone_request_no_more_rounds_than_those(world):
+    host, client, requests = world.host(), world.client(), sequences(1)
+    statuses = []
+    for seconds in (0.03, 0.03, 0.03, 0.047, 0.047, 0.03, 0.03):
+        host.cost = lambda requests, seconds=seconds: seconds
+        statuses += world.step(client, requests)
+    assert statuses == ["ok"] * 7
 
 
 class Engine:

@@ -17,7 +17,7 @@ TICK = 0.001
 
 
 def script_clocks(monkeypatch, of_clients, of_servers):
-    for module in ("client", "dispatcher"):
+    for module in ("client", "dispatcher", "links.link"):
         monkeypatch.setattr(f"dspark.client.{module}.monotonic", of_clients)
     for module in ("server", "scheduler", "rounds"):
         monkeypatch.setattr(f"dspark.server.{module}.monotonic", of_servers)

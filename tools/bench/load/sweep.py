@@ -106,7 +106,8 @@ def _run_level(engine: _Engine, workload: Workload, offered: int, fits: int) -> 
     for _ in range(_WARM_UP_STEPS):
         engine.step(workload.timeout)
     statuses: Counter[str] = Counter()
-    drafted, waits = np.zeros(offered, int), []
+    waits: list[float] = []
+    drafted = np.zeros(offered, int)
     least_steps, started = _TURNS * ceil(offered / max(fits, 1)), perf_counter()
     while len(waits) < least_steps or perf_counter() < started + workload.seconds:
         drafts, waited = engine.step(workload.timeout)
