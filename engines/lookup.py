@@ -10,9 +10,10 @@ from .log.schema import DraftSource
 
 DEFAULT_DRAFTS = 5  # a round, where no sidecar has named its block
 
-_SIZES = (6, 3, 2, 1)  # of the n-grams that are indexed
-_LONGEST_MATCH = 16  # a longer one says little more, and measuring it must take bounded time
+_SIZES = (8, 4, 2, 1)  # of the n-grams that are indexed
+_LONGEST_MATCH = 32  # a longer one says little more, and measuring it must take bounded time
 _EVEN_MATCH = 2.0  # the match length after which a copied token is right half of the time
+_DOUBT = 0.8  # a drafter that departs from the text is right less often than it thinks, by about this
 
 
 class Choice(NamedTuple):
@@ -58,7 +59,7 @@ class Lookup:
             agreed, rival = 0, [confidences[0]] * len(ids)
         else:
             agreed = shared_length(ids, copy)
-            rival = list(confidences[agreed:])
+            rival = [_DOUBT * each for each in confidences[agreed:]]
         if _expected(chances[agreed:]) <= _expected(rival):
             return Choice("drafter", ids, confidences)
         chances[:agreed] = map(max, chances[:agreed], confidences)

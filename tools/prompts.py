@@ -2,24 +2,20 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..engines.prompt import Prompt
 from ..protocol.reading import check_nesting, describe_undecodable, failure, read_bytes, too_deep
+from .prompt_forms import EXAMPLE, as_prompt
 
 _MOST_BYTES, _MOST_INFLATED = 1 << 30, 256 << 20
 _MOST_PROMPTS = 2_000_000
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have a BOM in the middle
 _parse_one = json.JSONDecoder().raw_decode
-_EXAMPLE = '{"prompt": "..."}'
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    source: str = ""  # the label that reports group by
 
 
 class _LineError(ValueError):
@@ -39,7 +35,7 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     except (OSError, ValueError) as error:
         raise failure(f"read the prompts {path}", error) from None
     if not prompts:
-        raise ValueError(f"{path} has no prompts; it needs one {_EXAMPLE} a line")
+        raise ValueError(f"{path} has no prompts; it needs one {EXAMPLE} a line")
     return prompts
 
 
@@ -51,7 +47,10 @@ class _PromptsDecoder(json.JSONDecoder):
         for value, offset in _entries(text):
             if len(prompts) == _MOST_PROMPTS:
                 raise ValueError(f"it holds more than the limit of {_MOST_PROMPTS:,} prompts")
-            prompts.append(_as_prompt(value, text, offset))
+            try:
+                prompts.append(as_prompt(value))
+            except ValueError as error:
+                raise _LineError(text, offset, str(error)) from None
         return prompts
 
 
@@ -93,7 +92,7 @@ def _parse(text: str, offset: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         # An unclosed object is only noticed on a later line, so name the one where it starts.
         where = f"line {error.lineno}, column {error.colno}"
-        cause = f"not valid JSON ({error.msg.removesuffix(' at')} at {where}); expected {_EXAMPLE}"
+        cause = f"not valid JSON ({error.msg.removesuffix(' at')} at {where}); expected {EXAMPLE}"
         raise _LineError(text, offset, cause) from None
     except RecursionError:
         raise _LineError(text, offset, str(too_deep())) from None
@@ -102,21 +101,12 @@ def _parse(text: str, offset: int) -> tuple[Any, int]:
     return value, end
 
 
-def _as_prompt(entry: Any, text: str, offset: int) -> Prompt:
-    if isinstance(entry, str):
-        entry = {"prompt": entry}
-    if not isinstance(entry, dict):
-        raise _LineError(text, offset, f"expected {_EXAMPLE}, not {_excerpt(entry)}")
-    if "prompt" not in entry:
-        raise _LineError(text, offset, f'no "prompt" among the keys {_excerpt(list(entry))}')
-    prompt, source = entry["prompt"], entry.get("source")
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise _LineError(text, offset, f'"prompt" must be some text, not {_excerpt(prompt)}')
-    if re.search(r"[\ud800-\udfff]", f"{prompt}{source}"):
-        raise _LineError(text, offset, "half of an escaped character (a lone surrogate)")
-    return Prompt(prompt, "" if source is None else str(source))
-
-
-def _excerpt(value: Any) -> str:
-    shown = json.dumps(value)
-    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+def for_greedy_answers(prompts: Sequence[Prompt], *, keep_length: bool) -> list[Prompt]:
+    """For commands that must answer greedily to the target's own stop. It says what that sets aside."""
+    neutral: dict[str, Any] = {"sampling": {}, "stop_strings": (), "stop_ids": (), "ignore_eos": False}
+    neutral |= {} if keep_length else {"max_new_tokens": None}
+    if count := sum(any(getattr(prompt, name) for name in neutral) for prompt in prompts):
+        kinds = "sampling or stop" if keep_length else "length, sampling or stop"
+        said = f"{count} of the prompts have {kinds} settings, which this command replaces with its own"
+        print(f"WARNING: {said}", file=sys.stderr)
+    return [replace(prompt, **neutral) for prompt in prompts] if count else list(prompts)

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from .generation import describe_missed_rounds, summarise
 
 if TYPE_CHECKING:
+    from ..client import Client
     from ..engines import AcceptanceLog, CostTable, Shadow, VerifyPolicy
     from ..engines.transformers import Completion, Engine, Sampling
 
 _LIVE_SECONDS, _SHADOW_SECONDS = 1.0, 10.0  # a study would rather wait than go without drafts
+_FIRST_ANSWER_SECONDS = 5.0
 _AUTO = "auto"
 
 
@@ -42,7 +44,7 @@ class Speculation:
         }
         _check_combination([flag for flag, value in given.items() if value is not None], endpoint)
         if lookup and shadow:
-            raise ValueError("give --shadow or --lookup, not both: shadow mode verifies no drafts")
+            raise ValueError("give --shadow or --lookup, not both: shadow mode scores lookup unasked")
         self._lookup = lookup
         if token_ids and not (shadow or log):
             raise ValueError("--log-token-ids needs --shadow or --log")
@@ -73,6 +75,7 @@ class Speculation:
                 log = AcceptanceLog(self._log_path, token_ids=self._token_ids, wait=True)
                 self._log = stack.enter_context(log)
             if self._log and self._is_shadow:
+                _require_sidecar(client, _FIRST_ANSWER_SECONDS if timeout is None else timeout)
                 self._shadow = stack.enter_context(Shadow(client, self._log, wait=True))
                 yield {"shadow": self._shadow}
             else:
@@ -113,6 +116,16 @@ class Speculation:
             _say(f"WARNING: {describe_missed_rounds(summary)}")
         if self._log and self._log.lost:
             raise OSError(f"{self._log.lost} lines could not be written to {self._log_path}")
+
+
+def _require_sidecar(client: "Client", seconds: float) -> None:
+    """Answers can do without a sidecar, but a shadow log would hold nothing."""
+    from ..engines.connection import HANDSHAKE_SECONDS
+
+    try:
+        client.wait_ready(max(seconds, HANDSHAKE_SECONDS))
+    except TimeoutError as error:
+        raise TimeoutError(f"--shadow needs its sidecar (--timeout waits longer for it): {error}") from None
 
 
 def _check_combination(flags: list[str], endpoint: str | None) -> None:

@@ -16,7 +16,8 @@ from ..fit import served_drafts
 from .file import AcceptanceLog
 from .schema import VERSION, CostsLine, DraftSource, EndLine, EndReason, Mode, RoundLine, RunLine
 
-_CALIBRATION = ("calibration", "calibration_biases")
+_SERVED = ("calibration", "calibration_biases", "window", "window_is_limit")
+_LONGEST_SOURCE = 200  # characters
 
 
 class Unasked(NamedTuple):
@@ -32,6 +33,14 @@ class Unasked(NamedTuple):
 
 
 Reply = Draft | Unasked
+
+
+class Rival(NamedTuple):
+    """How lookup would have fared in a shadow round."""
+
+    preferred: DraftSource | None
+    offered: int
+    accepted: int
 
 
 class _Held(NamedTuple):
@@ -80,11 +89,15 @@ class RunRecords:
         temperature: float,
         seconds: float | None = None,
         verified: DraftSource | None = None,
+        source: str = "",
+        batch: int = 1,
+        rival: Rival | None = None,
     ) -> None:
         """`tokens` are those that followed the anchor. `offered` and `accepted` count what was `verified`.
 
         If that was a copy, the sidecar's drafts are scored against later rounds' tokens. Leaving them out
         would bias its figures, since it is passed over for being unsure or for disagreeing with the text.
+        `source` is the prompt's label, and `batch` counts the requests that shared the call.
         """
         line = RoundLine(
             VERSION,
@@ -98,7 +111,11 @@ class RunRecords:
             temperature=temperature or None,
             seconds=seconds and round(seconds, 6),
             verified=verified,
+            source=source[:_LONGEST_SOURCE] or None,
+            batch=batch if batch > 1 else None,
         )
+        if rival:
+            line.preferred, line.lookup_offered, line.lookup_accepted = rival
         if self._log.token_ids:
             line.drafts, line.tokens = reply.ids, tokens
         unverified: Sequence[int] = ()
@@ -126,7 +143,7 @@ class RunRecords:
         self._log.write(EndLine(VERSION, self._id, request, position, reason).as_fields())
 
     def _line_for(self, info: ServerInfo) -> RunLine:
-        block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _CALIBRATION}
+        block, fit = self._block or served_drafts(info), {name: getattr(info, name) for name in _SERVED}
         return structs.replace(
             self._run, drafter=info.identity, fingerprint=info.fingerprint, block=block, **fit
         )

@@ -54,6 +54,8 @@ class RunLine(_Line, tag="run"):
     calibration: tuple[_Temperature, ...] | None = None
     calibration_biases: tuple[_Bias, ...] | None = None
     fingerprint: str | None = None
+    window: int | None = None
+    window_is_limit: bool | None = None
 
 
 class CostsLine(_Line, tag="costs"):
@@ -79,7 +81,10 @@ class RoundLine(_Line, tag="round"):
     tokens: Sequence[int] | None = None
     drafter: str | None = None  # these two only if it is not the drafter of the run's latest `run` line
     fingerprint: str | None = None
+    source: str | None = None
+    batch: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
     verified: DraftSource | None = None
+    preferred: DraftSource | None = None  # in shadow mode, what would have been verified
     lookup_offered: Annotated[int, Meta(ge=0, le=MAX_DRAFTS)] | None = None
     lookup_accepted: _Count | None = None
 

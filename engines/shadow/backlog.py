@@ -1,13 +1,14 @@
 """One shadowed request: the taps that the sidecar has yet to get, and the rounds that await their tokens."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ..log.records import Reply, Unasked
+from ..log.records import Reply, Rival, Unasked, shared_length
 from ..log.schema import DROPPED, EndReason
+from ..lookup import DEFAULT_DRAFTS, Lookup
 
 _DROPPED = Unasked(DROPPED)
 
@@ -21,6 +22,7 @@ class Round:
     position: int
     anchor: int
     reply: Reply | None = None  # None until it is known
+    batch: int = 1  # the requests that shared its call
 
 
 @dataclass(slots=True, eq=False)
@@ -36,8 +38,11 @@ class Piece:
 
 
 class Backlog:
-    def __init__(self, request_id: str, temperature: float) -> None:
-        self.request_id, self.temperature = request_id, temperature
+    def __init__(
+        self, request_id: str, temperature: float, prompt: Sequence[int] | None, source: str
+    ) -> None:
+        self.request_id, self.temperature, self.source = request_id, temperature, source
+        self._prompt, self._lookup = prompt, Lookup()
         self.pieces: deque[Piece] = deque()
         self.last_position = -1  # of the latest token
         self.end: EndReason | None = None
@@ -82,21 +87,37 @@ class Backlog:
             self._unasked.remove(asked)
         return taken
 
-    def settled(self) -> Iterator[tuple[int, Reply, list[int]]]:
-        """Removes the leading rounds whose fate is known: position, reply, and the tokens guessed at."""
+    def settled(self) -> Iterator[tuple[Round, Reply, list[int]]]:
+        """Removes the leading rounds whose fate is known. With each come its reply and the next tokens."""
         rounds = self._rounds
         while len(rounds) > 1 and (reply := rounds[0].reply) is not None:
-            drafts = max(len(reply.ids), 1)
+            drafts = len(reply.ids) or (1 if self._prompt is None else DEFAULT_DRAFTS)
             if len(rounds) <= drafts and self.end is None:
                 return
             first = rounds.popleft()
             self._scored_below = first.position + 1
             later = enumerate(islice(rounds, drafts), first.position + 1)
             yield (
-                first.position,
+                first,
                 reply,
                 [each.anchor for position, each in later if each.position == position],
             )
+
+    def rival(self, settled: Round, reply: Reply, tokens: list[int]) -> Rival | None:
+        """Takes each settled round in turn. None unless the text is known from its start."""
+        lookup = self._lookup
+        if self._prompt is None:
+            return None
+        if not lookup:
+            lookup.extend(self._prompt)
+        if len(lookup) != settled.position:
+            return None
+        lookup.extend([settled.anchor])
+        count = len(reply.ids) or DEFAULT_DRAFTS
+        copy = lookup.choose(_DROPPED, count).ids
+        return Rival(
+            lookup.choose(reply, count).source, min(len(copy), len(tokens)), shared_length(copy, tokens)
+        )
 
     def _shed(self) -> None:
         for waiting in self._unasked:

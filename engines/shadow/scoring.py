@@ -17,7 +17,7 @@ from ..log.file import AcceptanceLog
 from ..log.records import Reply, RunRecords, Unasked, shared_length
 from ..log.schema import EndReason
 from ..tally import Tally
-from .backlog import Backlog, Piece
+from .backlog import Backlog, Piece, Round
 
 _MAX_ENDED = 16  # finished requests that may keep their taps while they wait for the sidecar
 
@@ -39,6 +39,7 @@ class Shadow:
         self._client, self._log, self._wait = client, log, wait
         self.tally = Tally(is_shadow=True)
         self._open: dict[str, Backlog] = {}
+        self._begun: dict[str, tuple[Sequence[int], str]] = {}  # prompts and sources, until their first steps
         self._ended: list[Backlog] = []
         self._lock = threading.Lock()  # over both and their backlogs; never held during a call or a copy
         self._has_news, self._alarm = False, threading.Event()
@@ -78,6 +79,15 @@ class Shadow:
             self._thread = threading.Thread(target=self._run, name="dspark-shadow", daemon=True)
             self._thread.start()
 
+    def begin(self, request_id: str, prompt: Sequence[int], source: str = "") -> None:
+        """Optional, before a request's first step. With the prompt's token ids, lookup is scored too.
+
+        `source` is a label for the log, by which a report groups requests.
+        """
+        with self._lock:
+            if request_id not in self._open:
+                self._begun[request_id] = tuple(prompt), source
+
     def observe(self, steps: Iterable[Step], temperatures: Sequence[float] = ()) -> None:
         """Takes one step of the engine. Each anchor is also the truth that earlier drafts are held to.
 
@@ -94,7 +104,8 @@ class Shadow:
                 backlog = self._open.get(step.request_id)
                 if backlog is None:
                     temperature = float(temperatures[index]) if len(temperatures) else 0.0
-                    backlog = self._open[step.request_id] = Backlog(step.request_id, temperature)
+                    begun = self._begun.pop(step.request_id, None) or (None, "")
+                    backlog = self._open[step.request_id] = Backlog(step.request_id, temperature, *begun)
                     is_urgent |= len(self._open) == 1
                 if info and piece:
                     if step.anchor is not None:
@@ -111,6 +122,7 @@ class Shadow:
         if reason not in get_args(EndReason):
             raise ValueError(f"a request ends by stop, length or aborted, not {reason!r}")
         with self._lock:
+            self._begun.pop(request_id, None)
             if (backlog := self._open.pop(request_id, None)) is None:
                 return
             if last:
@@ -192,9 +204,10 @@ class Shadow:
             outages.follow(drafts)
         if any(rounds):
             self.tally.count_wait(perf_counter() - started)
+        batch = len(rounds) - rounds.count(None)
         for asked, draft in zip(rounds, drafts, strict=True):
             if asked:
-                asked.reply = draft
+                asked.batch, asked.reply = batch, draft
 
     def _score(self, backlogs: Iterable[Backlog]) -> bool:
         """Logs the rounds whose fate is known. Returns whether a request is now done with."""
@@ -213,19 +226,22 @@ class Shadow:
                     self._records.end(backlog.request_id, backlog.last_position, end)
         return any_done
 
-    def _log_round(self, backlog: Backlog, position: int, reply: Reply, tokens: list[int]) -> None:
+    def _log_round(self, backlog: Backlog, settled: Round, reply: Reply, tokens: list[int]) -> None:
         accepted = shared_length(reply.ids, tokens)
         self.tally.count_rounds([reply.status])
         if reply.ids:
             self.tally.count_verified(min(len(reply.ids), len(tokens)), accepted)
         self._records.round(
             backlog.request_id,
-            position,
+            settled.position,
             reply,
             offered=min(len(reply.ids), len(tokens)),
             accepted=accepted,
             tokens=tokens,
             temperature=backlog.temperature,
+            source=backlog.source,
+            batch=settled.batch,
+            rival=backlog.rival(settled, reply, tokens),
         )
 
 

@@ -26,6 +26,7 @@ class Proposal(NamedTuple):
     sources: Sequence[DraftDistribution] = ()  # one for each draft, if they were sampled
     confidences: Sequence[float] = ()
     origin: DraftSource | None = None  # set only where lookup had a say
+    batch: int = 1  # the requests that shared the call
 
 
 class Drafting:
@@ -34,6 +35,9 @@ class Drafting:
     @property
     def info(self) -> ServerInfo | None:
         return None
+
+    def begin(self, request: Request) -> None:
+        """Follows the prefill of a request that will have rounds."""
 
     def propose(self, requests: Sequence[Request]) -> list[Proposal]:
         return [Proposal(Unasked("no_drafter"))] * len(requests)
@@ -65,7 +69,7 @@ class LiveDrafting(Drafting):
     def propose(self, requests: Sequence[Request]) -> list[Proposal]:
         replies, waited = self._ask(requests)
         _charge(requests, waited)
-        return list(map(self._drafts_of, requests, replies))
+        return [each._replace(batch=len(requests)) for each in map(self._drafts_of, requests, replies)]
 
     def record(self, request: Request, proposal: Proposal, accepted: int, kept: int, seconds: float) -> None:
         if self._records:
@@ -79,6 +83,8 @@ class LiveDrafting(Drafting):
                 temperature=request.sampler.temperature,
                 seconds=seconds,
                 verified=proposal.origin,
+                source=request.source,
+                batch=proposal.batch,
             )
 
     def record_costs(self, costs: CostTable) -> None:
@@ -118,6 +124,9 @@ class ShadowDrafting(Drafting):
     def info(self) -> ServerInfo | None:
         return self._shadow.info
 
+    def begin(self, request: Request) -> None:
+        self._shadow.begin(request.id, request.prompt, request.source)
+
     def propose(self, requests: Sequence[Request]) -> list[Proposal]:
         started = perf_counter()
         self._shadow.observe(
@@ -144,7 +153,8 @@ def with_lookup(request: Request, proposal: Proposal, info: ServerInfo | None) -
     request.completion.lookup_seconds += perf_counter() - started
     if choice.source != "lookup":
         return proposal._replace(origin=choice.source)
-    return Proposal(proposal.reply, request.usable(choice.ids), (), choice.confidences, choice.source)
+    copy = request.usable(choice.ids)
+    return proposal._replace(drafts=copy, sources=(), confidences=choice.confidences, origin="lookup")
 
 
 def shorten(proposals: Sequence[Proposal], policy: VerifyPolicy) -> list[Proposal]:

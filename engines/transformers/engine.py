@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Self
@@ -16,6 +17,7 @@ from ..log.file import AcceptanceLog
 from ..log.records import RunRecords
 from ..lookup import Lookup
 from ..policies import VerifyPolicy
+from ..prompt import Prompt
 from ..shadow.scoring import Shadow
 from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten, with_lookup
 from .loading import load_target, pack_linears
@@ -25,7 +27,7 @@ from .sampling import Sampler, Sampling
 from .settings import history_rules, warn_of_unapplied_settings
 from .stops import Stops, default_stop_ids, id_set, string_tuple
 from .target import Target
-from .text import TextStream, decode, encode_prompt
+from .text import TextStream, decode, encode_prompts
 from .timing import measure_costs
 
 
@@ -58,7 +60,7 @@ class Engine:
         if shadow and (client or log):
             raise ValueError("a shadow has its own client and log, so give the engine neither")
         if shadow and lookup:
-            raise ValueError("shadow mode verifies no drafts, so it takes no lookup")
+            raise ValueError("shadow mode verifies no drafts, and scores lookup unasked")
         if client is None and (policy or log):
             raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
         self.model, self.tokenizer = model, tokenizer
@@ -110,7 +112,7 @@ class Engine:
 
     def generate(
         self,
-        prompts: Iterable[str | Sequence[int]],
+        prompts: Iterable[str | Sequence[int] | Prompt],
         *,
         max_new_tokens: int = 128,
         sampling: Sampling | None = None,
@@ -118,6 +120,8 @@ class Engine:
         stop_strings: Iterable[str] | None = None,
     ) -> list[Completion]:
         """A completion per prompt, in order. A string is a user's turn; token ids are used as they are.
+
+        A `Prompt` can also hold a conversation, and settings of its own.
 
         `stop_ids` and `stop_strings` replace the model's own. An answer keeps the token that stopped it.
         """
@@ -133,7 +137,7 @@ class Engine:
 
     def stream(
         self,
-        prompts: Iterable[str | Sequence[int]],
+        prompts: Iterable[str | Sequence[int] | Prompt],
         *,
         max_new_tokens: int = 128,
         sampling: Sampling | None = None,
@@ -144,14 +148,12 @@ class Engine:
         if isinstance(prompts, str):
             raise ValueError("prompts must be a list of prompts, not one string")
         whole_number("max_new_tokens", max_new_tokens, 1)
-        sampling = sampling or Sampling()
-        if sampling.temperature and sampling.draft_temperature and self._is_shadow:
-            raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
-        stops = self._stops(stop_ids, stop_strings)
-        encoded = [self._encode(prompt, number) for number, prompt in enumerate(prompts, 1)]
+        sampling, stops = sampling or Sampling(), self._stops(stop_ids, stop_strings)
+        given = [_as_prompt(prompt, number) for number, prompt in enumerate(prompts, 1)]
+        settings = [self._settings(prompt, max_new_tokens, stops, sampling) for prompt in given]
         return self._run(
-            self._new_request(index, prompt, max_new_tokens, stops, sampling)
-            for index, prompt in enumerate(encoded)
+            self._new_request(index, token_ids, *settings[index], source=given[index].source)
+            for index, token_ids in enumerate(self._encode(given))
         )
 
     def measure_costs(
@@ -188,8 +190,28 @@ class Engine:
         strings = self.model.generation_config.stop_strings if strings is None else strings
         return Stops(stop_ids, string_tuple(strings), self.tokenizer)
 
+    def _settings(
+        self, prompt: Prompt, max_new_tokens: int, stops: Stops, sampling: Sampling
+    ) -> tuple[int, Stops, Sampling]:
+        """The call's, under the prompt's own."""
+        if prompt.max_new_tokens is not None:
+            max_new_tokens = whole_number("max_new_tokens", prompt.max_new_tokens, 1)
+        if prompt.stop_ids or prompt.stop_strings or prompt.ignore_eos:
+            ids = [*(() if prompt.ignore_eos else stops.ids), *prompt.stop_ids]
+            stops = self._stops(ids, [*stops.strings, *string_tuple(prompt.stop_strings)])
+        sampling = replace(sampling, **prompt.sampling) if prompt.sampling else sampling
+        if sampling.temperature and sampling.draft_temperature and self._is_shadow:
+            raise ValueError("shadow mode scores greedy drafts only, so draft_temperature must be 0")
+        return max_new_tokens, stops, sampling
+
     def _new_request(
-        self, index: int, prompt: list[int], max_new_tokens: int, stops: Stops, sampling: Sampling
+        self,
+        index: int,
+        prompt: list[int],
+        max_new_tokens: int,
+        stops: Stops,
+        sampling: Sampling,
+        source: str = "",
     ) -> Request:
         max_new_tokens = min(max_new_tokens, self._target.context_length + 1 - len(prompt))
         rules = history_rules(
@@ -203,6 +225,7 @@ class Engine:
         return Request(
             prompt_index=index,
             prompt=prompt,
+            source=source,
             max_new_tokens=max_new_tokens,
             stops=stops,
             sampler=Sampler(sampling, rules, prompt, index),
@@ -220,6 +243,7 @@ class Engine:
                     yield from self._prefill(request)
                     if not request.finished:
                         running.append(request)
+                        self._drafting.begin(request)
                 if not running:
                     return
                 asked = zip(running, self._drafting.propose(running), strict=True)
@@ -299,22 +323,24 @@ class Engine:
             )
         return tokens
 
-    def _encode(self, prompt: str | Sequence[int], number: int) -> list[int]:
-        if not isinstance(prompt, str):
-            try:
-                token_ids = [operator.index(token_id) for token_id in prompt]
-            except TypeError:
-                raise ValueError(f"prompt {number} is neither text nor a list of token ids") from None
-        elif self.tokenizer is None:
-            raise ValueError(f"prompt {number} is text, and the engine has no tokenizer")
-        else:
-            token_ids = encode_prompt(self.tokenizer, prompt)
-        if not token_ids:
-            raise ValueError(f"prompt {number} is empty")
-        vocab_size = self._target.shape.vocab_size
-        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
-            raise ValueError(f"prompt {number} has a token id outside the target's 0 to {vocab_size - 1}")
+    def _encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        encoded = encode_prompts(self.tokenizer, prompts, self._target.shape.vocab_size)
         context = self._target.context_length
-        if len(token_ids) > context:
-            raise ValueError(f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}")
-        return token_ids
+        for number, token_ids in enumerate(encoded, 1):
+            if len(token_ids) > context:
+                raise ValueError(
+                    f"prompt {number} has {len(token_ids)} tokens, and the target reads {context}"
+                )
+        return encoded
+
+
+def _as_prompt(prompt: str | Sequence[int] | Prompt, number: int) -> Prompt:
+    if isinstance(prompt, str | Prompt):
+        return Prompt(prompt) if isinstance(prompt, str) else prompt
+    try:
+        token_ids = [operator.index(token_id) for token_id in prompt]
+    except TypeError:
+        raise ValueError(f"prompt {number} is neither text nor a list of token ids") from None
+    if not token_ids:
+        raise ValueError(f"prompt {number} is empty")
+    return Prompt(token_ids=token_ids)

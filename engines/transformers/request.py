@@ -20,6 +20,7 @@ from .text import TextStream
 class Request:
     prompt_index: int
     prompt: list[int]
+    source: str = ""
     max_new_tokens: int
     stops: Stops
     sampler: Sampler

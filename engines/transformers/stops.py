@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from .text import UNFINISHED, after_answer
+from .chat import after_answer
+from .text import UNFINISHED
 
 
 @dataclass(frozen=True)

@@ -1,57 +1,56 @@
 """Between text and tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
+from ..prompt import Prompt
+from .chat import as_conversation, as_user_turn, is_rendered
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_QUESTION, _ANSWER = "70418253", "96025871"  # no template has these of its own, or changes them
 
 
-def encode_prompt(tokenizer: Any, text: str) -> list[int]:
-    """The text as a user's turn, or as it stands for a model without a chat template."""
-    if not tokenizer.chat_template:
-        return tokenizer.encode(text)
-    return tokenizer.encode(as_user_turn(tokenizer, text), add_special_tokens=False)
+def encode_prompt(tokenizer: Any, prompt: str | Prompt) -> list[int]:
+    """A string is a user's turn, or stands as it is for a model without a chat template."""
+    prompt = Prompt(prompt) if isinstance(prompt, str) else prompt
+    if sum(map(bool, (prompt.text, prompt.messages, prompt.token_ids))) > 1:
+        raise ValueError("a prompt takes only one of text, messages and token_ids")
+    if prompt.token_ids:
+        return list(prompt.token_ids)
+    if tokenizer is None:
+        raise ValueError("it is text, and the engine has no tokenizer")
+    text, is_whole = prompt.text, True  # whether it has its special tokens
+    if prompt.raw or not tokenizer.chat_template:
+        if prompt.messages or prompt.template_options:
+            what = "messages or a system prompt" if prompt.messages else "tools or chat_template_kwargs"
+            raise ValueError(f'the target has no chat template to take {what}; give raw "text" instead')
+        is_whole = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    elif prompt.messages:
+        text = as_conversation(tokenizer, prompt.messages, prompt.template_options)
+    elif is_rendered(tokenizer, text):
+        raise ValueError(
+            'it is already in the chat template; give it as raw "text" to use it as it stands, '
+            'or as "messages" to have it templated again'
+        )
+    else:
+        text = as_user_turn(tokenizer, text, prompt.template_options)
+    adds = not is_whole if prompt.add_special_tokens is None else prompt.add_special_tokens
+    return tokenizer.encode(text, add_special_tokens=adds)
 
 
-def as_user_turn(tokenizer: Any, text: str) -> str:
-    return _render(tokenizer, [text], _takes_parts(tokenizer))
-
-
-def after_answer(tokenizer: Any) -> str:
-    """What the chat template puts after the model's turn, when that is the last. Empty if it doesn't say."""
-    if not tokenizer.chat_template:
-        return ""
-    try:
-        return _render(tokenizer, [_QUESTION, _ANSWER], _takes_parts(tokenizer)).partition(_ANSWER)[2]
-    except ValueError:  # prompts that are token ids need no template
-        return ""
-
-
-def _takes_parts(tokenizer: Any) -> bool:
-    """Some vision-language templates read only a list of parts, and drop a plain string without a word."""
-    fault = ValueError("the target's chat template leaves the prompt out")
-    for parts in (False, True):
+def encode_prompts(tokenizer: Any, prompts: Iterable[str | Prompt], vocab_size: int) -> list[list[int]]:
+    """An error names the prompt by its place, from 1."""
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
         try:
-            if _QUESTION in _render(tokenizer, [_QUESTION], parts):
-                return parts
+            token_ids = encode_prompt(tokenizer, prompt)
         except ValueError as error:
-            fault = error
-    raise fault
-
-
-def _render(tokenizer: Any, turns: Sequence[str], parts: bool) -> str:
-    """A user's turn, and then the model's turn or the opening of it."""
-    messages = [
-        {"role": role, "content": [{"type": "text", "text": text}] if parts else text}
-        for role, text in zip(("user", "assistant"), turns, strict=False)
-    ]
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=len(turns) == 1, tokenize=False)
-    except (TemplateError, TypeError) as error:
-        raise ValueError(f"the target's chat template fails: {error}") from error
+            raise ValueError(f"prompt {number}: {error}") from error
+        if not token_ids:
+            raise ValueError(f"prompt {number} is empty")
+        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
+            raise ValueError(f"prompt {number} has a token id outside the target's 0 to {vocab_size - 1}")
+        encoded.append(token_ids)
+    return encoded
 
 
 def decode(tokenizer: Any, token_ids: Sequence[int]) -> str:

@@ -65,7 +65,7 @@ SHORT, LONG = [9, 1, 2, 3, 4, 8, 9], [*range(10, 20), 1, 2, 3, 4, *range(10, 20)
         (SHORT, reply([5, 6, 7], 0.8), "drafter"),
         (SHORT, reply([5, 6, 7], 0.1), "lookup"),
         (LONG, reply([5, 6, 7], 0.6), "lookup"),
-        (LONG, reply([5, 6, 7], 0.99), "drafter"),
+        ([7, 8, 9, 1, 2, 3, 7, 8, 9], reply([5, 6, 7], 0.99), "drafter"),
         (LONG, reply([1, 2, 3], 0.1), "drafter"),  # the same drafts are the sidecar's
         (SHORT, reply([5, 6, 7], 0.5), "drafter"),
         (SHORT, reply([1, 2, 7], 0.5), "lookup"),  # agreement lengthens the match

@@ -94,6 +94,7 @@ class ScriptedClient:
                 "target_layers": config.num_hidden_layers,
                 "tap_layers": (1, config.num_hidden_layers),
                 "window": 16,
+                "window_is_limit": False,
                 "block_size": 5,
                 "depths": (4, 5),
                 **info,

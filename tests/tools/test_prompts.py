@@ -40,7 +40,7 @@ def test_every_saved_form_reads_the_same(tmp_path, form):
         (b'{"prompt": "a"}\r\n\r\n{"prompt": "b"\r\n{"prompt": "c"}', "line 3: not valid JSON"),
         (b'{"prompt": "a"}\n{"prompt": "cut of', "line 2: not valid JSON .Unterminated string"),
         (b"Just a question", "line 1: not valid JSON"),
-        (b'{"prompt": "a"}\n{"text": "b"}', 'line 2: no "prompt" among the keys ."text"'),
+        (b'{"prompt": "a"}\n{"answer": "b"}', 'line 2: no "prompt".* among the keys ."answer"'),
         (b'[\n "a",\n {"prompt": 7}\n]', 'line 3: "prompt" must be some text, not 7'),
         (b'[\n "a",\n oops\n]', "line 3: not valid JSON"),
         (b'{"prompt": " "}', 'line 1: "prompt" must be some text'),

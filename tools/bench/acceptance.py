@@ -10,11 +10,10 @@ from rich.console import Console
 from rich.progress import track
 
 from ...engines.lookup import DEFAULT_DRAFTS
-from ...engines.transformers import Completion, Engine
+from ...engines.transformers import Completion, Engine, Prompt
 from ...engines.transformers.loading import load_target, pack_linears
-from ...engines.transformers.text import encode_prompt
+from ...engines.transformers.text import encode_prompts
 from ..generation import summarise, warm_up
-from ..prompts import Prompt
 from ..sidecar import PrivateSidecar
 
 _track = partial(track, console=Console(stderr=True), transient=True, refresh_per_second=1)
@@ -42,14 +41,15 @@ def measure(sidecar: PrivateSidecar, target: str, entries: Sequence[Prompt], tok
         "both": Engine(model, tokenizer, client=sidecar.client, lookup=True),
         "plain": plain,
     }
-    encoded = [encode_prompt(tokenizer, entry.text) for entry in entries]
+    encoded = encode_prompts(tokenizer, entries, model.config.get_text_config(decoder=True).vocab_size)
+    jobs = [(prompt, entry.max_new_tokens or tokens) for prompt, entry in zip(encoded, entries, strict=True)]
     # Before the linears are packed, so that the reference owes nothing to our code.
-    references = [_reference(model, each, tokens, plain.stop_ids) for each in _track(encoded, "Reference")]
+    references = [_reference(model, *job, plain.stop_ids) for job in _track(jobs, "Reference")]
     pack_linears(model)
     warm_up(*engines.values())
     trials = []
-    for entry, prompt, reference in zip(_track(entries, "Measuring"), encoded, references, strict=True):
-        answers = {way: each.generate([prompt], max_new_tokens=tokens)[0] for way, each in engines.items()}
+    for entry, (prompt, most), reference in zip(_track(entries, "Measuring"), jobs, references, strict=True):
+        answers = {way: each.generate([prompt], max_new_tokens=most)[0] for way, each in engines.items()}
         trials.append(_Trial(entry.source or "unlabelled", prompt, reference, answers))
     return {"backend": info.backend, **_report(trials)}
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..prompts import read_prompts
+from ...engines.prompt import Prompt
+from ..prompts import for_greedy_answers, read_prompts
 
 if TYPE_CHECKING:
     from ...engines.transformers import Completion, Engine
@@ -33,16 +34,16 @@ _PROMPTS = (
 )
 
 
-def chosen_prompts(path: Path | None) -> list[str]:
+def chosen_prompts(path: Path | None) -> list[Prompt]:
     """A file is shuffled, since it may be sorted by kind and the run may not reach its end."""
     if path is None:
-        return list(_PROMPTS)
-    texts = [prompt.text for prompt in read_prompts(path)]
+        return list(map(Prompt, _PROMPTS))
+    texts = for_greedy_answers(read_prompts(path), keep_length=True)
     return random.Random(0).sample(texts, len(texts))
 
 
 def answer_in_lockstep(
-    engines: Mapping[str, "Engine"], prompt: str, max_new_tokens: int, rng: random.Random
+    engines: Mapping[str, "Engine"], prompt: Prompt, max_new_tokens: int, rng: random.Random
 ) -> dict[str, "Completion"]:
     """Each gives one token in every turn, in a new order. An engine times only its own rounds."""
     streams = {

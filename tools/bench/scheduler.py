@@ -9,6 +9,7 @@ import torch
 
 from ...engines import CostTable, FixedLength, Scheduler
 from ...engines.fit import served_drafts
+from ...engines.prompt import Prompt
 from ...engines.transformers import Completion, Engine
 from ..generation import summarise, warm_up
 from ..machine import hardware_name
@@ -19,7 +20,7 @@ from .lockstep import answer_in_lockstep
 def measure(
     sidecar: PrivateSidecar,
     target: str,
-    texts: Sequence[str],
+    texts: Sequence[Prompt],
     table: CostTable | None,
     tokens: int,
     seconds: float,

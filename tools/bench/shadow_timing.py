@@ -15,6 +15,7 @@ import torch
 
 from ...client import ServerInfo, Step
 from ...engines import AcceptanceLog, Shadow
+from ...engines.prompt import Prompt
 from ...engines.transformers import Engine
 from ..generation import warm_up
 from ..machine import hardware_name
@@ -44,7 +45,7 @@ class _TimedShadow(Shadow):
 
 
 def measure(
-    sidecar: PrivateSidecar, target: str, texts: Sequence[str], new_tokens: int, seconds: float, flood: int
+    sidecar: PrivateSidecar, target: str, texts: Sequence[Prompt], new_tokens: int, seconds: float, flood: int
 ) -> dict[str, Any]:
     plain = Engine.load(target, dtype=torch.float32)
     info = sidecar.wait_ready()
@@ -66,7 +67,12 @@ def measure(
 
 
 def _time_hook(
-    plain: Engine, engine: Engine, shadow: _TimedShadow, texts: Sequence[str], new_tokens: int, seconds: float
+    plain: Engine,
+    engine: Engine,
+    shadow: _TimedShadow,
+    texts: Sequence[Prompt],
+    new_tokens: int,
+    seconds: float,
 ) -> dict[str, Any]:
     calls = shadow.calls = []
     trials, rng, deadline = [], random.Random(0), time.monotonic() + seconds

@@ -46,7 +46,7 @@ def command(
 ) -> None:
     """Train a small drafter for a target model."""
     from ..distillation.pipeline import Plan, distil
-    from ..prompts import read_prompts
+    from ..prompts import for_greedy_answers, read_prompts
 
     try:
         layers = None if tap_layers is None else tuple(map(int, tap_layers.split(",")))
@@ -55,7 +55,7 @@ def command(
     plan = Plan(
         family=family,
         target=target,
-        prompts=None if prompts is None else [prompt.text for prompt in read_prompts(prompts)],
+        prompts=None if prompts is None else for_greedy_answers(read_prompts(prompts), keep_length=False),
         count=count,
         new_tokens=max_new_tokens,
         steps=steps,

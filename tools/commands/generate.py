@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def command(
     target: Annotated[str, typer.Option(help="The target model: a folder or a hub id.")],
-    prompts: Annotated[Path, typer.Option(help='A file with one {"prompt": ...} a line.')],
+    prompts: Annotated[Path, typer.Option(help='One {"prompt": ...} or {"messages": [...]} a line.')],
     drafter: Annotated[
         str | None, typer.Option(help="The sidecar's endpoint. Without one, decoding is plain.")
     ] = None,
@@ -76,7 +76,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
-    texts = [prompt.text for prompt in read_prompts(prompts)]
+    entries = read_prompts(prompts)
     if stop and not all(stop):
         raise ValueError("--stop takes text that is not empty")
     options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs, lookup)
@@ -101,7 +101,7 @@ def command(
         torch_dtype = getattr(torch, dtype) if dtype else None
         engine = Engine.load(target, device=device, dtype=torch_dtype, batch_size=batch_size, **parts)
         tokens = engine.stream(
-            texts,
+            entries,
             max_new_tokens=max_new_tokens,
             sampling=sampling,
             stop_ids=engine.stop_ids.union(stop_id or ()),

@@ -56,8 +56,7 @@ def invent_prompts(writer: Writer, count: int, seed: str) -> list[str]:
     return prompts
 
 
-def write_shard(path: Path, writer: Writer, prompts: Sequence[str], settings: CorpusSettings) -> None:
-    encoded = [writer.encode(writer.chat_text(prompt)) for prompt in prompts]
+def write_shard(path: Path, writer: Writer, encoded: Sequence[list[int]], settings: CorpusSettings) -> None:
     texts: list[Written] = []
     for batch in _batches_by_length(encoded):
         texts += writer.write([encoded[i] for i in batch], settings.new_tokens, settings.tap_layers)

@@ -13,6 +13,8 @@ from ...drafter.checkpoint.borrowing import Lender
 from ...drafter.checkpoint.folders import ModelFolder
 from ...drafter.checkpoint.saving import require_vacant, save_checkpoint
 from ...drafter.families.recognition import config_document, layout_of
+from ...engines.prompt import Prompt
+from ...engines.transformers.text import encode_prompts
 from ..progress import progress_bar
 from .corpus import PROMPTS_PER_SHARD, CorpusSettings, invent_prompts, read_shard, write_shard
 from .examples import make_example, tokens_by_frequency
@@ -28,7 +30,7 @@ _HELD_OUT_EVERY = 50
 class Plan:
     family: str
     target: str
-    prompts: list[str] | None  # None has the target write them
+    prompts: list[Prompt] | None  # None has the target write them
     count: int | None
     new_tokens: int
     steps: int
@@ -90,17 +92,21 @@ def _gather_texts(plan: Plan, writer: Writer, settings: CorpusSettings) -> list[
     """Writes the shards that the corpus folder lacks. A shard's name says which prompts it answers."""
     given = plan.prompts and plan.prompts[: plan.count]
     total = len(given) if given else plan.count or _DEFAULT_COUNT
+    encoded = encode_prompts(writer.tokenizer, given or (), writer.model.config.vocab_size)  # fail early
     plan.corpus.mkdir(parents=True, exist_ok=True)
     texts: list[Written] = []
     with progress_bar("Generating", total) as advance:
         for index, start in enumerate(range(0, total, PROMPTS_PER_SHARD)):
             count = min(PROMPTS_PER_SHARD, total - start)
-            prompts = given and given[start : start + count]
+            prompts = given and [each.content() for each in given[start : start + count]]
             label = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16] if prompts else count
             path = plan.corpus / f"shard-{index:05}-{label}.safetensors"
             if not path.exists():
-                prompts = prompts or invent_prompts(writer, count, f"{plan.seed}/{index}")
-                write_shard(path, writer, prompts, settings)
+                invented = () if given else invent_prompts(writer, count, f"{plan.seed}/{index}")
+                rows = encoded[start : start + count] or [
+                    writer.encode(writer.chat_text(p)) for p in invented
+                ]
+                write_shard(path, writer, rows, settings)
             texts += read_shard(path, settings)
             advance(count)
     return texts

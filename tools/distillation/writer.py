@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer
 
+from ...engines.transformers.chat import as_user_turn
 from ...engines.transformers.loading import load_pretrained
 from ...engines.transformers.stops import default_stop_ids
-from ...engines.transformers.text import as_user_turn
 
 _ATTENTION = "dspark_folded_groups"
 _PREFILL_COLUMNS = 8  # keeps a large batch's activations near the cache

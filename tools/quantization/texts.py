@@ -11,7 +11,8 @@ import torch
 from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checks.real_text import Passage
 from ...drafter.model.config import Config
-from ..prompts import read_prompts
+from ...engines.prompt import Prompt
+from ..prompts import for_greedy_answers, read_prompts
 
 _Item = TypeVar("_Item")
 _ANSWER_TOKENS = 128
@@ -31,7 +32,7 @@ def open_texts(path: Path, count: int, checkpoint: Checkpoint, device: torch.dev
     """Checks what it can at once. A target is loaded only when the texts are read."""
     if path.is_dir():
         return _CorpusTexts(path, count, checkpoint.config)
-    prompts = _spread([prompt.text for prompt in read_prompts(path)], count)
+    prompts = _spread(for_greedy_answers(read_prompts(path), keep_length=False), count)
     if checkpoint.target is None:
         raise ValueError("calibrating from prompts needs the model that answers them; name it with --target")
     return _AnsweredPrompts(prompts, checkpoint.config, checkpoint.target, device)
@@ -65,10 +66,11 @@ class _CorpusTexts:
 
 
 class _AnsweredPrompts:
-    def __init__(self, prompts: list[str], config: Config, target: str, device: torch.device) -> None:
+    def __init__(self, prompts: list[Prompt], config: Config, target: str, device: torch.device) -> None:
         self._prompts, self._config, self._target, self._device = prompts, config, target, device
         self.fingerprint = _fingerprint(
-            str(Path(target).resolve()) if Path(target).is_dir() else target, prompts
+            str(Path(target).resolve()) if Path(target).is_dir() else target,
+            [each.content() for each in prompts],
         )
 
     def __len__(self) -> int:
@@ -78,7 +80,7 @@ class _AnsweredPrompts:
         from ...engines.transformers.loading import load_target
         from ...engines.transformers.stops import default_stop_ids
         from ...engines.transformers.target import Target
-        from ...engines.transformers.text import encode_prompt
+        from ...engines.transformers.text import encode_prompts
 
         model, tokenizer = load_target(self._target, self._device, None)
         target, config = Target(model), self._config
@@ -97,7 +99,8 @@ class _AnsweredPrompts:
             )
         most = min(_MOST_TOKENS, target.context_length)
         new_tokens, stops = min(_ANSWER_TOKENS, most // 2), sorted(default_stop_ids(model, tokenizer))
-        prompts = sorted((encode_prompt(tokenizer, p)[new_tokens - most :] for p in self._prompts), key=len)
+        encoded = encode_prompts(tokenizer, self._prompts, shape.vocab_size)
+        prompts = sorted((each[new_tokens - most :] for each in encoded), key=len)
         for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
             batch = prompts[start : start + _PROMPTS_AT_ONCE]
             for prompt, answer in zip(batch, _answers(model, batch, new_tokens, stops), strict=True):

@@ -2,11 +2,10 @@
 
 from typing import Any
 
+from .costs import best_row
 from .warnings import FAULTS
 
 WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
-_GAP_BIAS = 0.2  # about what a replay overstates when nearly all of a shadow log's drafts were dropped
-_AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes the least from other requests
 _DEPENDS = "It depends on your verify cost"
 
 
@@ -17,11 +16,37 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
         return _advice(
             "fix", "Don't switch it on yet", "The warnings point to a fault. Mend it, then log again."
         )
+    advice = _for_the_drafter(report, codes)
+    return _beside_lookup(advice, report["comparison"]) if report["comparison"] else advice
+
+
+def _beside_lookup(advice: dict[str, Any], comparison: dict[str, Any]) -> dict[str, Any]:
+    """Lookup needs no card, so the sidecar must be worth having on top of it."""
+    lookup, both = comparison["lookup"], comparison["both"]
+    # Without costs, a round of lookup is known to cost no more than one with the sidecar.
+    key, unit = ("speedup", "x") if both["speedup"] else ("tokens_per_round", " tokens a round")
+    alone, sidecar = lookup[key], max(both[key], comparison["drafter"][key])
+    if alone > 1 and sidecar < WORTHWHILE * alone and (alone >= WORTHWHILE or advice["verdict"] == "enable"):
+        reason = (
+            f"Lookup gives {alone:.2f}{unit} with no sidecar, against {sidecar:.2f}{unit} with one. "
+            f"That is not the {WORTHWHILE - 1:.0%} more that would be worth a card."
+        )
+        return _advice("dont", "Use lookup alone", reason, lookup if lookup["speedup"] else None)
+    if both[key] <= comparison["drafter"][key]:
+        return advice
+    reason = f"With lookup beside it: {both[key]:.2f}{unit}. Lookup alone: {alone:.2f}{unit}."
+    if advice["verdict"] in ("dont", "more_data") and both["speedup"] and both["speedup"] >= WORTHWHILE:
+        reason = f"The drafter alone projects {comparison['drafter']['speedup']:.2f}x plain speed. {reason}"
+        if both["speedup_interval"] and both["speedup_interval"][0] > 1:
+            return _advice("enable", "Switch it on, with lookup", reason, both)
+        return _advice("more_data", "Log more requests", reason, both)
+    return advice | {"reason": f"{advice['reason']} {reason}"}
+
+
+def _for_the_drafter(report: dict[str, Any], codes: set[str]) -> dict[str, Any]:
     rows = [row for row in report["by_verify_length"][1:] if row["speedup"] is not None]
-    if not rows:
+    if (best := best_row(report["by_verify_length"])) is None:
         return _without_costs(report["by_verify_length"][-1])
-    fastest = max(row["speedup"] for row in rows)
-    best = next(row for row in rows if row["speedup"] >= _AS_GOOD * fastest)
     speedup, interval, length = best["speedup"], best["speedup_interval"], best["verify_length"]
     spread = f" ({interval[0]:.2f}x to {interval[1]:.2f}x)" if interval else ""
     outcome = (
@@ -40,7 +65,7 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
             f"{outcome}, and no length does much better. {_why_not(report, best)}",
             best,
         )
-    if interval and interval[0] > 1 + _GAP_BIAS * report["missing_share"] and speedup >= WORTHWHILE:
+    if interval and interval[0] > 1 and speedup >= WORTHWHILE:
         reason = f"{outcome}, at the load under which the costs were taken."
         return _advice("enable", "Keep it on" if report["basis"] == "live" else "Switch it on", reason, best)
     reason = f"{outcome}. That leaves open whether it gains {WORTHWHILE - 1:.0%}, the least worth having."

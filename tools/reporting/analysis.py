@@ -6,10 +6,11 @@ from ...engines.log.schema import DROPPED, MAX_DRAFTS
 from ...server.calibration import Calibration
 from .acceptance import ByContext, ByMargin, ByPosition, Jumps, Latencies
 from .advice import recommend
+from .breakdown import ByConcurrency, BySource, Comparison
 from .confidence import Reliability
 from .costs import Costs, project, settle_costs
 from .intervals import ratio
-from .rounds import Log
+from .rounds import LOGGED, Log
 from .warnings import find_warnings
 
 VERSION = 1
@@ -17,19 +18,16 @@ _DRAFTED = ("ok", "partial")
 
 
 def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> dict[str, Any]:
-    positions, contexts, margins, jumps, latencies = (
-        ByPosition(),
-        ByContext(),
-        ByMargin(),
-        Jumps(),
-        Latencies(),
-    )
+    positions, contexts, margins = ByPosition(), ByContext(), ByMargin()
+    jumps, latencies = Jumps(), Latencies()
+    sources, concurrency, comparison = BySource(), ByConcurrency(), Comparison()
     served = Reliability()
     trial = Reliability(calibration) if calibration else None
+    counted: list[Any] = [positions, contexts, margins, jumps, latencies, sources, concurrency, comparison]
+    counted += [served, trial] if trial else [served]
     for batch in log.batches():
-        for totals in (positions, contexts, margins, jumps, latencies, served, trial):
-            if totals:
-                totals.add(batch)
+        for totals in counted:
+            totals.add(batch)
     if calibration:
         log.check_logits()
         for identity, fingerprint in log.drafters():
@@ -44,7 +42,7 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     }
     # Only a shadow log can be replayed at other verify lengths, so it leads when there are both.
     basis = "live" if list(modes) == ["live"] else "shadow"
-    costs = settle_costs(given, log.runs.values(), latency["mean"] if latency else 0.0, len(by_position))
+    costs = settle_costs(given, log.runs.values(), len(by_position))
     report = {
         "format_version": VERSION,
         "logs": [str(path) for path in log.paths],
@@ -55,6 +53,8 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
         "rounds": log.statuses.total(),
         "sampled_rounds": log.sampled_rounds,
         "partial_rounds": log.statuses["partial"],
+        "partial_causes": dict(log.partial_causes.most_common()),
+        "lookup_rounds": log.lookup_rounds,
         "missing_share": (log.statuses[DROPPED] + log.absent_rounds)
         / (log.statuses.total() + log.absent_rounds),
         "rounds_without_drafts": {
@@ -65,12 +65,15 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
         "modes": modes,
         "by_position": by_position,
         "by_context": contexts.summary(),
+        "by_source": sources.summary(log, basis == "live"),
+        "by_concurrency": concurrency.summary(basis == "live"),
         "by_margin": margins.summary(),
         "calibration": served.summary(),
         "calibration_with_file": trial.summary() if trial else None,
         "latency_seconds": latency,
         "costs": costs,
-        "by_verify_length": project(jumps, log.overshoots, basis == "live", len(by_position), costs),
+        "by_verify_length": project(jumps, log.overshoots[LOGGED], basis == "live", len(by_position), costs),
+        "comparison": comparison.summary(log, len(by_position), costs),
         "worst_requests": log.worst_requests(),
         "skipped": log.skipped.kinds,
     }
@@ -83,8 +86,8 @@ def _describe_mode(jumps: Jumps, is_live: int) -> dict[str, Any]:
     cell = is_live, MAX_DRAFTS
     rounds, accepted = jumps.rounds[cell], jumps.accepted[cell]
     return {
-        "rounds": int(rounds.sum()),
-        "accepted": int(accepted.sum()),
-        "rounds_cut_short": int(jumps.unverified[cell].sum()),
+        "rounds": round(rounds.sum()),
+        "accepted": round(accepted.sum()),
+        "rounds_cut_short": round(jumps.unverified[cell].sum()),
         **ratio("accepted_length", rounds + accepted, rounds, least=1.0),
     }

@@ -1,7 +1,7 @@
 """What rounds cost, and the speed-up that follows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -13,6 +13,8 @@ from ...engines.costs import CostTable
 from .acceptance import Jumps
 from .intervals import ratio
 from .rounds import Run
+
+_AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes the least from other requests
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def parse_costs(
     )
 
 
-def settle_costs(given: Costs, runs: Iterable[Run], latency: float, longest: int) -> dict[str, Any] | None:
+def settle_costs(given: Costs, runs: Collection[Run], longest: int) -> dict[str, Any] | None:
     """What was given wins over what was measured. Several runs' measurements are weighted by their rounds."""
     measured = [(run.costs, run.rounds) for run in runs if run.costs]
     if given.verify:
@@ -71,10 +73,7 @@ def settle_costs(given: Costs, runs: Iterable[Run], latency: float, longest: int
         raise ValueError("these logs have no verify costs, so --plain-ms needs --verify-ms beside it")
     else:
         return None
-    draft = given.draft
-    if draft is None:
-        calls = [(costs.draft_seconds, rounds) for costs, rounds in measured if costs.draft_seconds]
-        draft = _mean(calls) if calls else latency
+    draft = _draft_seconds(runs) if given.draft is None else given.draft
     return {
         "source": "given" if given.verify else "measured",
         "plain_seconds": given.plain or plain,
@@ -101,7 +100,7 @@ def project(
         rows.append(
             {
                 "verify_length": length,
-                "rounds": int(rounds.sum()),
+                "rounds": round(rounds.sum()),
                 **ratio("accepted_length", gained, rounds, least=1.0),
                 **ratio("tokens_per_round", tokens, rounds, least=1.0),
                 "round_seconds": float(seconds.sum() / rounds.sum()) if seconds.any() else None,
@@ -109,6 +108,30 @@ def project(
             }
         )
     return rows
+
+
+def best_row(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Of `project`'s rows that verify drafts and have a cost."""
+    priced = [row for row in rows[1:] if row["speedup"] is not None]
+    fastest = max((row["speedup"] for row in priced), default=0)
+    return next((row for row in priced if row["speedup"] >= _AS_GOOD * fastest), None)
+
+
+def _draft_seconds(runs: Collection[Run]) -> float:
+    """What a round pays for its call, which is charged once for all that shared it.
+
+    Where they also share the target's pass, the other costs are the whole step's, and so is this one.
+    """
+    calls = []
+    logged = rounds = 0.0
+    for run in runs:
+        has_own_passes = not run.costs.batched if run.costs else run.engine == "transformers"
+        seconds = run.shares if has_own_passes else run.waited
+        logged, rounds = logged + seconds, rounds + run.timed_rounds
+        if run.costs and run.costs.draft_seconds:  # that is a call for one request
+            is_shared = run.shares < run.waited
+            calls.append((seconds / run.timed_rounds if is_shared else run.costs.draft_seconds, run.rounds))
+    return _mean(calls) if calls else logged / max(rounds, 1)
 
 
 def _mean(weighted: Iterable[tuple[float, int]]) -> float:

@@ -1,27 +1,32 @@
 """Follows runs and requests through a log's lines, and hands on their rounds as arrays, a batch at a time."""
 
 import heapq
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...engines.log.schema import DROPPED, MAX_DRAFTS, CostsLine, EndLine, RoundLine, RunLine
 from .intervals import GROUPS
 from .lines import Skipped, read_lines
-from .replay import Replay
+from .replay import Gaps, Lengths, Replay, as_weights, of_longest
 
 MAX_OPEN_REQUESTS = 8192  # beyond any engine's batch; past it, the longest silent request counts as ended
+MAX_SOURCES = 64  # later ones are pooled
+LOGGED = "logged"
+RIVALS = ("drafter", "lookup", "both")
+"""The ways of drafting that are followed: what the log has, and these where shadow mode scored lookup too."""
 _MOST_RUNS = 100_000
 _BATCH_ROUNDS = 8192
 _MAX_STATUSES = 64
 _WORST_REQUESTS = 5
 _TELLING_ROUNDS = 10  # a request with fewer is among the worst only for want of others
 _LEAST_CHANCE = 1e-7  # about the spacing of float32 below 1
+_LOSSES = ("unavailable", "wrong_drafter")  # statuses after which a window may lack rows
 _MOST_DRAFTERS = 1024  # of one run
 
 _Hashes = tuple[str | None, str | None]  # a drafter's identity and fingerprint
@@ -38,6 +43,9 @@ class Run:
     costs: CostsLine | None = None
     rounds: int = 0
     is_headless: bool = False  # some rounds came before its first line, or without it
+    timed_rounds: int = 0
+    waited: float = 0.0  # seconds, summed over those rounds
+    shares: float = 0.0  # the same, with each call split among its requests
 
 
 @dataclass(slots=True)
@@ -46,11 +54,24 @@ class _Request:
     is_live: bool
     position: int
     replay: Replay
-    rounds: int = 0  # these two are of live speculation, verifying every draft
-    accepted: int = 0
+    rivals: dict[str, Replay]  # for lookup alone and for both
+    rounds: float = 0  # these two are of live speculation, verifying every draft
+    accepted: float = 0
+    partial_cause: str = "prefix"  # should it have `partial` rounds within the window
 
 
-_Row = tuple[RoundLine, _Request, int, RunLine | None]
+_Outcome = tuple[int, int, int]  # the drafts that were made, offered and accepted
+_Row = tuple[RoundLine, _Request, dict[str, tuple[Lengths, _Outcome]], RunLine | None, int]
+_ABSENT = 0, (0, 0, 0)
+
+
+class Way(NamedTuple):
+    """A batch's rounds under one way of drafting."""
+
+    weights: np.ndarray  # [rounds, verify length]: the chance that live speculation has this round
+    drafts: np.ndarray
+    offered: np.ndarray
+    accepted: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -59,12 +80,13 @@ class Batch:
 
     groups: np.ndarray
     is_live: np.ndarray
-    lengths: np.ndarray  # the verify lengths at which live speculation has this round, as a bit mask
+    ways: dict[str, Way]  # what was or would be verified. The other fields are the sidecar's own
+    sources: np.ndarray  # as in `Log.sources`
+    sharers: np.ndarray  # the requests in the round's call
     positions: np.ndarray
     drafts: np.ndarray
     offered: np.ndarray
     accepted: np.ndarray
-    outcomes: np.ndarray  # [3, rounds]: those three of what was verified, which may have been a copy
     latencies: np.ndarray  # NaN where unknown
     confidences: np.ndarray  # as served
     logits: np.ndarray  # the drafter's own, with the server's calibration undone
@@ -98,8 +120,15 @@ class Log:
     unfinished_requests: int = 0
     sampled_rounds: int = 0
     absent_rounds: int = 0  # positions of a shadow log that have no line
-    overshoots: np.ndarray = field(default_factory=lambda: np.zeros((2, MAX_DRAFTS + 1, GROUPS)))
+    lookup_rounds: int = 0  # that verified a copy
+    partial_causes: Counter[str] = field(default_factory=Counter)
+    sources: dict[str, int] = field(default_factory=dict)  # their numbers
+    overshoots: dict[str, np.ndarray] = field(
+        default_factory=lambda: {way: np.zeros((2, MAX_DRAFTS + 1, GROUPS)) for way in (LOGGED, *RIVALS)}
+    )
     """[is live, verify length, group]: rounds that ended their request on a draft."""
+    _block: int = 0  # the most drafts of any round so far
+    _gaps: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))  # by way
     _open: OrderedDict[tuple[str, str], _Request] = field(default_factory=OrderedDict)
     _worst: list[tuple[bool, float, int, str]] = field(default_factory=list)  # a heap, the best first
 
@@ -111,7 +140,7 @@ class Log:
                 if row := self._take_round(line, run):
                     rows.append(row)
                     if len(rows) == _BATCH_ROUNDS:
-                        yield _pack(rows)
+                        yield _pack(rows, self._block)
                         rows = []
             elif isinstance(line, EndLine):
                 self._end(line)
@@ -120,7 +149,7 @@ class Log:
             else:
                 run.costs = line
         if rows:
-            yield _pack(rows)
+            yield _pack(rows, self._block)
         while self._open:
             self._abandon_oldest()
         self.runs = {name: run for name, run in self.runs.items() if run.rounds}
@@ -174,7 +203,7 @@ class Log:
         key, position, status = (line.run, line.request), line.position, line.status
         request = self._open.get(key)
         if request is None or position < request.position:  # its name is in use again
-            request = self._begin(key, run, position)
+            request = self._begin(key, run, line)
         elif position == request.position:
             self.skipped.add("repeated_rounds", f"request {line.request}, position {position}")
             return None
@@ -193,35 +222,70 @@ class Log:
         ] += 1
         if line.temperature:
             self.sampled_rounds += 1
-        if request.is_live:
-            request.replay = Replay(position)  # every round happened, so there is only its end to find
-        elif status == DROPPED:
+        if status == "partial":
+            self.partial_causes[_partial_cause(line, request, run, maker)] += 1
+        elif status in _LOSSES:
+            request.partial_cause = "outage"
+        elif status == "ok":
+            request.partial_cause = "outage" if maker and maker.window else "window"
+        if status == DROPPED and not request.is_live:
             return None
-        elif line.confidences and not line.offered:  # nothing followed its anchor
-            return line, request, 0, applied
-        _, _, accepted = _outcome(line)
-        lengths = request.replay.visit(position, accepted)
-        if lengths < 0:
-            request.rounds += 1
-            request.accepted += accepted
-        return line, request, lengths, applied
+        if line.latency is not None:
+            run.timed_rounds += 1
+            run.waited += line.latency
+            run.shares += line.latency / (line.batch or 1)
+        return line, request, self._follow(line, request), applied, self._source_number(line.source or "")
 
-    def _begin(self, key: tuple[str, str], run: Run, position: int) -> _Request:
+    def _follow(self, line: RoundLine, request: _Request) -> dict[str, tuple[Lengths, _Outcome]]:
+        position, copied = line.position, line.lookup_offered or 0
+        own = len(line.confidences), line.offered, line.accepted
+        copy = copied and max(copied, own[0]), copied, line.lookup_accepted or 0
+        outcome = copy if line.verified == "lookup" else own
+        self.lookup_rounds += line.verified == "lookup"
+        block = self._block = max(self._block, own[0], copied)
+        if request.is_live:  # every round happened, so there is only its end to find
+            request.replay = Replay(position, self._gaps["live"])
+        elif line.confidences and not line.offered:  # nothing followed its anchor
+            return {}
+        lengths = request.replay.visit(position, outcome[2], block)
+        if weight := of_longest(lengths):
+            request.rounds += weight
+            request.accepted += weight * outcome[2]
+        ways = {LOGGED: (lengths, outcome)}
+        if request.rivals:
+            ways["drafter"] = ways[LOGGED]
+            for way, each in (("lookup", copy), ("both", copy if line.preferred == "lookup" else own)):
+                ways[way] = request.rivals[way].visit(position, each[2], block), each
+        return ways
+
+    def _source_number(self, name: str) -> int:
+        if name not in self.sources and len(self.sources) >= MAX_SOURCES:
+            name = "other"
+        return self.sources.setdefault(name, len(self.sources))
+
+    def _begin(self, key: tuple[str, str], run: Run, line: RoundLine) -> _Request:
         if key in self._open:
             self._open.move_to_end(key, last=False)
         if key in self._open or len(self._open) == MAX_OPEN_REQUESTS:
             self._abandon_oldest()
-        request = _Request(self.requests % GROUPS, run.mode == "live", position, Replay(position))
+        position, is_live = line.position, run.mode == "live"
+        scores_lookup = run.mode == "shadow" and line.lookup_offered is not None
+        rivals = {way: Replay(position, self._gaps[way]) for way in RIVALS[1:] if scores_lookup}
+        request = _Request(
+            self.requests % GROUPS, is_live, position, Replay(position, self._gaps[LOGGED]), rivals
+        )
         self._open[key] = request
         self.requests += 1
         return request
 
     def _end(self, line: EndLine) -> None:
         if request := self._open.pop((line.run, line.request), None):
-            if lengths := request.replay.overshoot(line.position):
-                self.overshoots[int(request.is_live), :, request.group] += (
-                    lengths >> np.arange(MAX_DRAFTS + 1) & 1
-                )
+            replays = {LOGGED: request.replay}
+            if request.rivals:
+                replays |= {"drafter": request.replay, **request.rivals}
+            for way, replay in replays.items():
+                [weights] = as_weights([replay.overshoot(line.position)], MAX_DRAFTS + 1)
+                self.overshoots[way][int(request.is_live), :, request.group] += weights
             self._rank(line.request, request)
 
     def _abandon_oldest(self) -> None:
@@ -230,18 +294,19 @@ class Log:
         self._rank(name, request)
 
     def _rank(self, name: str, request: _Request) -> None:
-        if rounds := request.rounds:
-            entry = (rounds >= _TELLING_ROUNDS, -1 - request.accepted / rounds, rounds, name)
+        if rounds := round(request.rounds):
+            entry = (rounds >= _TELLING_ROUNDS, -1 - request.accepted / request.rounds, rounds, name)
             push = heapq.heappush if len(self._worst) < _WORST_REQUESTS else heapq.heappushpop
             push(self._worst, entry)
 
 
-def _outcome(line: RoundLine) -> tuple[int, int, int]:
-    """The drafts that were made, offered and accepted."""
-    if line.verified == "lookup":
-        offered = line.lookup_offered or 0
-        return max(offered, len(line.confidences)), offered, line.lookup_accepted or 0
-    return len(line.confidences), line.offered, line.accepted
+def _partial_cause(line: RoundLine, request: _Request, run: Run, maker: RunLine | None) -> str:
+    """Whether the context outgrew the sidecar's window, an outage cost rows, or the engine never had them."""
+    if maker and maker.window_is_limit and line.position > (maker.window or 0):
+        return "window"
+    if request.partial_cause == "prefix" and run.engine == "transformers":  # it has no prefix cache
+        return "outage" if maker and maker.window else "window"
+    return request.partial_cause
 
 
 def _describe(run: Run, line: RunLine) -> None:
@@ -253,8 +318,12 @@ def _describe(run: Run, line: RunLine) -> None:
             run.described[line.drafter, line.fingerprint] = line
 
 
-def _pack(rows: list[_Row]) -> Batch:
-    lines, requests, lengths, applied = zip(*rows, strict=True)
+def _pack(rows: list[_Row], block: int) -> Batch:
+    lines, requests, followed, applied, sources = zip(*rows, strict=True)
+    ways = {}
+    for way in {LOGGED}.union(*followed):
+        lengths, outcomes = zip(*(each.get(way, _ABSENT) for each in followed), strict=True)
+        ways[way] = Way(as_weights(lengths, block + 1), *np.array(outcomes).T)
     drafts = np.array([len(line.confidences) for line in lines])
     width = int(drafts.max())
     confidences = _pad([line.confidences for line in lines], width, 0.5)
@@ -266,12 +335,13 @@ def _pack(rows: list[_Row]) -> Batch:
     return Batch(
         groups=np.array([request.group for request in requests]),
         is_live=np.array([request.is_live for request in requests]),
-        lengths=np.array(lengths),
+        ways=ways,
+        sources=np.array(sources),
+        sharers=np.array([line.batch or 1 for line in lines]),
         positions=np.array([line.position for line in lines]),
         drafts=drafts,
         offered=np.array([line.offered for line in lines]),
         accepted=np.array([line.accepted for line in lines]),
-        outcomes=np.array([_outcome(line) for line in lines]).T,
         latencies=np.array([line.latency for line in lines], float),
         confidences=confidences,
         logits=logits,

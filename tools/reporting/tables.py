@@ -52,7 +52,8 @@ def describe_skipped(skipped: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def sections(report: Report) -> list[Section]:
-    builders = (_speed, _positions, _contexts, _margins, _calibration, _latency, _undrafted, _worst)
+    builders = [_comparison, _speed, _sources, _concurrency, _positions, _contexts, _margins]
+    builders += [_calibration, _latency, _undrafted, _worst]
     return [section for build in builders if (section := build(report)).rows]
 
 
@@ -63,12 +64,68 @@ def label_range(row: dict[str, Any]) -> str:
     return f"{start:g}+" if stop is None else f"{start:g} to {stop:g}"
 
 
+def _comparison(report: Report) -> Section:
+    names = {"drafter": "The drafter", "lookup": "Lookup alone", "both": "Both"}
+    is_priced = bool(report["costs"])
+    return Section(
+        "comparison",
+        "The drafter and lookup",
+        "Lookup copies from the request's own text, and needs no sidecar. With both, each round takes the "
+        "likelier drafts. Other tables are of the drafter alone, unless they say so.",
+        ["Drafts from", "Accepted length", *(["Best verify length", "Speed-up"] if is_priced else [])],
+        [
+            [names[way], _spread(row, "accepted_length", _number)]
+            + ([str(row["verify_length"]), _spread(row, "speedup", _number, "x")] if is_priced else [])
+            for way, row in (report["comparison"] or {}).items()
+        ],
+    )
+
+
+def _sources(report: Report) -> Section:
+    columns = {"Accepted length": "accepted_length"}
+    if report["comparison"]:
+        columns |= {"Lookup alone": "lookup_accepted_length", "Both": "both_accepted_length"}
+    return Section(
+        "sources",
+        "Accepted length by source",
+        "By the prompts' own labels, with every draft verified.",
+        ["Source", "Rounds", *columns],
+        [
+            [printable(row["source"], _LONGEST_NAME) or "unlabelled", f"{row['rounds']:,}"]
+            + [_spread(row, key, _number) for key in columns.values()]
+            for row in report["by_source"]
+        ],
+    )
+
+
+def _concurrency(report: Report) -> Section:
+    rows = report["by_concurrency"]
+    return Section(
+        "concurrency",
+        "By concurrency",
+        "By the requests that shared a call to the sidecar.",
+        ["Requests", "Rounds", "Accepted length", "Mean call, ms"],
+        [
+            [
+                str(row["from"]) if row["below"] == row["from"] + 1 else label_range(row),
+                f"{row['rounds']:,}",
+                _spread(row, "accepted_length", _number),
+                _milliseconds(row["call_seconds"]),
+            ]
+            for row in rows
+            if rows[-1]["from"] > 1
+        ],
+    )
+
+
 def _speed(report: Report) -> Section:
     note = "Accepted length is 1 + accepted drafts / rounds, so the target's own token counts. "
     if report["basis"] == "shadow":
         note += "Each row replays the jumps that live speculation would make."
     else:
         note += "A live log cannot be replayed, so shorter lengths reuse its anchors and are approximate."
+    if report["lookup_rounds"]:
+        note += f" {report['lookup_rounds']:,} live rounds verified a copy from lookup, and count here too."
     if costs := report["costs"]:
         note += (
             f" Costs are {costs['source']}: a plain step takes {_milliseconds(costs['plain_seconds'])} ms, "

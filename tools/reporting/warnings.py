@@ -23,6 +23,11 @@ _REMEDIES = {
     "out_of_range": "check the sidecar's `--max-model-len`",
     "wrong_drafter": "a replica runs a drafter for other taps, or not the one that `identity` names",
 }
+_PARTIAL_CAUSES = {
+    "window": "In {} the context was longer than the sidecar's window: raise its `--window`.",
+    "outage": "In {} the sidecar had been down or restarted, and the request's earlier rows were not resent.",
+    "prefix": "In {} the engine gave no taps for the prompt's start, as after a prefix-cache hit.",
+}
 
 Found = Iterator[tuple[str, str]]
 
@@ -99,13 +104,16 @@ def _of_service(report: dict[str, Any]) -> Found:
         yield "rounds_without_drafts", f"{message} The commonest reason is {reason}{remedy}."
     if report["partial_rounds"] > 0.1 * asked:
         message = f"{report['partial_rounds'] / asked:.0%} of rounds were drafted with history missing."
-        yield "partial_windows", f"{message} Prefix-cache hits do this, and it lowers acceptance."
+        causes = (
+            _PARTIAL_CAUSES[name].format(f"{count:,}") for name, count in report["partial_causes"].items()
+        )
+        yield "partial_windows", f"{message} That lowers acceptance. {' '.join(causes)}"
 
 
 def _of_evidence(report: dict[str, Any], log: Log) -> Found:
     if report["missing_share"] > 0.05:
         message = f"Shadow mode has no draft for {report['missing_share']:.0%} of positions."
-        yield "missing_rounds", f"{message} The replay restarts after each gap, which flatters the drafter."
+        yield "missing_rounds", f"{message} The figures rest on the others, and so are less certain."
     live = report["modes"].get("live")
     if (
         live

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dspark.engines import AcceptanceLog, FixedLength, Threshold
+from dspark.engines import AcceptanceLog, FixedLength, Shadow, Threshold
 from dspark.engines.transformers import Engine, Sampling
 from support.commands import run_json
 from support.logs import read_log
@@ -11,7 +11,7 @@ from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_
 PROMPT, TOKENS = [3, 1, 4, 1, 5, 2, 6, 5, 3, 5], 60
 
 
-@pytest.fixture(scope="module", params=["llama", "hybrid"])
+@pytest.fixture(scope="module", params=["llama", pytest.param("hybrid", marks=pytest.mark.slow)])
 def target(request):
     """So few words that the text repeats itself."""
     model = tiny_target(request.param, vocab_size=8)
@@ -69,3 +69,28 @@ def test_the_log_scores_the_drafter_whatever_was_verified(target, tmp_path):
     report = run_json("report", tmp_path / "log")
     assert report["accepted_length"] == pytest.approx(completion.accepted_length)
     assert report["by_position"][0]["accepted"] == sum(line["accepted"] > 0 for line in rounds)
+
+
+def test_a_shadow_log_gives_the_accepted_lengths_of_live_runs(target, tmp_path):
+    model, answer = target
+
+    def script(step):
+        return drafts_from(PROMPT + answer, ((step.position + len(step.taps)) % 4,))(step)
+
+    client = ScriptedClient(model, script)
+    client.confidences = [0.5] * 5
+    with AcceptanceLog(tmp_path / "log") as log, Shadow(client, log, wait=True) as shadow:
+        Engine(model, shadow=shadow).generate([PROMPT], max_new_tokens=TOKENS)
+    comparison = run_json("report", tmp_path / "log")["comparison"]
+    for way, drafter, lookup in (("drafter", client, False), ("lookup", None, True), ("both", client, True)):
+        [live] = Engine(model, client=drafter, lookup=lookup).generate([PROMPT], max_new_tokens=TOKENS)
+        assert comparison[way]["accepted_length"] == pytest.approx(live.accepted_length)
+    assert len({row["accepted_length"] for row in comparison.values()}) == 3
+
+
+def test_batch_mates_share_the_cost_of_their_call(target):
+    model, _ = target
+    engine = Engine(model, client=ScriptedClient(model, lambda step: "busy"))
+    answers = engine.generate([PROMPT] * 4, max_new_tokens=4)
+    charged = sum(each.decode_seconds - each.target_seconds for each in answers)
+    assert charged == pytest.approx(sum(answers[0].draft_seconds))

@@ -67,6 +67,33 @@ def test_without_a_drafter_text_is_plain_and_batch_mates_do_not_mix(generate, ex
     assert generate("--batch-size 3").stdout_bytes.decode() == "".join(f"{text}\n\n" for text in texts)
 
 
+def test_lookup_needs_no_sidecar(generate, expected):
+    result = generate("--lookup --json")
+    assert [line["token_ids"] for line in records(result)] == expected
+    assert "rounds verified a copy" in result.stderr
+
+
+def test_a_line_has_its_own_settings_and_source(generate, drafter, expected, tmp_path):
+    ids = byte_tokenizer().encode(PROMPTS[1])
+    entries = [
+        {"prompt": ids, "max_tokens": 3, "source": "short"},
+        {"text": PROMPTS[1], "stop_token_ids": expected[1][1:2]},
+        {"input_ids": ids, "temperature": 50, "seed": 1},
+    ]
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(entries))
+    with ThreadSidecar(drafter) as sidecar:
+        result = generate(f"--drafter {sidecar.endpoint} --timeout {PATIENCE} --json --shadow {tmp_path}/log")
+    short, stopped, sampled = (line["token_ids"] for line in records(result))
+    assert (short, stopped) == (expected[1][:3], expected[1][: expected[1].index(expected[1][1]) + 1])
+    assert len(sampled) == 8
+    assert sampled != expected[1]
+    assert [line.get("source") for line in read_log(tmp_path / "log", "round")[:3]] == [
+        "short",
+        "short",
+        None,
+    ]
+
+
 def test_stop_options_end_answers(generate, expected, tmp_path):
     lines = records(generate(f"--json --stop-id {expected[1][2]}"))
     end = expected[1].index(expected[1][2]) + 1
@@ -122,6 +149,8 @@ def test_shadow_and_live_runs_add_to_one_log_and_keep_the_text(generate, drafter
         for run in dict.fromkeys(line["run"] for line in read_log(log))
     )
     assert [line["status"] for line in shadow] == ["ok"] * 21
+    assert {line.get("batch") for line in shadow} == {2, None}
+    assert all("lookup_offered" in line for line in shadow)
     assert all("tokens" in line for line in scheduled)
     assert columns(none, "status", "offered") == [("ok", 0)] * 21
     assert len(read_log(log, "end")) == 9
@@ -130,11 +159,12 @@ def test_shadow_and_live_runs_add_to_one_log_and_keep_the_text(generate, drafter
     assert saved == given == json.loads(costs.read_text())["verify_seconds"]
 
 
-def test_a_shadow_run_without_its_sidecar_or_its_disk_still_answers(generate, expected, tmp_path):
+def test_a_shadow_run_stops_without_its_sidecar_and_a_live_one_without_its_disk(generate, tmp_path):
     with ipc_endpoint() as endpoint:
-        result = generate(f"--drafter {endpoint} --timeout 0.01 --json --shadow {tmp_path}/log")
-        assert [line["token_ids"] for line in records(result)] == expected
-        assert "21 of 21 rounds had no drafts (unavailable 21)" in result.stderr
+        with pytest.raises(TimeoutError, match=f"--shadow needs its sidecar.*{endpoint}"):
+            generate(
+                f"--drafter {endpoint} --timeout 0.01 --shadow {tmp_path}/log", target=tmp_path / "missing"
+            )
         if Path("/dev/full").exists():
             with pytest.raises(OSError, match="25 lines could not be written"):
                 generate(f"--drafter {endpoint} --timeout 0.01 --log /dev/full")
@@ -147,6 +177,7 @@ def test_a_shadow_run_without_its_sidecar_or_its_disk_still_answers(generate, ex
         ("{1} --shadow {0}/log --log {0}/log", "not both"),
         ("{1} --shadow {0}/log --verify-length 2", "verifies no drafts"),
         ("{1} --shadow {0}/prompts.jsonl", "not a plain acceptance log"),
+        ("{1} --shadow {0}/log --lookup", "scores lookup unasked"),
         ("--stop ''", "not empty"),
         ("{1} --verify-length=-1", "a number from 0"),
         ("{1} --verify-threshold 30", "from 0 to 1"),

@@ -39,7 +39,9 @@ def folder(tmp_path_factory):
     (folder / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in PROMPTS))
     (folder / "corpus").mkdir()
     writer, settings = Writer(target, "cpu", torch.float32), CorpusSettings(target, (0, 1, 2), 12, 0)
-    write_shard(folder / "corpus" / "shard-0.safetensors", writer, PROMPTS, settings)
+    write_shard(
+        folder / "corpus" / "shard-0.safetensors", writer, list(map(writer.encode, PROMPTS)), settings
+    )
     return folder
 
 

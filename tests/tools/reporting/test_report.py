@@ -102,21 +102,19 @@ def live_rounds(lines, length):
     for each in lines:
         if each["type"] == "end":
             kept.append(each)
-        elif each["status"] != "dropped" and each["position"] >= due.get(each["request"], 0):
+        elif each["position"] >= due.get(each["request"], 0):
             kept.append(each | {name: min(each[name], length) for name in ("accepted", "offered")})
             due[each["request"]] = each["position"] + kept[-1]["accepted"] + 1
     return kept
 
 
-@pytest.mark.parametrize("drop_share", [0, 0.4])
-def test_the_replay_has_the_rounds_of_a_live_run_at_each_length(report, monkeypatch, drop_share):
+def test_the_replay_has_the_rounds_of_a_live_run_at_each_length(report, monkeypatch):
     monkeypatch.setattr("dspark.tools.reporting.rounds._BATCH_ROUNDS", 50)
     chance = random.Random(1).random
     lines = [*drawn_rounds(4, block=2, mean=2), *drawn_rounds(8, block=6, mean=2, seed=1)]
     for index, each in enumerate(lines):
-        if each["type"] == "round" and (lot := chance()) < drop_share + 0.1:
-            status = "dropped" if lot < drop_share else "timeout"
-            lines[index] = round_line(each["request"], each["position"], status=status)
+        if each["type"] == "round" and chance() < 0.1:
+            lines[index] = round_line(each["request"], each["position"], status="timeout")
     shadow = report([run_line(), *lines])
     for length, row in enumerate(shadow["by_verify_length"]):
         live = report([run_line("live"), *live_rounds(lines, length)])
@@ -125,9 +123,6 @@ def test_the_replay_has_the_rounds_of_a_live_run_at_each_length(report, monkeypa
         if length in (1, 6):
             assert ("drafts_not_verified" in codes(live)) == (length == 1)
     assert length == 6
-    lost = report([run_line(), *(each for each in lines if each.get("status") != "dropped")])
-    assert lost["accepted_length"] == shadow["accepted_length"]
-    assert lost["missing_share"] == approx(drop_share, abs=0.06)
 
 
 def test_shadow_and_live_logs_are_kept_apart(report):

@@ -1,0 +1,133 @@
+"""What could make a report's verdict wrong: gaps, shared calls, the cause of partial windows, and lookup."""
+
+import random
+
+import pytest
+
+from support.commands import run, run_json
+from support.synthetic_logs import drawn_rounds, end_line, line, round_line, run_line, write_log
+
+
+@pytest.fixture
+def report(tmp_path):
+    return lambda lines, *options: run_json("report", write_log(tmp_path / "log", lines), *options)
+
+
+def passages(requests=32, length=200, block=5):
+    """As in real text, a hard token stops every draft that reaches it, and easy ones come in runs."""
+    luck, lines = random.Random(0), []
+    for name in map(str, range(requests)):
+        is_easy = [True]
+        while len(is_easy) <= length:
+            is_easy.append(luck.random() < (0.8 if is_easy[-1] else 0.45))
+        for position in range(length):
+            ahead = is_easy[position + 1 : position + 1 + block]
+            lines.append(round_line(name, position, [*ahead, False].index(False), [0.7] * block, len(ahead)))
+        lines.append(end_line(name, length))
+    return lines
+
+
+DROPS = {
+    "at random": lambda position, luck: luck.random() < 0.5,
+    "every other": lambda position, luck: position % 2,
+    "in short runs": lambda position, luck: position % 8 >= 4,
+    "in long runs": lambda position, luck: position % 40 >= 20,
+}
+
+
+@pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
+def test_dropping_half_of_the_positions_does_not_bias_the_replay(report, drop):
+    luck, whole, lines = random.Random(1), passages(), []
+    for each in whole:
+        is_dropped = each["type"] == "round" and drop(each["position"] + int(each["request"]), luck)
+        lines.append(round_line(each["request"], each["position"], status="dropped") if is_dropped else each)
+    truth, found = (report([run_line(), *each]) for each in (whole, lines))
+    assert found["missing_share"] == pytest.approx(0.5, abs=0.02)
+    for row, true_row in zip(found["by_verify_length"], truth["by_verify_length"], strict=True):
+        assert row["accepted_length"] == pytest.approx(true_row["accepted_length"], rel=0.03)
+
+
+def test_absent_lines_are_gaps_too_however_long_and_as_blocks_grow(report):
+    rounds = [
+        round_line("a", 0, 1, [0.5]),
+        round_line("a", 2, 0, [0.5]),
+        round_line("a", 1 << 50, 3, [0.5] * 3),
+    ]
+    assert 1 < report([run_line(), *rounds])["accepted_length"] < 4
+
+
+@pytest.mark.parametrize(
+    ("engine", "costs", "charged"),
+    [
+        ("transformers", None, 0.02),
+        ("transformers", {"draft_seconds": 0.05}, 0.02),  # which is a call for one request
+        ("vllm", None, 0.08),  # the verify costs are then a whole step's too
+        ("mine", {"batched": False}, 0.02),
+        ("mine", {"batched": True}, 0.08),
+    ],
+)
+def test_a_call_is_charged_once(report, engine, costs, charged):
+    tables = [line("costs", verify_seconds=[1, 1], **costs)] if costs else []
+    lines = [run_line(engine=engine), *drawn_rounds(4, 10, latency=0.08, batch=4), *tables]
+    found = report(lines, "--verify-ms", "30")
+    assert found["costs"]["draft_seconds"] == pytest.approx(charged)
+    assert found["latency_seconds"]["calls"] == 10
+    [row] = found["by_concurrency"]
+    assert (row["from"], row["below"], row["call_seconds"]) == (3, 5, pytest.approx(0.08))
+
+
+@pytest.mark.parametrize(
+    ("engine", "window", "first", "cause", "advice"),
+    [
+        ("vllm", 4, "partial", "window", "--window"),
+        ("vllm", 99, "partial", "prefix", "prefix-cache"),
+        ("vllm", 99, "unavailable", "outage", "down or restarted"),
+        ("vllm", 99, "ok", "outage", "down or restarted"),
+        ("transformers", 99, "partial", "outage", "down or restarted"),
+        ("transformers", None, "ok", "window", "--window"),  # a log of release 0.1
+    ],
+)
+def test_partial_rounds_are_blamed_on_their_cause(report, engine, window, first, cause, advice):
+    heading = run_line(engine=engine, window=window, window_is_limit=window and True)
+    rounds = [round_line("a", 10 + at, 0, [0.5], status=each) for at, each in enumerate([first, "partial"])]
+    found = report([heading, *rounds])
+    assert list(found["partial_causes"]) == [cause]
+    [message] = [each["message"] for each in found["warnings"] if each["code"] == "partial_windows"]
+    assert advice in message
+
+
+def with_copies(lines, copied):
+    """Lookup gets `copied(request's number)` drafts right in every round."""
+    for each in lines:
+        if each["type"] == "round":
+            number = int(each["request"].split("-")[1])
+            right = min(copied(number), each["offered"])
+            preferred = "lookup" if right > each["accepted"] else "drafter"
+            copy = {"lookup_offered": each["offered"], "lookup_accepted": right, "preferred": preferred}
+            each |= copy | {"source": "<even>" if number % 2 == 0 else "odd"}
+    return [run_line(), *lines]
+
+
+@pytest.mark.parametrize(
+    ("copied", "costs", "headline"),
+    [
+        (lambda number: 0, ("--verify-ms", "10", "--draft-ms", 1), "Switch it on"),
+        (lambda number: 3, ("--verify-ms", "10", "--draft-ms", 1), "Use lookup alone"),
+        (lambda number: 3, (), "Use lookup alone"),
+        (lambda number: 1, ("--verify-ms", "10", "--draft-ms", 5), "Use lookup alone"),
+        (lambda number: 0, ("--verify-ms", "10", "--draft-ms", 30), "Don't switch it on"),
+        (lambda number: 3 * (number % 2), ("--verify-ms", "10,16,20,24"), "Switch it on, with lookup"),
+    ],
+)
+def test_no_card_is_advised_where_lookup_does_as_well(report, copied, costs, headline):
+    found = report(with_copies(drawn_rounds(), copied), *costs)
+    assert found["recommendation"]["headline"] == headline
+    assert (found["recommendation"]["verdict"] == "enable") == headline.startswith("Switch")
+    assert found["comparison"]["drafter"]["accepted_length"] == found["accepted_length"]
+
+
+def test_results_are_broken_down_by_source(report, tmp_path):
+    even, odd = report(with_copies(drawn_rounds(), lambda number: 3 * (number % 2)))["by_source"]
+    assert (even["source"], even["lookup_accepted_length"], odd["lookup_accepted_length"]) == ("<even>", 1, 4)
+    assert even["both_accepted_length"] == even["accepted_length"]
+    assert all(part in run("report", tmp_path / "log").stdout for part in ("<even>", "Lookup alone"))
