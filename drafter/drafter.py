@@ -155,7 +155,7 @@ class Drafter:
             if pool_mib is None:
                 stands_in = device.type != "cuda" and backend.name == "triton"  # for a card of unknown size
                 spare = None if stands_in or device.type == "meta" else spare_bytes(weights, outline, device)
-                outline = default_storage(config, outline, spare, pool_share)
+                outline = default_storage(config, outline, spare, pool_share, window)
             storage = self._storage = outline.allocated(device)
             self._last_position = torch.tensor([length - 1], device=device)
             self._runner = self._new_runner(())
@@ -206,6 +206,7 @@ class Drafter:
             self._parts,
             self._model,
             self._storage,
+            self._pool,
             self._last_position,
             self._runner,
         )

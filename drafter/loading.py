@@ -25,9 +25,10 @@ from .runtime.storage import Storage, pages_of_window
 log = logging.getLogger("dspark.drafter")
 
 POOL_SHARE = 0.25  # of the spare memory: a CPU, or a card in process, has other work too
+CARD_POOL_SHARE = 0.8  # of a card that has no other
 
 _MAX_SLOTS = 1 << 16
-_PLANNED_ROWS = 4096  # for each slot: a default pool has these, if they fit at all
+_PLANNED_ROWS = 4096  # for each slot: a default pool has these, if they fit
 _CACHED_ROWS = 1 << 20  # and at most these, beyond full windows
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _WORKING_BYTES = 384 << 20  # temporaries of loading, the self-check and the graphs
@@ -70,17 +71,18 @@ def least_storage(config: Config, slots: int, dtype: torch.dtype, pool_mib: int 
     return Storage.outline(config, slots, pages, dtype)
 
 
-def default_storage(config: Config, least: Storage, spare: int | None = None, share: float = 0.0) -> Storage:
-    """An outline whose pool takes `share` of the spare bytes. Without them, it has the planned rows."""
+def default_storage(
+    config: Config, least: Storage, spare: int | None = None, share: float = 0.0, rows: int | None = None
+) -> Storage:
+    """An outline whose pool takes `share` of the spare bytes, or more if each slot needs that for `rows`."""
     slots, window = least.scratch_slot, config.window * any(config.paged_stages)
-    pages = slots * pages_of_window(min(window, _PLANNED_ROWS)) if window else 0
+    pages = slots * pages_of_window(min(window, rows or _PLANNED_ROWS)) if window else 0
     if spare is not None:
-        fitting = spare // least.page_bytes - least.first_page
+        fitting = spare / least.page_bytes - least.first_page
         useful = slots * pages_of_window(window) + _CACHED_ROWS // PAGE_ROWS
-        pages = min(max(pages, int(share * fitting)), fitting, useful)
-    return Storage.outline(
-        config, slots, max(pages, least.pool.shape[1] - least.first_page), least.pool.dtype
-    )
+        pages = int(min(max(min(pages, CARD_POOL_SHARE * fitting), share * fitting), useful))
+    fewest = least.pool.shape[1] - least.first_page
+    return Storage.outline(config, slots, max(pages, fewest), least.pool.dtype)
 
 
 def spare_bytes(weights: Weights, least: Storage, device: torch.device) -> int:

@@ -9,6 +9,7 @@ from ..checkpoint.weights import Weights
 from ..model.base import Model
 from ..model.config import Config
 from ..model.parts import LoadedParts
+from ..runtime.pool import Pool
 from ..runtime.runner import Runner
 from ..runtime.storage import Storage
 
@@ -20,5 +21,6 @@ class Probe(NamedTuple):
     parts: LoadedParts
     model: Model
     storage: Storage
+    pool: Pool
     last_position: Tensor
     runner: Runner  # each `capture` makes a new one

@@ -145,11 +145,14 @@ class PagedWindows(Windows):
     def _make_room(self, slot: int) -> bool:
         """Frees a page: a cached one, or else the longest slot's oldest. Failing both, it empties `slot`."""
         while not self._pool.make_room(1):
-            longest = max(range(self._scratch), key=lambda other: len(self._pages[other]))
-            if slot == self._scratch or len(self._pages[longest]) < 2:
+            longest = max(self._pages[: self._scratch], key=len)
+            if slot == self._scratch or len(longest) < 2:
                 self._cut(slot, len(self._pages[slot]), self.held[slot].stop)
                 return False
-            self._cut(longest, 1, (self.held[longest].start // PAGE_ROWS + 1) * PAGE_ROWS)
+            oldest = longest[0]  # it is free only once all who share it let go
+            for owner, pages in enumerate(self._pages):
+                if len(pages) > 1 and pages[0] == oldest:
+                    self._cut(owner, 1, (self.held[owner].start // PAGE_ROWS + 1) * PAGE_ROWS)
         return True
 
     def _cut(self, slot: int, pages: int, start: int) -> None:

@@ -26,7 +26,6 @@ log = logging.getLogger("dspark.server")
 
 DEVICE_FAULT_EXIT = 70  # apart from bad input's 1, so that a service manager can tell them apart
 _ORPHAN_GRACE = 5.0
-_CARD_POOL_SHARE = 0.8  # of its spare memory
 _BEAT_SECONDS = 1.0
 
 
@@ -153,7 +152,7 @@ def _load(settings: Settings) -> "Drafter":
     import torch
 
     from ...drafter import Drafter
-    from ...drafter.loading import POOL_SHARE
+    from ...drafter.loading import CARD_POOL_SHARE, POOL_SHARE
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -163,7 +162,7 @@ def _load(settings: Settings) -> "Drafter":
     progress = sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO)
     loading = dict(settings.loading)
     if loading.get("pool_share") is None:
-        share = _CARD_POOL_SHARE if device.startswith("cuda") else POOL_SHARE
+        share = CARD_POOL_SHARE if device.startswith("cuda") else POOL_SHARE
         loading["pool_share"] = share / settings.device_users
     drafter = Drafter.load(settings.checkpoint, device, progress=progress, **loading)
     # A client may ask for a whole block whatever --n-outs says, and must not get an eager step.

@@ -1,12 +1,13 @@
 """The pool: memory follows rows, a prefix is stored once, and no layout of pages changes a draft."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from dspark.drafter import Drafter, loading
+from dspark.drafter import Drafter, SelfCheckError, loading
 from dspark.drafter.checks.recorder import record
 from dspark.drafter.checks.synthetic import named_weights
 from dspark.drafter.runtime.runner import GraphKey, Runner
@@ -120,6 +121,15 @@ def test_a_full_pool_empties_the_cache_and_then_cuts_the_longest_request(load):
     feed(drafter, 2, taps[32:], start=32)
     assert_same_values(cut, draft(drafter, 2))
     assert not drafter.cut_slots
+
+
+def test_a_full_pool_takes_no_more_of_a_shared_prefix_than_it_needs(load):
+    drafter, taps = load("full", slots=2, pool_mib=1), random_taps(257)
+    pages = drafter.pages.insert(0, 0, taps[:160])
+    drafter.pages.restore(1, pages, 160)
+    drafter.pages.release(pages)
+    feed(drafter, 0, taps[160:], start=160)
+    assert (drafter.held_range(0), drafter.held_range(1)) == (range(16, 257), range(16, 160))
 
 
 def test_a_sliding_layer_beside_full_ones_has_a_ring_of_its_own_size(load):
@@ -238,6 +248,21 @@ def test_a_bad_pool_is_named(load, options, message):
         load("full", **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("attend_grouped", lambda op: lambda *args: op(*args[:-1], args[-1].roll(1, 1) // 2)),
+        ("store_keys_and_values", lambda op: lambda *args: op(*args[:-1], None)),
+    ],
+)
+def test_the_self_check_names_a_kernel_that_misuses_the_table(load, name, spoil):
+    drafter = load("full")
+    ops = drafter._parts.ops
+    drafter._parts.ops = ops.replacing(**{name: spoil(getattr(ops, name))})
+    with pytest.raises(SelfCheckError, match=f"{name} is off by"):
+        drafter.self_check()
+
+
 def test_the_default_pool_follows_the_card(monkeypatch):
     weights, card = named_weights("qwen3-8b", meta=True), torch.device("cuda", 0)
     least = loading.least_storage(weights.config, 16, torch.bfloat16)
@@ -248,3 +273,5 @@ def test_the_default_pool_follows_the_card(monkeypatch):
         sizes.append(loading.default_storage(weights.config, least, spare, 0.8).pool.nbytes)
     assert least.pool.nbytes == sizes[0] < sizes[1] < 2 << 30
     assert 14 << 30 < sizes[2] < 16 << 30
+    config = replace(weights.config, window=20_000)  # a window that was asked for outweighs a small share
+    assert loading.default_storage(config, least, spare, 0.1, 20_000).pool.shape[1] > 16 * 20_000 / PAGE_ROWS

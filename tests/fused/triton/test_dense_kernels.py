@@ -103,10 +103,8 @@ def test_the_serving_kernels_use_tensor_cores_wide_loads_and_no_local_memory(mod
     assert attention
     for kernel in attention:
         assert re.search("HG?MMA", kernel.sass)
-        assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {
-            "LDGSTS.E.BYPASS.128",
-            "LDGSTS.E",
-        }  # rows, pages
+        rows, page_numbers = "LDGSTS.E.BYPASS.128", "LDGSTS.E"
+        assert set(re.findall(r"LDGSTS\S*", kernel.sass)) == {rows, page_numbers}
         assert kernel.shared_bytes <= 49 * 1024  # two programs share an SM
         assert kernel.registers * kernel.warps <= 1024
 

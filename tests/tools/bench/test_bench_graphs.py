@@ -41,7 +41,8 @@ def test_the_other_families_are_measured(name, component):
     results = run_json(*QUICK, "--synthetic", name, "--window", "200", "--context", "150", "--device", "cpu")
     assert {component, "attention", "markov", "head"} < set(results["keys"][-1]["component_ms"])
     assert results["context_rows"] == (150 if name == "tiny-dense" else 16)
-    assert ("200 context rows / 128" in results["ratios"]) == (name == "tiny-dense")
+    for ratio in ("200 context rows / 128", "pages / rings, batch 2"):
+        assert (ratio in results["ratios"]) == (name == "tiny-dense")
 
 
 def test_tables_and_a_plot(tmp_path):

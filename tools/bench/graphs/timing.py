@@ -140,10 +140,11 @@ class Bench:
         ring.normal_(generator=generator)
         self._table = None
         if table is not None:  # scattered pages, which slots share only if the pool is short
-            entries, first = pages_of_window(self._longest), storage.first_page
-            count = min(len(table) * entries, pool.shape[1] - first)
-            pool[:, first : first + count].normal_(generator=generator)
-            pages = first + torch.randperm(count, generator=torch.Generator().manual_seed(0))
+            entries = pages_of_window(self._longest)
+            count = min(len(table) * entries, probe.pool.free)
+            pages = torch.tensor(self._rng.sample([probe.pool.take() for _ in range(count)], count))
+            for plane in pool:
+                plane[: probe.pool.touched].normal_(generator=generator)
             own = torch.arange(len(table))[:, None] * entries + torch.arange(table.shape[1]) % entries
             self._table = pages[own % count].numpy()
             table.copy_(torch.from_numpy(self._table))
@@ -217,7 +218,7 @@ class Bench:
     def _paging_cost(self, key: GraphKey) -> float:
         """Against the same step with a ring for every layer."""
         probe, (ring, pool, _) = self._probe, self._probe.storage
-        rings = ring.new_empty(self._config.stages, ring.shape[1], self.context, ring.shape[3])
+        rings = ring.new_empty(self._config.stages, key.batch + 1, self.context, ring.shape[3])
         rings.normal_(generator=torch.Generator(self._device).manual_seed(0))
         storage, capturer = Storage(rings, pool, None), capturer_for(self._device)
         runners = (
@@ -234,7 +235,8 @@ class Bench:
     def _fill(
         self, key: GraphKey, last: int = _NEAR, context: int | None = None, runner: Runner | None = None
     ) -> None:
-        slots, count, context = self._drafter.info.slots, key.insert_rows, context or self.context
+        runner = runner or self._runner
+        slots, count, context = runner.storage.scratch_slot, key.insert_rows, context or self.context
         last = max(last, context - 1)
         start = last + 1 - context
         top_k = CANDIDATES if key.sampled else 1
@@ -250,7 +252,7 @@ class Bench:
             rows = rows._replace(
                 owners=rows.slots, pages=self._table[np.array(rows.slots, int), entries].tolist()
             )
-        (runner or self._runner).inputs.fill(key.batch, requests, rows)
+        runner.inputs.fill(key.batch, requests, rows)
 
     def _noting(self, name: str, function: Callable[..., Any], _: Any) -> Callable[..., Any]:
         def noted(*args: Any) -> Any:
