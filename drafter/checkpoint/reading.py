@@ -14,11 +14,17 @@ from torch import Tensor
 from ...exl3.formats import DenseMatrix, Matrix, is_activation_scale, read_matrix
 from ..errors import CheckpointError
 from ..families.conventions import CONVENTIONS_KEY, Conventions
-from ..families.dense.logits import EMBEDDING_SCALE_KEY, HEAD_DIVISOR_KEY, inherited_embedding_scale
+from ..families.dense.logits import (
+    EMBEDDING_SCALE_KEY,
+    GEMMA_VOCABULARY,
+    HEAD_DIVISOR_KEY,
+    inherited_embedding_scale,
+    lacks_embedding_scale,
+)
 from ..families.keys import Keys
 from ..families.quantization import QUANTIZATION_KEY, check_stored, refuse_transforms
 from ..families.recognition import family_of, layout_of, needs_target_vocabulary, parse_config
-from ..model.config import Config
+from ..model.config import QUANTIZED_KEY, Config
 from ..model.layout import DRAFT_TO_TARGET, KEPT_TOKENS
 from .borrowing import Lender
 from .folders import ModelFolder
@@ -106,6 +112,9 @@ class Checkpoint:
         self.target = self.target or self.config.target
         checked = self._check_own_headers()
         self._borrow()
+        if QUANTIZED_KEY in self._quantization and self._conventions.target and not self.borrowed:
+            # Release 0.1 copied a local target's embedding without its scale. That target may be gone.
+            self._inherit_scale("gemma" if self.config.vocab_size == GEMMA_VOCABULARY else None)
         self._check_other_headers(checked)
 
     @property
@@ -116,6 +125,8 @@ class Checkpoint:
         """config.json for a copy, which must load from anywhere and without this one's options."""
         target = None if self.target == self.config.target else self.target
         own = {key: value for key, value in self.document.items() if key != CONVENTIONS_KEY}
+        if lacks_embedding_scale(self.document, self.config):
+            own[EMBEDDING_SCALE_KEY] = 1
         return own | self._lent_keys | replace(self._conventions, target=target).saved()
 
     def tensor_outline(self, name: str) -> Tensor:
@@ -241,10 +252,7 @@ class Checkpoint:
                     self._stored.pop(layout.embedding.removesuffix("weight") + coded, None)
                 self._stored[layout.embedding] = lender.embedding(layout.target_embedding)
                 self.borrowed.add(layout.embedding)
-                if scale := inherited_embedding_scale(
-                    self.document, config, lender.config.stated("model_type")
-                ):
-                    self._lent_keys[EMBEDDING_SCALE_KEY] = scale
+                self._inherit_scale(lender.config.stated("model_type"))
             if needs_head:
                 head = lender.head(layout.linears[layout.head][0], self.target_ids())
                 self._stored |= {f"{layout.head}.{suffix}": part for suffix, part in head.items()}
@@ -256,6 +264,11 @@ class Checkpoint:
                 self._lent_keys["num_target_layers"] = lender.config.layers
             self.config = self._parse(self._stored)
         self.target = self._target_folder.location
+
+    def _inherit_scale(self, target_type: Any) -> None:
+        if scale := inherited_embedding_scale(self.document, self.config, target_type):
+            self._lent_keys[EMBEDDING_SCALE_KEY] = scale
+            self.config = self._parse(self._stored)
 
     @cached_property
     def _target_folder(self) -> ModelFolder:

@@ -156,7 +156,7 @@ def _probe(model: Model, config: Config, device: torch.device, dtype: torch.dtyp
         anchors = (ones.cumsum(0) % 2 + 1) * (config.vocab_size // 3)
         limit = ones[:1] * (stop + depth - 2)  # clamps the last row
         block = ring, context, Anchors(anchors, model.embed(anchors)), limit, depth
-        n_out = depth - config.first_draft_row
+        n_out = 1 if batch >= _MANY_REQUESTS else depth - config.first_draft_row  # logits are large
         packed = torch.zeros(planes(sampled), batch, n_out, dtype=torch.int32, device=device)
         if sampled:
             controls = SamplingControls(anchors, 20 * ones, ones.double())
@@ -208,8 +208,13 @@ def _relative_error(got: Tensor, expected: Tensor) -> float:
     """Of the worst row, so that one huge row can't hide the rest."""
     if not expected.is_floating_point():
         return 0.0 if torch.equal(got, expected) else torch.inf
-    got, expected = (tensor.double().reshape(len(tensor), -1) for tensor in (got, expected))
-    errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    pieces = (tensor.reshape(len(tensor), -1).split(_FEW_ROWS) for tensor in (got, expected))
+    errors = torch.cat(
+        [
+            (ours.double() - theirs).norm(dim=1) / theirs.double().norm(dim=1).clamp(min=1e-30)
+            for ours, theirs in zip(*pieces, strict=True)
+        ]
+    )
     return errors.nan_to_num(nan=torch.inf).max().item()
 
 

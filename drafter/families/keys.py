@@ -9,11 +9,11 @@ _REQUIRED: Any = object()
 
 
 class Keys:
-    """One JSON object. A key that is null counts as absent."""
+    """One JSON object. A key that is null counts as absent. Where `is_settled`, copies may disagree."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], path: str = "", *, is_settled: bool = False) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self._path = path
+        self._path, self.is_settled = path, is_settled
         self._read: set[str] = set()
         self._sections: dict[str, Keys] = {}
 
@@ -46,7 +46,8 @@ class Keys:
 
     def section(self, key: str, *, optional: bool = False) -> "Keys":
         values = self.get(key, dict, default={} if optional else _REQUIRED)
-        return self._sections.setdefault(key, Keys(values, f"{self.path_of(key)}."))
+        section = Keys(values, f"{self.path_of(key)}.", is_settled=self.is_settled)
+        return self._sections.setdefault(key, section)
 
     def integer(self, key: str, least: int, greatest: int, default: int = _REQUIRED) -> int:
         value = self.get(key, int, float, default=default)
@@ -100,13 +101,13 @@ class Settings(Keys):
         spellings: Mapping[str, Sequence[Spelling]],
         implied: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(implied or {})
+        super().__init__(implied or {}, is_settled=sections[0].is_settled)
         self.sections, self._spellings = sections, spellings
 
     def find(self, key: str) -> Any:
         copies = [(home.path_of(name), convert(home.find(name))) for home, name, convert in self._homes(key)]
         for path, value in copies[1:]:
-            if value != copies[0][1]:
+            if value != copies[0][1] and not self.is_settled:
                 raise CheckpointError(f"config.json: {copies[0][0]} and {path} disagree; keep one of them")
         return copies[0][1] if copies else self.values.get(key)
 

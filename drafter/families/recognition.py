@@ -49,6 +49,7 @@ def parse_config(
     quantization = keys.section(QUANTIZATION_KEY, optional=True)
     if is_our_copy := QUANTIZED_KEY in quantization:
         quantization.require_version(QUANTIZED_KEY, QUANTIZED_VERSION)
+        keys.is_settled = True  # release 0.1 copied keys that disagree, and obeyed the innermost
     config: Config
     if _is_deepseek(keys):
         config = deepseek.parse_deepseek(keys, conventions)

@@ -10,6 +10,7 @@ from ..keys import Keys
 
 log = logging.getLogger("dspark.drafter")
 
+GEMMA_VOCABULARY = 262_144
 HEAD_DIVISOR_KEY = "logits_mup_width_multiplier"  # a target's key, which comes with its head
 EMBEDDING_SCALE_KEY = "input_embedding_scale"
 _MOST_SCALE = 1e6  # far beyond real ones, and their products still fit fp32
@@ -52,15 +53,20 @@ def logit_keys(spec: LogitSpec) -> dict[str, Any]:
     }
 
 
+def lacks_embedding_scale(document: dict[str, Any], config: Config) -> bool:
+    """Whether it has a cap, as Gemma's drafters do, and states no scale."""
+    spec = getattr(config, "logits", LogitSpec())
+    sections = [document, *(document.get(name) or {} for name in DRAFTER_SECTIONS)]
+    is_stated = spec.embedding_scale != 1 or any(each.get(EMBEDDING_SCALE_KEY) for each in sections)
+    return bool(spec.cap) and not is_stated
+
+
 def inherited_embedding_scale(document: dict[str, Any], config: Config, target_type: Any) -> float | None:
     """A guess, for a drafter that borrows a Gemma target's embedding and states no scale.
 
     z-lab trains on Gemma's scaled embedding and copies its cap. SpecForge does neither.
     """
-    spec = getattr(config, "logits", LogitSpec())
-    sections = [document, *(document.get(name) or {} for name in DRAFTER_SECTIONS)]
-    is_stated = spec.embedding_scale != 1 or any(each.get(EMBEDDING_SCALE_KEY) for each in sections)
-    if is_stated or not spec.cap or not str(target_type).startswith("gemma"):
+    if not lacks_embedding_scale(document, config) or not str(target_type).startswith("gemma"):
         return None
     log.warning(
         "assuming that this drafter was trained on its Gemma target's embedding times sqrt(hidden_size), as "

@@ -281,6 +281,30 @@ def test_a_capped_drafter_inherits_gemmas_embedding_scale(tmp_path, caplog, keys
     assert parse_config(drafter.portable_document()) == drafter.config
 
 
+OUR_COPY = {"quantization_config": {"quant_method": "exl3", "dspark_format_version": 1}}
+
+
+def test_a_released_copy_that_holds_gemmas_embedding_gets_its_scale(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, tiny_tensors(NO_HEADS, dense=True))
+    capped = with_keys(DFLASH, "dflash_config", {"final_logit_softcapping": 30})
+    saved = OUR_COPY | {"dspark_conventions": {"format_version": 1, "target": "/gone"}}
+
+    def scale(document):
+        return Checkpoint(rewritten(tmp_path, document)).config.logits.embedding_scale
+
+    assert scale(capped | saved) == 1
+    monkeypatch.setattr("dspark.drafter.checkpoint.reading.GEMMA_VOCABULARY", NO_HEADS.vocab_size)
+    assert scale(capped | saved) == NO_HEADS.hidden_size**0.5
+    assert scale(Checkpoint(rewritten(tmp_path, capped)).portable_document() | saved) == 1
+
+
+def test_a_released_copy_with_keys_that_disagree_obeys_the_inner_ones():
+    document = DFLASH | {"mask_token_id": 9, "rope_theta": 7}
+    with pytest.raises(CheckpointError, match="disagree"):
+        parse_config(document)
+    assert parse_config(document | OUR_COPY) == parse_config(DFLASH)
+
+
 @pytest.mark.parametrize(
     ("document", "layers", "is_tied"),
     [

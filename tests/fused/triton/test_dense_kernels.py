@@ -145,9 +145,10 @@ PUBLISHED_HEADS = {
 @pytest.mark.compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("family", PUBLISHED_HEADS)
-def test_each_familys_attention_uses_tensor_cores_and_no_local_memory(family):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+def test_each_familys_attention_fits_and_in_bfloat16_uses_tensor_cores_and_no_local_memory(family, dtype):
     heads, depth = PUBLISHED_HEADS[family]
-    inputs = DenseInputs(heads, META, torch.bfloat16)
+    inputs = DenseInputs(heads, META, dtype)
     arguments = _, kv, layer, ring, _, positions = inputs.attention(depth, [(0, 3)], 4096)
     with intercept_launches((launches := []).append):
         TRITON_OPS.store_keys_and_values(kv, layer, ring, positions, positions)
@@ -157,9 +158,11 @@ def test_each_familys_attention_uses_tensor_cores_and_no_local_memory(family):
         mixed = TRITON_OPS.attend_grouped(*arguments)
         if heads.form == "latent":
             up = inputs.normal(64, 256, 512, dtype=torch.bfloat16)
-            TRITON_OPS.absorb_queries(inputs.normal(depth, 64 * 192), up, 128, 1.0, torch.bfloat16)
+            TRITON_OPS.absorb_queries(inputs.normal(depth, 64 * 192), up, 128, 1.0, dtype)
             TRITON_OPS.expand_values(mixed, up, 128)
     kernels = compile_all(distinct_launches(launches), 86)
+    if dtype == torch.float32:  # `compile_all` has checked shared memory
+        return
     assert [kernel.name for kernel in kernels if kernel.local_bytes] == []
     products = [kernel for kernel in kernels if kernel.name.startswith(("attend", "multiply"))]
     assert products
