@@ -82,8 +82,7 @@ class PagedWindows(Windows):
     def __init__(self, config: Config, storage: Storage, pool: Pool) -> None:
         super().__init__(config, storage, pool)
         self._storage, self._pool, self._scratch = storage, pool, storage.scratch_slot
-        self._ring_reach = config.ring_reach
-        self._ring_rows = config.ring_rows if self._ring_reach else self.size
+        self._ring_reach, self._ring_rows = config.ring_reach, config.ring_rows
         self._pages: list[list[int]] = [[] for _ in self.held]  # from the page of its first position on
         self._in_ring = self.held.copy()
         self._due = self.held.copy()  # what it would hold, if the pool had no end
@@ -96,11 +95,11 @@ class PagedWindows(Windows):
             self.cut_slots.add(slot)
         else:
             self.cut_slots.discard(slot)
-        return request._replace(start=max(request.start, start), ring_start=ring_start)
+        return Request(slot, max(request.start, start), *request[2:-1], ring_start)
 
     def whole_rows(self, slot: int) -> range:
         held = self.held[slot]
-        return range(max(held.start, self._in_ring[slot].start), held.stop)
+        return range(max(held.start, self._in_ring[slot].start), held.stop) if self._ring_reach else held
 
     def pages_at(self, slot: int, position: int) -> tuple[int, ...]:
         return (self._pages[slot][position // PAGE_ROWS - self.held[slot].start // PAGE_ROWS],)
@@ -121,8 +120,10 @@ class PagedWindows(Windows):
     def _write(self, slot: int, first: int, stop: int) -> None:
         before, pages, count = self.held[slot], self._pages[slot], stop - first
         held = self.held[slot] = held_after(before, first, count, self.size)
-        self._due[slot] = held_after(self._due[slot], first, count, self.size)
-        self._in_ring[slot] = held_after(self._in_ring[slot], first, count, self._ring_rows)
+        due = self._due[slot]
+        self._due[slot] = held if due is before else held_after(due, first, count, self.size)
+        if self._ring_reach:
+            self._in_ring[slot] = held_after(self._in_ring[slot], first, count, self._ring_rows)
 
         older = newer = 0  # the pages between these keep some of their rows
         if held.start < first:
@@ -169,7 +170,7 @@ class PagedWindows(Windows):
         if self._ring_reach:  # rows that have already left the ring go where padding does
             slots = [slot if at >= in_ring[slot].start else self._scratch for slot, at in places]
         listed = [pages[slot][at // PAGE_ROWS - held[slot].start // PAGE_ROWS] for slot, at in places]
-        return rows._replace(slots=slots, owners=rows.slots, pages=listed)
+        return Rows(slots, rows.positions, rows.taps, rows.slots, listed)
 
 
 def _start_of(held: range, last: int) -> int:
