@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from .costs import CostTable
     from .fit import TargetShape
     from .log.file import AcceptanceLog
+    from .lookup import Lookup
     from .policies import FixedLength, Scheduler, Threshold, VerifyPolicy
     from .shadow.scoring import Shadow
 
-__all__ = ["AcceptanceLog", "Connection", "CostTable", "Shadow", "TargetShape"]
+__all__ = ["AcceptanceLog", "Connection", "CostTable", "Lookup", "Shadow", "TargetShape"]
 __all__ += ["FixedLength", "Scheduler", "Threshold", "VerifyPolicy"]
 _HOMES = {"AcceptanceLog": "log.file", "CostTable": "costs", "Shadow": "shadow.scoring"}
-_HOMES |= {"Connection": "connection", "TargetShape": "fit"}
+_HOMES |= {"Connection": "connection", "Lookup": "lookup", "TargetShape": "fit"}
 
 
 def __getattr__(name: str) -> Any:

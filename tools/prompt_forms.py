@@ -118,7 +118,10 @@ def _checked_keys(entry: dict[str, Any]) -> dict[str, Any]:
         if name in _TYPES:
             kind, wanted = _TYPES[name]
             try:
-                keys[name] = msgspec.convert(_unquoted(value) if name == "tools" else value, kind)
+                # Not strictly, since a data frame writes 64 as 64.0.
+                keys[name] = msgspec.convert(
+                    _unquoted(value) if name == "tools" else value, kind, strict=False
+                )
             except msgspec.ValidationError:
                 raise ValueError(f'"{name}" must be {wanted}, not {_excerpt(value)}') from None
     return {name: value for name, value in keys.items() if name not in _TYPES or value not in ([], "")}
@@ -229,8 +232,11 @@ def _unquoted(value: Any) -> Any:
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     merged = dict(first)
     for name, value in second.items():
-        if value is not None and merged.setdefault(name, value) != value and name in _KNOWN:
+        if value is None:
+            continue
+        if name in first and name in _KNOWN and first[name] != value:
             raise ValueError(f'"{name}" is given twice, with different values')
+        merged[name] = value
     return merged
 
 

@@ -87,7 +87,8 @@ class Asker:
         )
         if self._journal:
             for kept, tokens in zip(fetched, added, strict=True):
-                self._journal.record(kept, tokens, self._requests[kept.request_id], replies.get(kept.row))
+                request = self._requests[kept.request_id]
+                self._journal.record(kept, tokens, request, replies.get(kept.row), len(replies))
         return replies
 
     def _advance(self, kept: Kept) -> list[int]:

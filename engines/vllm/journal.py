@@ -19,18 +19,21 @@ class Journal:
     def __init__(self, log: AcceptanceLog, plan: Plan) -> None:
         self.records = RunRecords(log, "live", "vllm", plan.name, plan.num_drafts)
         self._log, self._endings = log, Endings(plan.max_model_len)
-        self._open: dict[str, tuple[int, Draft | None]] = {}  # each request's anchor position and drafts
+        # Each request's anchor position, its drafts, and the requests that shared their call.
+        self._open: dict[str, tuple[int, Draft | None, int]] = {}
 
     def add(self, request: Any) -> None:
         self._endings.add(request)
 
-    def record(self, kept: Kept, added: Sequence[int], request: Request, reply: Draft | None) -> None:
+    def record(
+        self, kept: Kept, added: Sequence[int], request: Request, reply: Draft | None, batch: int
+    ) -> None:
         """Logs the round that this pass verified, which `added` tokens, and opens the next with `reply`."""
         if not added:
             return
         request_id, held = kept.request_id, added[:-1]
         first = kept.stop - len(held)
-        position, earlier = self._open.get(request_id, (None, None))
+        position, earlier, shared_by = self._open.get(request_id, (None, None, 1))
         tokens, reason = self._endings.cut(request_id, first, added)
         if not tokens:
             return
@@ -47,8 +50,9 @@ class Journal:
                 tokens=tokens,
                 temperature=self._endings.temperature(request_id),
                 verified=request.source,
+                batch=shared_by,
             )
-        self._open[request_id] = first + len(tokens) - 1, reply
+        self._open[request_id] = first + len(tokens) - 1, reply, batch
         if reason:
             self._end(request_id, reason)
 

@@ -36,6 +36,7 @@ class Shadower:
     def add(self, request: Any) -> None:
         self._running.add(request.req_id)
         self._queue(lambda: True, partial(self._endings.add, request))
+        self._queue(lambda: True, partial(self.shadow.begin, request.req_id, request.prefill_token_ids))
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
         with self._harmless():

@@ -88,6 +88,7 @@ def test_each_form_gives_its_text(read, entry, text):
         ({"prompt": "hi", "tool_choice": "required"}, '"tool_choice" is not supported'),
         ({"prompt": "hi", "input": "more"}, '"input" is not part of the prompt'),
         ({"prompt": "hi", "System": "rule"}, 'write the key "System" as "system"'),
+        ({"prompt": "hi", "top_p": float("nan")}, '"top_p" must be above 0 and at most 1, not NaN'),
         ({"prompt": "hi", "max_tokens": 0}, '"max_tokens" must be a whole number from 1, not 0'),
         ({"prompt": "hi", "max_tokens": 1, "max_new_tokens": 2}, "disagree"),
         ({"prompt": "hi", "seed": 1, "sampling_params": {"seed": 2}}, '"seed" is given twice'),
@@ -128,7 +129,7 @@ def test_what_a_template_would_drop_is_refused(read, entry, template, message):
 
 
 def test_a_line_has_its_own_settings_and_greedy_commands_say_that_they_replace_them(capsys):
-    prompt = as_prompt({"prompt": "hi", "max_completion_tokens": 9, "top_k": -1, "top_p": 1, "stop": "\n"})
+    prompt = as_prompt({"prompt": "hi", "max_completion_tokens": 9.0, "top_k": -1, "top_p": 1, "stop": "\n"})
     assert (prompt.max_new_tokens, prompt.sampling, prompt.stop_strings) == (
         9,
         {"top_k": 0, "top_p": 1},
