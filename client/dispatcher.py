@@ -202,6 +202,8 @@ class Dispatcher:
         if not job.is_finite:
             return Draft(Status.BAD_TAPS, detail="the taps hold NaN or infinity")
         window = link.info.window if link and link.info else drafters.window
+        if job.is_cut:
+            request.history.clear()
         request.history.write(job.position, job.stop, job.chunks, window)
         job.is_written, job.chunks = True, ()
         return None

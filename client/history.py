@@ -43,6 +43,11 @@ class History:
         while chunks and chunks[0].stop <= start:
             self.kept_bytes -= chunks.popleft().bits.nbytes
 
+    def clear(self) -> None:
+        self.start_anew()
+        self._drop_from(0)
+        self.held = range(0)
+
     def shed(self, budget: int, spare_unconfirmed: bool) -> None:
         """Forgets the oldest rows, until at most `budget` bytes are left or the rest are to be spared."""
         limit = self.held.stop

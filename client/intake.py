@@ -25,8 +25,9 @@ def read_step(step: Step, call: Call, index: int, width: int | None, window: int
         anchor = whole_number("anchor", anchor)
     if sampling is not None and not isinstance(sampling, DraftSampling):
         raise ValueError(f"sampling must be a DraftSampling or None, not {sampling!r}")
-    stop, rows = position + rows, rows if rows < window or width is None else window
-    job = Job(call, index, stop - rows, stop, found_width, format, anchor, sampling)
+    job = Job(call, index, position, position + rows, found_width, format, anchor, sampling)
+    if rows > window and width is not None:
+        job.position, job.is_cut, rows = job.stop - window, True, window
     job.nbytes = rows * found_width * format.itemsize
     return job
 

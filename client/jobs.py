@@ -41,6 +41,7 @@ class Job(Struct, eq=False):
     sampling: DraftSampling | None
     chunks: Sequence[Rows] = ()  # until they are written into its request's history
     nbytes: int = 0  # of those
+    is_cut: bool = False  # its first rows were left out, so no older ones may precede the rest
     is_finite: bool = True
     is_written: bool = False
     is_asked: bool = False  # its last row and its anchor have been sent
@@ -57,14 +58,15 @@ class Job(Struct, eq=False):
     def keep_last(self, size: int) -> None:
         """Before its rows are copied: narrows it to as many as fit `size` bytes, and at least one."""
         row_bytes = self.width * self.format.itemsize
-        self.position = max(self.position, self.stop - max(1, size // row_bytes))
-        self.nbytes = (self.stop - self.position) * row_bytes
+        if (rows := max(1, size // row_bytes)) < self.stop - self.position:
+            self.position, self.nbytes, self.is_cut = self.stop - rows, rows * row_bytes, True
 
     def drop_oldest(self, size: int) -> int:
         """Drops at least `size` bytes, or all. Returns how many went."""
         chunks = self.chunks = deque(self.chunks)
         dropped = drop_oldest(chunks, size, self.stop)
         self.position, self.nbytes = chunks[0].position if chunks else self.stop, self.nbytes - dropped
+        self.is_cut |= dropped > 0
         return dropped
 
 

@@ -115,6 +115,16 @@ def test_another_window_length_limit_and_block_are_followed(world):
     assert connection.info.block_size == 7
 
 
+def test_a_rewind_that_was_cut_to_the_old_window_leaves_no_void_row_in_a_longer_one(world):
+    host = world.host(window=8)
+    client, request = world.client(10), Sequence("a", window=8)
+    world.step(client, [request], 8)
+    host.start(window=24)
+    first = client.submit([request.next(0)])
+    [draft] = client.step([request.next(9, position=3)])  # waits behind the first, which meets the new window
+    assert (first.collect()[0].status, draft.status, draft.ids) == ("ok", "partial", request.expected[1])
+
+
 def test_a_request_goes_to_the_replica_whose_length_limit_allows_it(world):
     world.host(max_model_len=10)
     world.host()
