@@ -208,7 +208,8 @@ def _text_part(part: Any) -> str:
 def _tool_calls(calls: Any) -> list[Any]:
     """The API quotes a call's arguments, and templates take them as an object."""
     unquoted = []
-    for call in calls if isinstance(calls, list) else [None]:
+    listed: list[Any] = calls if isinstance(calls, list) else [calls]
+    for call in listed:
         match call:
             case {"function": {"name": str()} as function}:
                 arguments = _unquoted(function.get("arguments") or {})

@@ -1,5 +1,6 @@
 """A drafter's accepted length, exactness and speed on a file of prompts."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from ...engines.transformers.loading import load_target, pack_linears
 from ...engines.transformers.text import encode_prompts
 from ..generation import summarise, warm_up
 from ..sidecar import PrivateSidecar
+from .lockstep import answer_in_lockstep
 
 _track = partial(track, console=Console(stderr=True), transient=True, refresh_per_second=1)
 
@@ -47,9 +49,9 @@ def measure(sidecar: PrivateSidecar, target: str, entries: Sequence[Prompt], tok
     references = [_reference(model, *job, plain.stop_ids) for job in _track(jobs, "Reference")]
     pack_linears(model)
     warm_up(*engines.values())
-    trials = []
+    trials, rng = [], random.Random(0)
     for entry, (prompt, most), reference in zip(_track(entries, "Measuring"), jobs, references, strict=True):
-        answers = {way: each.generate([prompt], max_new_tokens=most)[0] for way, each in engines.items()}
+        answers = answer_in_lockstep(engines, Prompt(token_ids=prompt), most, rng)
         trials.append(_Trial(entry.source or "unlabelled", prompt, reference, answers))
     return {"backend": info.backend, **_report(trials)}
 

@@ -26,7 +26,7 @@ def test_the_report_pools_by_source_and_names_inexact_answers(tmp_path, monkeypa
     assert (report["inexact_prompts"], report["drafts_per_round"]) == ([3], 5)
     overall = report["overall"]
     assert overall["rounds"] == sum(row["rounds"] for row in report["sources"].values()) > 0
-    assert overall["rounds_without_drafts"] == {}
+    assert overall["rounds_without_drafts"] == overall["both"]["rounds_without_drafts"] == {}
     assert overall["speed_ratio"] == overall["tokens_per_second"] / overall["plain_tokens_per_second"]
     assert overall["lookup_rounds"] == 0 < overall["both"]["rounds"]
     assert overall["lookup"]["rounds_without_drafts"] == {"no_drafter": overall["lookup"]["rounds"]}
