@@ -96,7 +96,8 @@ class Pages:
         `pages` are in order of position. Returns what the slot then holds.
         """
         slot, start = self._checked_slot(slot), _position("stop", stop)
-        oldest, run = stop - self._windows.size, []
+        oldest = stop - self._windows.size
+        run: list[Page] = []
         for page in reversed(pages):
             if start <= oldest or (run and start % PAGE_ROWS) or page.held.stop < start:
                 break

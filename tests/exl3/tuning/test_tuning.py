@@ -293,9 +293,10 @@ def test_a_drafter_is_tuned_before_its_graphs_are_captured(launches, name):
     def tiles_of_a_draft(seconds):
         backend, tuner = TritonBackend(CPU, torch.bfloat16), clock.tuner(seconds)
         drafter = Drafter(named_weights(name), backend, CPU, torch.bfloat16, slots=4, tuner=tuner)
-        drafter._ring[:, :4] = 3
+        storage = drafter.probe.storage
+        live = storage.ring[:, :4].fill_(3), storage.pool[:, storage.first_page :].fill_(3)
         drafter.capture(batch_sizes=[4], insert_rows=[8])
-        assert (drafter._ring[:, :4] == 3).all()
+        assert all((cells == 3).all() for cells in live)
         return product_tiles(launches, lambda: drafter.draft(range(4), [1] * 4, [-1] * 4))
 
     untuned, tuned, races = tiles_of_a_draft(0), tiles_of_a_draft(1000), clock.races

@@ -139,7 +139,11 @@ def test_the_count_is_what_the_compiled_programs_load(monkeypatch, config, nativ
     device, dtype = torch.device("cpu"), torch.bfloat16
     weights = SyntheticWeights(config, native=native, scatter_routing=True)
     drafter = Drafter(weights, TritonBackend(device, dtype), device, dtype)
-    drafter._ring.normal_(generator=torch.Generator().manual_seed(0))
+    ring, pool, table = drafter.probe.storage
+    for cells in (ring, pool):
+        cells.normal_(generator=torch.Generator().manual_seed(0))
+    if table is not None:
+        table[:] = torch.arange(table.shape[1])
     key = decode_round(drafter, batch)
     drafter._runner.inputs.fill(batch, [Request(slot, 0, 99, slot) for slot in range(batch)], Rows())
     with intercept_launches(emulate):
