@@ -41,7 +41,7 @@ def borrow_taps(job: Job, taps: Any, borrowed: list[Rows]) -> None:
         for _ in copy_in_chunks(job, taps):
             pass
     elif rows := job.stop - job.position:
-        chunk = view_rows(taps if taps.shape[0] == rows else taps[-rows:], job.position, job.format)
+        chunk = view_rows(taps[-rows:] if job.is_cut else taps, job.position, job.format)
         job.chunks, job.is_finite = (chunk,), job.format.all_finite(chunk.bits)
         borrowed.append(chunk)
 

@@ -12,6 +12,8 @@ from ..protocol.taps import TAP_FORMATS, TapFormat
 
 CHUNK_BYTES = 1 << 20  # of a prompt's parts: each is scanned while the cache holds it, and freed by itself
 _BFLOAT16, _FLOAT16, _FLOAT32 = TAP_FORMATS["bfloat16"], TAP_FORMATS["float16"], TAP_FORMATS["float32"]
+_ARRAY_TYPES: set[type] = set()  # these two remember checks, which would otherwise run for every step
+_FORMATS: dict[Any, TapFormat] = {}
 
 
 class Rows(Struct, eq=False, gc=False):
@@ -57,10 +59,11 @@ def drop_oldest(chunks: deque[Rows], size: int, limit: int) -> int:
 
 
 def tap_shape(taps: Any) -> tuple[int, int]:
-    if not isinstance(taps, np.ndarray):
+    if type(taps) not in _ARRAY_TYPES:
         torch = sys.modules.get("torch")
-        if torch is None or not isinstance(taps, torch.Tensor):
+        if not isinstance(taps, np.ndarray) and (torch is None or not isinstance(taps, torch.Tensor)):
             raise ValueError(f"taps must be a numpy array or a torch tensor, not {type(taps).__name__}")
+        _ARRAY_TYPES.add(type(taps))
     shape = taps.shape
     if len(shape) != 2 or not shape[1]:
         raise ValueError(f"taps must be [rows, width], not {list(shape)}")
@@ -70,9 +73,6 @@ def tap_shape(taps: Any) -> tuple[int, int]:
 def tap_format(taps: Any) -> TapFormat:
     """What they travel as."""
     return _FORMATS.get(taps.dtype) or _FORMATS.setdefault(taps.dtype, _format_of(taps.dtype))
-
-
-_FORMATS: dict[Any, TapFormat] = {}
 
 
 def _format_of(dtype: Any) -> TapFormat:
@@ -88,7 +88,10 @@ def _format_of(dtype: Any) -> TapFormat:
 def view_rows(taps: Any, position: int, format: TapFormat) -> Rows:
     """Of at least one row. They may still be in the caller's memory, until `own` is called."""
     array = _view_array(taps, format) if isinstance(taps, np.ndarray) else _view_tensor(taps, format)
-    return Rows(position, position + len(array), np.ascontiguousarray(array).view(format.bits), format, True)
+    bits = np.ascontiguousarray(array)
+    return Rows(
+        position, position + len(bits), bits if format is _BFLOAT16 else bits.view(format.bits), format, True
+    )
 
 
 def _view_array(taps: np.ndarray, format: TapFormat) -> np.ndarray:
@@ -102,7 +105,7 @@ def _view_array(taps: np.ndarray, format: TapFormat) -> np.ndarray:
 
 def _view_tensor(taps: Any, format: TapFormat) -> np.ndarray:
     if format is _BFLOAT16:
-        taps = taps.view(sys.modules["torch"].int16)
+        taps = taps.view(sys.modules["torch"].uint16)
     elif format is _FLOAT32:
         taps = taps.float()
     return taps.numpy() if taps.is_cpu and not taps.requires_grad else taps.numpy(force=True)

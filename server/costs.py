@@ -13,8 +13,7 @@ _CHANGE = 1.5  # a size whose cost moves by this factor shows that the others' a
 
 def _rung(requests: int) -> int:
     """Sizes are kept apart to four significant bits, which tells every default graph from the next."""
-    step = 1 << max(requests.bit_length() - 4, 0)
-    return requests + -requests % step
+    return requests if requests <= 16 else requests + -requests % (1 << requests.bit_length() - 4)
 
 
 class BatchCosts:

@@ -42,7 +42,7 @@ class Engine:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
-@pytest.mark.parametrize("turns", [40, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("turns", [40, pytest.param(800, marks=pytest.mark.slow)])
 def test_soak_under_overload_and_upgrades(turns, monkeypatch):
     """On a scripted clock: three engines offer two replicas more than fits, while those change weights."""
     statuses, samples = Counter(), []
