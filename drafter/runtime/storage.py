@@ -27,12 +27,10 @@ class Storage(NamedTuple):
     def outline(cls, config: Config, slots: int, pages: int, dtype: torch.dtype) -> Self:
         paged, width = sum(config.paged_stages), config.ring_width
         pool_shape = paged or config.stages, pages + SCRATCH_PAGES * bool(paged), PAGE_ROWS, width
-        with torch.device("meta"):
-            return cls(
-                torch.empty(config.stages - paged, slots + 1, config.ring_rows, width, dtype=dtype),
-                torch.empty(pool_shape, dtype=dtype),
-                torch.empty(slots + 1, pages_of_window(config.window), dtype=torch.int32) if paged else None,
-            )
+        ring_shape = config.stages - paged, slots + 1, config.ring_rows, width
+        ring, pool = (torch.empty(shape, dtype=dtype, device="meta") for shape in (ring_shape, pool_shape))
+        table = ring.new_empty(slots + 1, pages_of_window(config.window), dtype=torch.int32)
+        return cls(ring, pool, table if paged else None)
 
     def allocated(self, device: torch.device) -> Self:
         """The pool is left untouched, so that a CPU's takes memory only as it is used."""
