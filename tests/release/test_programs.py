@@ -36,6 +36,8 @@ def test_every_name_takes_the_same_arguments():
     today = surface.python_names()
     for name in (name for name in RELEASED if name.startswith("dspark.")):
         assert name in today
+        if name == "dspark.client.Status":  # an enum's signature is Python's own, and varies with it
+            continue
         old, new = ([each.rstrip("=") for each in found[name]] for found in (RELEASED, today))
         by_position = [each for each in old if not each.startswith("*")]
         assert new[: len(by_position)] == by_position, name

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers
 
@@ -46,6 +47,8 @@ _KINDS = {
 
 def tiny_target(kind="llama", **settings):
     """`kind` is one of the names above, or any of transformers' model types."""
+    if kind in ("hybrid", "deepseek_v4"):  # older versions can't roll their caches back, and we refuse them
+        pytest.importorskip("transformers", "5.27")
     model_type, extra = _KINDS.get(kind, (kind, {}))
     config = transformers.AutoConfig.for_model(model_type, **{**_SIZES, **extra, **settings})
     torch.manual_seed(0)

@@ -34,7 +34,7 @@ MATHS = {
     "markov_head_type": "lstm",
     "swa_window_size": 3,
     "attention_value_scale": 0.6,
-    "partial_rotary_factor": 0.5,
+    "partial_rotary_factor": 0.75,
     "backbone_rotary_base": 5e6,
     "hidden_act": "swigluoai",
     "hidden_activation": "gelu_pytorch_tanh",

@@ -96,6 +96,13 @@ VISION_LANGUAGE = {
 }
 PLAIN_ONLY = "falcon_mamba gemma3n_text jamba llama+stray_mixed_window longcat_flash mamba qwen4_text"
 REFUSED = "cpmant minimax openai-gpt prophetnet recurrent_gemma rwkv"
+# In 5.17, Phi's `generate` forgets its text at the switch, and LongRoPE by layer type raises an error.
+FAULTY_IN_OLDER_GENERATE = (
+    "phi3+longrope",
+    "phi3+longrope_unbounded",
+    "phimoe+longrope",
+    "gemma3_text+by_layer",
+)
 QUICK = """
     phi3+longrope_unbounded llama+longrope llama+dynamic gemma3_text+by_layer gemma4_text+shared_kv
     llama4_text+dynamic mistral3 llama+stray_window recurrent_gemma
@@ -130,8 +137,10 @@ def logits_seen(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", map(case, TEXT | VISION_LANGUAGE))
+@pytest.mark.parametrize("name", [*map(case, TEXT | VISION_LANGUAGE)])
 def test_text_is_transformers_own_or_the_target_is_refused(name, tmp_path, logits_seen):
+    if name in FAULTY_IN_OLDER_GENERATE:
+        pytest.importorskip("transformers", "5.27")
     build = small_config if name in TEXT else vision_language_config
     model = random_model(build(name.partition("+")[0], **(TEXT | VISION_LANGUAGE)[name]))
     if name in REFUSED.split():

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -183,7 +184,7 @@ def test_the_short_form_measures_on_a_cpu():
     machine = next(resolve_name(MACHINE.function)("cpu", SHORT))
     parts = {name: {"status": "ok", "rows": each} for name, each in parts.items()}
     page = render_page({"form": "short", "date": "", "machine": machine, "parts": parts})
-    assert all(text in page for text in ("| 2, sampled |", "| ffn.experts |", f"torch {torch.__version__}"))
+    assert all(text in page for text in ("| 2, sampled |", "| ffn.experts |", f"torch {version('torch')}"))
 
 
 def test_another_back_end_is_timed_only_on_the_products_that_exllamav3_takes():
