@@ -18,6 +18,8 @@ from .drafters import Drafters
 from .intake import borrow_taps, copy_in_chunks, read_step
 from .jobs import Call, Job
 from .links.dialing import no_answer
+from .prefixes.planner import Planner
+from .prefixes.trails import read_secret
 from .steps import Draft, Step
 from .taps import CHUNK_BYTES, Rows
 
@@ -56,7 +58,8 @@ class Client:
 
     Any drafter for the same taps and target is used, unless `identity` names one by its identity or its
     fingerprint. Taps reach a server on this host through shared memory, unless `shared_memory` is false.
-    Use a client from one thread at a time.
+    Steps with `tokens` share cached rows with this client's other requests, and with clients that have the
+    same `cache_secret`, which defaults to DSPARK_CACHE_SECRET. Use a client from one thread at a time.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Client:
         resend_bytes: int = 256 << 20,
         identity: str | None = None,
         shared_memory: bool = True,
+        cache_secret: str | bytes | None = None,
     ) -> None:
         texts = split_list([endpoints]) if isinstance(endpoints, str) else endpoints
         parsed = list(dict.fromkeys(parse_endpoint(text) for text in texts))
@@ -76,8 +80,9 @@ class Client:
             raise ValueError("a client needs at least one endpoint")
         resend_bytes = whole_number("resend_bytes", resend_bytes, 0)
         keys = read_client_keys(server_key, client_key, len(parsed))
+        prefixes = Planner(read_secret(cache_secret))
         self._dispatcher = Dispatcher(
-            parsed, keys, _seconds(timeout), resend_bytes, Drafters(identity), bool(shared_memory)
+            parsed, keys, _seconds(timeout), resend_bytes, Drafters(identity), bool(shared_memory), prefixes
         )
         # The garbage collector could finalise the context first, which would wait for the sockets forever.
         weakref.finalize(self, self._dispatcher.close).atexit = False
@@ -112,6 +117,11 @@ class Client:
     def open_breakers(self) -> dict[str, bool]:
         """By endpoint, whether calls pass it over after its silence. Any thread may read this."""
         return {str(link.endpoint): link.breaker.is_open for link in self._dispatcher.links}
+
+    @property
+    def restored_rows(self) -> int:
+        """How many rows the sidecars' caches have given this client's requests."""
+        return self._dispatcher.prefixes.restored_rows
 
     def wait_ready(self, timeout: float = 30.0) -> ServerInfo:
         """Waits until a server answers. Raises TimeoutError, or ConnectionError if it cannot be used."""
@@ -225,6 +235,8 @@ class Client:
         call.remaining = len(ready) + len(prompts)
         call.started, call.drafts = now - spent, [None] * call.remaining
         call.deadline = inf if prompts else call.started + timeout
+        if prompts:
+            dispatcher.prefixes.is_copying = any(job.trail is not None for _, job, _ in prompts)
         try:
             try:
                 dispatcher.enqueue(ready, now)
@@ -236,7 +248,9 @@ class Client:
                 self._add_prompt(request_id, job, taps)
         finally:
             if prompts:
-                call.deadline = monotonic() - spent + timeout
+                call.deadline, dispatcher.prefixes.is_copying = monotonic() - spent + timeout, False
+        if prompts and dispatcher.prefixes.is_used:
+            _catch_up(dispatcher, timeout)  # for the steps that were held back meanwhile
         return call
 
     def _read(
@@ -244,7 +258,7 @@ class Client:
     ) -> tuple[list[tuple[str, Job]], list[Rows], list[tuple[str, Job, Any]]]:
         """Checks every step. Returns the jobs that can go, their borrowed rows, and those left for last."""
         dispatcher, ready, prompts = self._dispatcher, [], []
-        info = dispatcher.drafters.info
+        info, prefixes = dispatcher.drafters.info, dispatcher.prefixes
         width, window = info.tap_width if info else None, dispatcher.drafters.window
         can_wait = type(steps) in (list, tuple)  # a generator may fill one buffer again and again
         borrowed: list[Rows] = []
@@ -253,7 +267,11 @@ class Client:
             job = read_step(step, call, index, width, window)
             if info is None:
                 job.keep_last(dispatcher.share)
-            if can_wait and (job.nbytes > CHUNK_BYTES or step.request_id in prompted):
+            has_older_rows = False
+            if step.tokens is not None or prefixes.is_used:
+                prefixes.read(step, job)
+                has_older_rows = self._has_older_rows(job, step.taps)
+            if can_wait and (job.nbytes > CHUNK_BYTES or has_older_rows or step.request_id in prompted):
                 prompted.add(step.request_id)
                 prompts.append((step.request_id, job, step.taps))
                 continue
@@ -261,6 +279,8 @@ class Client:
             ready.append((step.request_id, job))
             if borrowed and not can_wait:
                 borrowed.pop().own()
+            for _ in dispatcher.keep_older_rows(job, step.taps) if has_older_rows else ():
+                pass
         return ready, borrowed, prompts
 
     def _add_prompt(self, request_id: str, job: Job, taps: Any) -> None:
@@ -273,6 +293,14 @@ class Client:
                 _catch_up(dispatcher, timeout)
         dispatcher.enqueue([(request_id, job)], monotonic())
         _catch_up(dispatcher, timeout)
+        for _ in dispatcher.keep_older_rows(job, taps) if self._has_older_rows(job, taps) else ():
+            if dispatcher.drain():
+                _catch_up(dispatcher, timeout)
+
+    def _has_older_rows(self, job: Job, taps: Any) -> bool:
+        """Whether the step has rows that its window leaves out, and that a later request could restore."""
+        drafters = self._dispatcher.drafters
+        return job.trail is not None and drafters.has_cache and len(taps) > drafters.window
 
 
 def _catch_up(dispatcher: Dispatcher, timeout: float) -> None:

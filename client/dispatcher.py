@@ -1,7 +1,7 @@
 """Moves steps from calls to servers, and replies back. It runs only inside the client's own calls."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil, inf
 from time import monotonic
 from typing import Any
@@ -15,11 +15,12 @@ from ..protocol.messages import StepReply
 from ..protocol.statuses import PARTIAL, Status
 from .budget import early_weight, trim_early_steps, trim_histories
 from .drafters import Drafters
-from .jobs import Job, Request, SentEntry
+from .jobs import Call, Job, Request, SentEntry
 from .links.link import Link, Message
 from .outbox import send_missing_rows
 from .outcomes import ON_ITS_WAY, explain_lateness, read_result
 from .placement import choose_link, find_move
+from .prefixes.planner import Planner
 from .steps import Draft
 
 _READABLE = int(zmq.POLLIN)
@@ -36,8 +37,9 @@ class Dispatcher:
         budget: int,
         drafters: Drafters,
         may_share: bool,
+        prefixes: Planner,
     ) -> None:
-        self.drafters, self.may_share = drafters, may_share
+        self.drafters, self.may_share, self.prefixes = drafters, may_share, prefixes
         self.counts: Counter[Status] = Counter()
         self.links: list[Link] = []
         self.timeout = timeout
@@ -81,7 +83,19 @@ class Dispatcher:
             active[request] = None
             self._kept_bytes += early_weight(job.nbytes)
 
+    def keep_older_rows(self, job: Job, taps: Any) -> Iterator[None]:
+        """Copies a step's rows from before its window, for the server's cache. Yields after each chunk."""
+        backfill = self.prefixes.backfill
+        before = backfill.nbytes
+        for _ in self.prefixes.keep_older_rows(job, taps, self.drafters.window, self.budget * 3 // 4):
+            self._kept_bytes += backfill.nbytes - before
+            if self._kept_bytes > self.budget:
+                self._trim(monotonic())
+            yield
+            before = backfill.nbytes
+
     def release(self, request_id: str) -> None:
+        self.prefixes.readers.pop(request_id, None)
         if request := self._requests.pop(request_id, None):
             request.is_released = True
             if not request.jobs:
@@ -102,13 +116,19 @@ class Dispatcher:
         for link in self.links:
             link.watch(now, since, timeout)
         sendable: dict[Link, list[Request]] = {}
-        for request in list(self._active):
+        active = list(self._active)
+        if self.prefixes.is_used and len(self.links) > 1:
+            active.sort(key=self._placing_order)
+        for request in active:
             if (chosen := self._next_link(request, now)) and request.sent is None:
                 sendable.setdefault(chosen, []).append(request)
             if len(request.jobs) > 1:
                 self._expire_queued(request, now)
-        for link, requests in sendable.items():
-            send_missing_rows(link, requests, now)
+        if self.prefixes.is_used:
+            self._send_with_prefixes(sendable, now, timeout)
+        else:
+            for link, requests in sendable.items():
+                send_missing_rows(link, requests, now)
         for link in self.links:
             if link.releases:
                 link.send_releases(now)
@@ -143,6 +163,34 @@ class Dispatcher:
         self._context.term()
         self.links = []
         self._requests.clear()
+        self.prefixes.backfill.trim(0, now)
+
+    def _send_with_prefixes(self, sendable: dict[Link, list[Request]], now: float, timeout: float) -> None:
+        """Steps go first, then spare rows that a request is waiting for, or else any."""
+        prefixes, backfill = self.prefixes, self.prefixes.backfill
+        for link, requests in sendable.items():
+            ready, senders, spares = prefixes.hold_back(link, requests, self._everyone(), now)
+            for sender, waiting in senders.items():
+                if not sender.jobs and sender.sent is None:  # rows move only for a job
+                    sender.jobs.append(_errand(sender, waiting))
+                    self._active[sender] = None
+                    ready.append(sender)
+            send_missing_rows(link, ready, now)
+            if spares:
+                backfill.send(link, spares, link.pace.piece_bytes, now, timeout)
+        for link in self.links if backfill.spares and not prefixes.is_copying else ():
+            has_turn = link in sendable or not link.requests
+            if has_turn and link.session and link.has_cache and link.is_usable(now):
+                backfill.send_behind(link, now, timeout)
+
+    def _placing_order(self, request: Request) -> int:
+        """A new request that needs earlier rows is placed after any that may bring them."""
+        job = request.jobs[0]
+        return job.position if request.link is None and job.stop - job.position < self.drafters.window else 0
+
+    def _everyone(self) -> Iterator[Request]:
+        yield from self._requests.values()
+        yield from (request for request in self._active if request.is_released)
 
     def _trim(self, now: float) -> None:
         if self.info is None:
@@ -152,7 +200,11 @@ class Dispatcher:
         for request in requests:
             self._write_early(request)
         queued = sum(job.nbytes for request in self._active for job in request.jobs if not job.is_written)
-        self._kept_bytes = trim_histories(requests, self.budget, has_server) + queued
+        backfill, budget = self.prefixes.backfill, self.budget
+        reserved = min(backfill.nbytes, budget // 4)
+        kept = trim_histories(requests, budget - reserved, has_server) + queued
+        room = min(max(reserved, budget * 7 // 8 - kept), max(0, budget - kept))
+        self._kept_bytes = kept + backfill.trim(room, now)
 
     def _next_link(self, request: Request, now: float) -> Link | None:
         """Answers the request's jobs that need no server, and returns where the next one can go now."""
@@ -175,6 +227,10 @@ class Dispatcher:
                 ready = [other for other in usable if other.session]
                 if not ready:
                     return None
+                if request.trail is not None and len(ready) > 1:
+                    if self.prefixes.is_copying and self._placing_order(request):
+                        return None
+                    ready = self.prefixes.holders(request, ready, self._everyone()) or ready
                 self._assign(request, choose_link(ready, now, self.timeout))
             else:
                 self._finish(request, self._explain_absence(job), now)
@@ -202,6 +258,8 @@ class Dispatcher:
         if not job.is_finite:
             return Draft(Status.BAD_TAPS, detail="the taps hold NaN or infinity")
         window = link.info.window if link and link.info else drafters.window
+        if self.prefixes.is_used and drafters.has_cache:
+            self.prefixes.before_write(request, job, window)
         if job.is_cut:
             request.history.clear()
         request.history.write(job.position, job.stop, job.chunks, window)
@@ -223,6 +281,9 @@ class Dispatcher:
 
     def _finish(self, request: Request, draft: Draft, now: float) -> None:
         job = request.jobs.popleft()
+        if request.restored and job.call.drafts[job.index] is None:
+            draft.restored, request.restored = request.restored, 0
+            self.prefixes.restored_rows += draft.restored
         self._answer(job, draft, now)
         if self.drafters.info is None:
             request.early.append(job)
@@ -232,6 +293,8 @@ class Dispatcher:
                 self._assign(request, None)
 
     def _assign(self, request: Request, link: Link | None) -> None:
+        if link is None and request.trail is not None:
+            self.prefixes.keep_unsent_rows(request, request.history.held.stop)
         if previous := request.link:
             previous.requests -= 1
             # Even if it was told `full`: a later try, whose reply was lost, may have won.
@@ -243,6 +306,8 @@ class Dispatcher:
                 request.name = f"{request.name.rpartition('#')[0]}#{self._opened}"
         if link:
             link.requests += 1
+            if request.trail is not None:
+                request.trail.link = link
         request.link, request.sent = link, None
         request.history.start_anew()
 
@@ -299,7 +364,7 @@ class Dispatcher:
                 sent.request.sent = None
 
     def on_session_end(self, link: Link) -> None:
-        for request in (*self._requests.values(), *self._active):
+        for request in self._everyone():
             if request.link is link:
                 request.history.start_anew()
 
@@ -307,6 +372,20 @@ class Dispatcher:
 def _is_awaited(sent: SentEntry) -> bool:
     jobs = sent.request.jobs
     return bool(jobs) and jobs[0] is sent.job
+
+
+def _errand(request: Request, waiting: Job) -> Job:
+    """A step with no rows that nobody asked for. It has its answer already, so nothing counts it."""
+    stop, call = request.history.held.stop, waiting.call
+    own = Call(
+        call.timeout,
+        None,
+        None,
+        False,
+        [Draft(Status.OK)],
+        deadline=min(call.deadline, monotonic() + call.timeout),
+    )
+    return Job(own, 0, stop, stop, waiting.width, waiting.format, None, None, is_written=True)
 
 
 def _can_take(link: Link, job: Job) -> bool:

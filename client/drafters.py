@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ..protocol.endpoints import Endpoint
-from ..protocol.info import ServerInfo
+from ..protocol.info import PREFIX_CACHE, ServerInfo
 
 log = logging.getLogger("dspark.client")
 
@@ -23,6 +23,7 @@ class Drafters:
             )
         self.info: ServerInfo | None = None
         self.window = self.max_model_len = 0
+        self.has_cache = False
         self.most_drafts = 0  # of any so far, so that an upgrade never makes a caller's n_out a mistake
         self._pin = identity and identity.strip().lower()
         self._settled: dict[str, Any] = {}
@@ -42,6 +43,7 @@ class Drafters:
         self.info = self._by_endpoint[endpoint] = info
         self.window = max(each.window for each in self._by_endpoint.values())
         self.max_model_len = max(each.max_model_len for each in self._by_endpoint.values())
+        self.has_cache = any(PREFIX_CACHE in each.features for each in self._by_endpoint.values())
         self.most_drafts = max(self.most_drafts, info.block_size - info.first_draft_row)
 
 

@@ -1,7 +1,7 @@
 """The client's copy of one request's window, and how much of it the server is known to have."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..protocol.window import held_after
 from .taps import Rows, drop_oldest
@@ -10,7 +10,7 @@ from .taps import Rows, drop_oldest
 class History:
     """`held` is the window of an undisturbed run. Sending `piece()` until none is left recreates it."""
 
-    __slots__ = ("_chunks", "confirmed", "epoch", "held", "kept_bytes")
+    __slots__ = ("_chunks", "borrows_until", "confirmed", "epoch", "held", "kept_bytes")
 
     def __init__(self) -> None:
         self.held = range(0)
@@ -18,11 +18,14 @@ class History:
         self.epoch = 0  # changes whenever acknowledgements still on their way lose their meaning
         self._chunks: deque[Rows] = deque()  # consecutive, ending at held.stop
         self.kept_bytes = 0
+        self.borrows_until = 0  # while `held` stops short of this, the server adds older rows from its cache
 
     @property
     def is_whole(self) -> bool:
         """Whether its server holds no row that it lacks."""
-        return self.confirmed is None or self._oldest() == self.held.start
+        return self.confirmed is None or (
+            self.oldest() == self.held.start and self.held.stop >= self.borrows_until
+        )
 
     def write(self, position: int, stop: int, rows: Iterable[Rows], window: int) -> None:
         """Applies a step."""
@@ -56,7 +59,7 @@ class History:
         self.kept_bytes -= drop_oldest(self._chunks, self.kept_bytes - budget, limit)
 
     def start_anew(self) -> None:
-        self.confirmed = None
+        self.confirmed, self.borrows_until = None, 0
         self.epoch += 1
 
     def first_missing(self, window: int) -> int:
@@ -64,10 +67,10 @@ class History:
         confirmed, stop = self.confirmed, self.held.stop
         if stop - self.held.start > window:  # written for a replica with a longer one
             self.held = range(stop - window, stop)
-        oldest = self._oldest()
+        oldest = self.oldest()
         if confirmed is not None and confirmed >= oldest:
             return confirmed
-        self.confirmed = None
+        self.confirmed, self.borrows_until = None, 0
         self.held = range(oldest, stop)
         return oldest
 
@@ -84,12 +87,21 @@ class History:
                 stop = start + max(1, min(max_rows, max_bytes // chunk.bits[0].nbytes))
             elif chunk.format is not parts[0].format or chunk.position >= stop:
                 break
-            first, last = max(start, chunk.position), min(stop, chunk.stop)
-            bits = chunk.bits[first - chunk.position : last - chunk.position]
-            parts.append(Rows(first, last, bits, chunk.format))
+            parts.append(chunk.view(max(start, chunk.position), min(stop, chunk.stop)))
         return parts
 
-    def _oldest(self) -> int:
+    def rows(self, start: int, stop: int) -> Iterator[Rows]:
+        """Those that it has of these positions."""
+        start = max(start, self.held.start)
+        for chunk in self._chunks:
+            if chunk.position >= stop:
+                return
+            if (first := max(start, chunk.position)) < (last := min(stop, chunk.stop)):
+                chunk.own()
+                yield chunk.view(first, last)
+
+    def oldest(self) -> int:
+        """The first position that it can send."""
         oldest, start = self._chunks[0].position if self._chunks else self.held.stop, self.held.start
         return oldest if oldest > start else start
 

@@ -48,12 +48,19 @@ def borrow_taps(job: Job, taps: Any, borrowed: list[Rows]) -> None:
 
 def copy_in_chunks(job: Job, taps: Any) -> Iterator[None]:
     """Yields after each, so that the caller can attend to other steps."""
-    rows, first = max(1, CHUNK_BYTES // (job.width * job.format.itemsize)), job.stop - len(taps)
     chunks = job.chunks = []
-    for position in range(job.position, job.stop, rows):
-        chunks.append(view_rows(taps[position - first : position - first + rows], position, job.format))
-        chunks[-1].own()
-        if not job.format.all_finite(chunks[-1].bits):
+    for chunk in chunks_of(job, taps, range(job.position, job.stop)):
+        chunks.append(chunk)
+        if not job.format.all_finite(chunk.bits):
             job.is_finite = False
             return
         yield
+
+
+def chunks_of(job: Job, taps: Any, positions: range) -> Iterator[Rows]:
+    """Copies of some rows of the job's step."""
+    rows, first = max(1, CHUNK_BYTES // (job.width * job.format.itemsize)), job.stop - len(taps)
+    for start in positions[::rows]:
+        chunk = view_rows(taps[start - first : min(start + rows, positions.stop) - first], start, job.format)
+        chunk.own()
+        yield chunk

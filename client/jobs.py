@@ -11,6 +11,7 @@ from ..protocol.arguments import DraftSampling
 from ..protocol.taps import TapFormat
 from .history import History
 from .links.link import Link
+from .prefixes.trails import Trail
 from .taps import Rows, drop_oldest
 
 _BACKLOG_SHARE = 0.25  # of the deadline, for which drafts that have arrived wait for others' windows
@@ -47,6 +48,7 @@ class Job(Struct, eq=False):
     is_asked: bool = False  # its last row and its anchor have been sent
     is_behind: bool = False  # its rows go in pieces
     full_links: tuple[Link, ...] = ()
+    trail: Trail | None = None  # its request's tokens, at least through `stop`
 
     @property
     def deadline(self) -> float:
@@ -82,6 +84,10 @@ class Request(Struct, eq=False):
     drafted_at: float = -inf
     lacks_slot: bool = False  # ask for one before sending rows again
     is_released: bool = False
+    trail: Trail | None = None  # the tokens of its history's rows
+    keyed_from: int = 0  # older rows came without tokens, or with others
+    waits_until: float = 0.0  # at the latest, for the rows that it is to restore; 0 unless it is waiting
+    restored: int = 0  # rows that its next answer will report
 
 
 class SentEntry(Struct, eq=False):
@@ -90,3 +96,4 @@ class SentEntry(Struct, eq=False):
     stop: int  # the position after its last row
     job: Job
     completes_job: bool
+    restores_below: int = 0  # its position, if it asked for earlier rows

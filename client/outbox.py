@@ -3,9 +3,10 @@
 from operator import attrgetter
 
 from ..protocol.info import ServerInfo, served_depth
-from ..protocol.messages import Entry
+from ..protocol.messages import KEY_BYTES, Entry
 from .jobs import Call, Request, SentEntry
 from .links.link import Link, Message
+from .links.routes import landmark
 from .taps import Rows
 
 _MISSED_STEPS = 4  # whose rows still make an ordinary step, where the link is known not to be the trouble
@@ -58,7 +59,18 @@ def _send_piece(link: Link, info: ServerInfo, behind: list[tuple[Request, int]],
 class _Parcel:
     """One step message in the making. Its entries belong to one call, whose options it carries."""
 
-    __slots__ = ("_info", "_limits", "_link", "_room", "_rows", "_sent", "bytes", "call", "entries")
+    __slots__ = (
+        "_info",
+        "_keys_left",
+        "_limits",
+        "_link",
+        "_room",
+        "_rows",
+        "_sent",
+        "bytes",
+        "call",
+        "entries",
+    )
 
     def __init__(self, link: Link, info: ServerInfo, call: Call) -> None:
         self.call = call
@@ -66,19 +78,26 @@ class _Parcel:
         self.bytes = 0
         self._link, self._info, self._limits = link, info, info.limits
         self._room = info.limits.max_message_bytes - info.limits.max_header_bytes
+        self._keys_left = max(2, info.limits.max_header_bytes // 2 // KEY_BYTES)
         self._rows: list[list[Rows]] = []
         self._sent: list[SentEntry] = []
 
     def has_room(self, size: int) -> bool:
-        return len(self.entries) < self._limits.max_entries and self.bytes + size <= self._room
+        return (
+            len(self.entries) < self._limits.max_entries
+            and self.bytes + size <= self._room
+            and self._keys_left > 1
+        )
 
     def add(self, request: Request, start: int, max_bytes: int) -> None:
         history, job, limits = request.history, request.jobs[0], self._limits
+        has_keys = request.trail is not None and self._link.has_cache and start >= request.keyed_from
         if start == history.held.stop or request.lacks_slot:
             parts, stop, format = [], start, job.format
         else:
             max_bytes = min(max_bytes, limits.max_frame_bytes, self._room - self.bytes)
-            parts = history.piece(start, limits.max_rows, max_bytes)
+            max_rows = min(limits.max_rows, self._keys_left - 1) if has_keys else limits.max_rows
+            parts = history.piece(start, max_rows, max_bytes)
             stop, format = parts[-1].stop, parts[-1].format
             self.bytes += (stop - start) * job.width * format.itemsize
         entry = Entry(request.name, start, stop - start, format.name)
@@ -91,9 +110,22 @@ class _Parcel:
         if history.confirmed is None:
             entry.open = True
         sent = request.sent = SentEntry(request, history.epoch, stop, job, is_asked)
+        if has_keys:
+            self._add_keys(request, entry, sent)
         self.entries.append(entry)
         self._rows.append(parts)
         self._sent.append(sent)
+
+    def _add_keys(self, request: Request, entry: Entry, sent: SentEntry) -> None:
+        trail, link, position = request.trail, self._link, entry.position
+        assert trail is not None
+        entry.keys, trail.link = trail.keys(position, sent.stop), link
+        self._keys_left -= entry.rows + 1
+        link.routes.note(position, entry.keys)
+        if entry.open and position and len(request.history.held) < self._info.window:
+            entry.restore, sent.restores_below = True, position
+            if (key := trail.key(landmark(position))) in link.routes:
+                link.routes.touch(key)
 
     def send(self, now: float, *, is_piece: bool = False, is_heavy: bool = False) -> None:
         call, info = self.call, self._info

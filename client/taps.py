@@ -38,6 +38,10 @@ class Rows(Struct, eq=False, gc=False):
         self.bits, self.is_borrowed = np.ndarray(self.bits.shape, self.format.bits, frame), False
         return frame
 
+    def view(self, start: int, stop: int) -> "Rows":
+        """Of those positions, which it must have."""
+        return Rows(start, stop, self.bits[start - self.position : stop - self.position], self.format)
+
     def copy(self, start: int, stop: int) -> "Rows":
         """Of those positions, so that the other rows' memory can go."""
         bits = self.bits[start - self.position : stop - self.position].copy()

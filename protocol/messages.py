@@ -21,6 +21,7 @@ _Array = Annotated[list[_Typed], Meta(max_length=1024)]  # or a few bytes could 
 _Natural = Annotated[int, Meta(ge=0)]
 _Length = Annotated[int, Meta(ge=1)]
 MOST_SECONDS = 1e12
+KEY_BYTES = 16  # of a hash of a request's first tokens
 _LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
 
 
@@ -50,6 +51,9 @@ class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     temperature: float | None = None
     seed: int | None = None
     top_k: int | None = None
+    keys: bytes | None = None  # of the first `position` tokens, and of each length through the last row
+    restore: bool | None = None
+    store: bool | None = None
 
 
 class StepHeader(SessionHeader, forbid_unknown_fields=True):

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import inf
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -21,6 +22,7 @@ from prometheus_client.metrics_core import Metric
 
 from ..protocol.info import ServerInfo
 from ..protocol.statuses import ENTRY_STATUSES, MESSAGE_STATUSES, OK, Status
+from .cache.prefixes import PrefixCache
 from .sessions import QueuedStep, Sessions
 
 log = logging.getLogger("dspark.server")
@@ -37,6 +39,20 @@ _EVENTS = {
     "dropped_replies": "Replies whose client had gone or had stopped reading.",
     "expired_requests": "Requests that lost their slot for being idle.",
     "reclaimed_requests": "Requests of absent clients whose slot another request took.",
+}
+_CACHE_TOTALS = {  # each with its place in the cache
+    "prefix_hits": ("hits", "Requests that got earlier rows from the prefix cache."),
+    "prefix_misses": ("misses", "Requests that asked the prefix cache for rows, and got none."),
+    "restored_rows": ("restored_rows", "Rows that requests got from the prefix cache."),
+    "stored_rows": ("stored_rows", "Rows that were sent only for the prefix cache, and entered it."),
+    "evicted_pages": ("index.evicted", "Cached pages that made room for others."),
+    "cut_rows": ("pages.rows_cut", "Rows that live requests lost because the pool ran out."),
+}
+_CACHE_GAUGES = {
+    "cached_pages": ("index.size", "Pages in the prefix cache, those that live requests share included."),
+    "pool_pages": ("pages.total", "Pages in the pool."),
+    "pool_pages_free": ("pages.free", "Pages that neither a request nor the prefix cache holds."),
+    "pool_page_bytes": ("pages.page_bytes", "Bytes of one page."),
 }
 
 
@@ -71,7 +87,7 @@ class Distribution:
 class Metrics:
     """All that probes see of a server: its state and its counters. It is a prometheus-client collector."""
 
-    def __init__(self, info: ServerInfo, sessions: Sessions) -> None:
+    def __init__(self, info: ServerInfo, sessions: Sessions, cache: PrefixCache) -> None:
         self.rounds: dict[str, int] = dict.fromkeys(ENTRY_STATUSES, 0)
         self.refusals: dict[str, int] = dict.fromkeys(MESSAGE_STATUSES, 0)
         self.events = dict.fromkeys(_EVENTS, 0)
@@ -80,7 +96,7 @@ class Metrics:
         self.batch_size = Distribution(_BATCHES)
         self.ticked_at = inf  # when the loop last came round
         self.is_stopping = False
-        self._info, self._sessions = info, sessions
+        self._info, self._sessions, self._cache = info, sessions, cache
         self._started = monotonic()
         self._quiet_until: dict[str, float] = {}
 
@@ -116,6 +132,10 @@ class Metrics:
             "rounds": self.rounds,
             "refusals": self.refusals,
             **self.events,
+            **{
+                name: attrgetter(path)(self._cache)
+                for name, (path, _) in (_CACHE_TOTALS | _CACHE_GAUGES).items()
+            },
             "step_seconds": self.step_seconds.summary(),
             "replay_seconds": self.replay_seconds.summary(),
             "batch_size": self.batch_size.summary(),
@@ -130,6 +150,9 @@ class Metrics:
         yield _by_status("dspark_refusals", "Messages refused whole.", self.refusals)
         for name, documentation in _EVENTS.items():
             yield CounterMetricFamily(f"dspark_{name}", documentation, self.events[name])
+        for family, figures in ((CounterMetricFamily, _CACHE_TOTALS), (GaugeMetricFamily, _CACHE_GAUGES)):
+            for name, (path, documentation) in figures.items():
+                yield family(f"dspark_{name}", documentation, attrgetter(path)(self._cache))
         yield GaugeMetricFamily("dspark_sessions", "Open sessions.", len(self._sessions.by_token))
         yield GaugeMetricFamily("dspark_slots", "Slots in all.", self._info.slots)
         yield GaugeMetricFamily("dspark_slots_used", "Slots that hold a request.", self._sessions.slots.used)

@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -13,16 +14,19 @@ from msgspec import Struct
 
 from ..drafter import Drafter, DraftOutput
 from ..protocol.info import ServerInfo
+from ..protocol.messages import KEY_BYTES, Entry
 from ..protocol.statuses import PARTIAL, Status
 from .admission import Task
+from .cache.prefixes import PrefixCache
 from .calibration import calibrate
 from .costs import BatchCosts
-from .faults import DeviceFault
+from .faults import DeviceFault, Refusal
 from .metrics import Metrics
-from .sessions import Sessions
+from .sessions import QueuedStep, Sessions
 
 log = logging.getLogger("dspark.server")
 
+_REFUSED = "the drafter refused the step"
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -39,8 +43,10 @@ class _Rows(Struct):
 class Rounds:
     """Tasks that run together have distinct slots. Rows that are put off go in before their slot's next."""
 
-    def __init__(self, drafter: Drafter, info: ServerInfo, sessions: Sessions, metrics: Metrics) -> None:
-        self.costs = BatchCosts()
+    def __init__(
+        self, drafter: Drafter, info: ServerInfo, sessions: Sessions, cache: PrefixCache, metrics: Metrics
+    ) -> None:
+        self.costs, self.cache = BatchCosts(), cache
         self.put_off: deque[_Rows] = deque()
         self._put_off_slots: set[int] = set()
         self._unbooked: list[tuple[int, float, float]] = []  # batches: requests, seconds, and their end
@@ -85,7 +91,42 @@ class Rounds:
         if vacated := self._sessions.slots.vacated:
             slots = [slot for slot in vacated if slot not in busy and slot not in self._put_off_slots]
             vacated.difference_update(slots)
-            self._drafter.reset_slots(slots)
+            with _device_faults():
+                self._reset(slots)
+
+    def tidy(self, busy: Container[int]) -> None:
+        """The work that no reply waits for."""
+        self.free_pages(busy)
+        if self.cache.is_used:
+            with _device_faults():
+                self.cache.keep_due()
+
+    def restore(self, step: QueuedStep, entry: Entry, slot: int) -> range:
+        """Like the next two, for a slot with no task. They raise a Refusal if the drafter refuses."""
+        assert entry.keys
+        while self.put_off:  # they may be the very rows that it wants
+            self.catch_up()
+        with _working_for(step):
+            return self.cache.restore(slot, entry.position, entry.keys[:KEY_BYTES])
+
+    def insert_long(self, step: QueuedStep, entry: Entry, slot: int, bits: np.ndarray, resets: bool) -> None:
+        """Rows that would push each other out of the slot before the cache had them."""
+        assert entry.keys
+        self.catch_up([slot])
+        with _working_for(step):
+            if resets:
+                self._reset([slot])
+            self.cache.insert(slot, entry.position, _as_tensor(bits, entry.dtype), entry.keys)
+
+    def store(self, step: QueuedStep, entry: Entry, bits: np.ndarray) -> None:
+        assert entry.keys
+        with _working_for(step):
+            self.cache.store(entry.position, _as_tensor(bits, entry.dtype), entry.keys)
+
+    def _reset(self, slots: list[int]) -> None:
+        for slot in slots if self.cache.is_used else ():
+            self.cache.close(slot)
+        self._drafter.reset_slots(slots)
 
     def _run(self, rows: _Rows, drafts: bool) -> float:
         """Returns the drafter's time. The rows ride with the first batch."""
@@ -97,24 +138,31 @@ class Rounds:
                     step = task.step
                     batch = batches.setdefault(step.header.depth or self._info.block_size, [])
                 batch.append(task)
+        cache = self.cache
+        writers = [task for task in rows.tasks if task.rows] if cache.is_used else ()
         try:
             seconds = 0.0
-            if rows.resets or not batches:
+            if rows.resets or writers or not batches:
                 started = monotonic()
                 if rows.resets:
-                    self._drafter.reset_slots(rows.resets)
+                    self._reset(rows.resets)
+                for task in writers:
+                    cache.before_write(task.request.slot, task.stop - task.rows, task.stop, task.keys)
                 if rows.taps and not batches:
                     self._drafter.insert(rows.slots, rows.positions, rows.taps)
                 seconds = monotonic() - started
             for depth, batch in batches.items():
                 seconds += self._draft(batch, depth, rows)
                 rows.taps = []
+            for task in writers:
+                if task.keys:
+                    cache.after_write(task.request.slot, task.stop - task.rows, task.keys)
         except ValueError:
             log.exception("the drafter refused a step")
             self._fail(rows.tasks)
             return 0.0
         except Exception as error:
-            raise DeviceFault(f"the drafter failed: {type(error).__name__}: {error}") from error
+            raise _as_fault(error) from error
         return seconds
 
     def _draft(self, tasks: list[Task], depth: int, rows: _Rows) -> float:
@@ -155,12 +203,38 @@ class Rounds:
     def _fail(self, tasks: Sequence[Task]) -> None:
         """The drafter refused what passed our checks. Its device is fine, but these windows are in doubt."""
         for task in tasks:
+            self.cache.forget(task.request.slot)
             if task.session.requests.get(task.request.name) is task.request:
                 self._sessions.release(task.session, task.request.name)
             for name in task.result.__struct_fields__:
                 setattr(task.result, name, None)
-            task.result.status, task.result.detail = Status.FAILED, "the drafter refused the step"
+            task.result.status, task.result.detail = Status.FAILED, _REFUSED
             task.anchor = None
+
+
+def _as_fault(error: Exception) -> DeviceFault:
+    return DeviceFault(f"the drafter failed: {type(error).__name__}: {error}")
+
+
+@contextmanager
+def _device_faults() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _as_fault(error) from error
+
+
+@contextmanager
+def _working_for(step: QueuedStep) -> Iterator[None]:
+    started = monotonic()
+    try:
+        yield
+    except ValueError:
+        log.exception("the drafter refused a step")
+        raise Refusal(Status.FAILED, _REFUSED) from None
+    except Exception as error:
+        raise _as_fault(error) from error
+    step.drafter_seconds += monotonic() - started
 
 
 def _gather(tasks: Sequence[Task]) -> _Rows:

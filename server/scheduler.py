@@ -41,7 +41,7 @@ class Scheduler:
         self._rounds, self._costs, self._limits, self._answer = rounds, rounds.costs, info.limits, answer
         self._prompt_rows = _BLOCKS_OF_A_PROMPT * (max(info.depths) + 1)
         self._tasks: dict[int, Task] = {}  # by slot
-        self._admission = Admission(info, sessions, self._tasks, self._make_way)
+        self._admission = Admission(rounds, info, sessions, self._tasks, self._make_way)
         self._sessions = sessions.by_token
         self._passes = self._drafts = 0
 
@@ -61,7 +61,8 @@ class Scheduler:
         header, now = step.header, step.received_at
         session.last_id, session.used_at = header.id, now
         if entries := header.entries:
-            step.is_prompt = sum([entry.rows for entry in entries]) > self._prompt_rows * len(entries)
+            rows = sum([entry.rows for entry in entries])
+            step.is_prompt = rows > self._prompt_rows * len(entries) or bool(entries[0].store)
         if (seconds := header.seconds_left) is not None:
             sent_at = now if header.sent_at is None else now - session.arrivals.delay(header.sent_at, now)
             step.deadline, step.halfway = sent_at + _USABLE_SHARE * seconds, sent_at + seconds / 2
@@ -84,13 +85,15 @@ class Scheduler:
         """At most one prompt's rows and one batch, so that new arrivals are soon seen."""
         if not self.waiting:
             self._rounds.catch_up()
-            self._rounds.free_pages(self._tasks)
+            self._rounds.tidy(self._tasks)
             return
         self._start_steps(monotonic())
+        self._rounds.free_pages(self._tasks)
         if self._tasks:
             self._run_batch()
         self._answer_finished()
         self._rounds.book_batches()
+        self._rounds.tidy(self._tasks)
 
     def _start_steps(self, now: float) -> None:
         prompted = None

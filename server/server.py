@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import zmq
 
 from ..protocol.endpoints import DEFAULT_ENDPOINT
-from ..protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, DrafterInfo, Limits, ServerInfo
+from ..protocol.info import DEADLINES, PREFIX_CACHE, SAMPLING, SHARED_MEMORY, DrafterInfo, Limits, ServerInfo
 from ..protocol.keys import PathLike
 from ..protocol.memory import Channel
 from ..protocol.messages import (
@@ -28,6 +28,7 @@ from ..protocol.messages import (
     unpack_header,
 )
 from ..protocol.statuses import OK, Status
+from .cache.prefixes import PrefixCache
 from .calibration import read_calibration
 from .faults import Refusal
 from .listener import Listener
@@ -73,8 +74,9 @@ class Server:
         self.info = _describe(drafter, limits or Limits(), idle_timeout, calibration)
         self._limits = self.info.limits
         self._sessions = Sessions(SlotPool(self.info.slots), self._limits.max_sessions, idle_timeout)
-        self.metrics = Metrics(self.info, self._sessions)
-        rounds = Rounds(drafter, self.info, self._sessions, self.metrics)
+        cache = PrefixCache(drafter.pages, self.info.window)
+        self.metrics = Metrics(self.info, self._sessions, cache)
+        rounds = Rounds(drafter, self.info, self._sessions, cache, self.metrics)
         self._scheduler = Scheduler(rounds, self.info, self._sessions, self._answer)
         self._answered: list[QueuedStep] = []
         self._socket_lock = Lock()
@@ -252,7 +254,7 @@ def _describe(
         depths=depths,
         limits=limits,
         idle_timeout=float(idle_timeout),
-        features=(SAMPLING, DEADLINES, SHARED_MEMORY),
+        features=(SAMPLING, DEADLINES, SHARED_MEMORY, *([PREFIX_CACHE] if drafter.pages.total else [])),
         calibration=calibration.temperatures if calibration else None,
         calibration_biases=calibration.biases if calibration else None,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from ..protocol.arguments import MAX_TOP_K, DraftSampling
 from ..protocol.info import Limits, ServerInfo
 from ..protocol.memory import ALIGNMENT, Channel
-from ..protocol.messages import VERSION, Entry, Header, StepHeader, decode_as, read_as
+from ..protocol.messages import KEY_BYTES, VERSION, Entry, Header, StepHeader, decode_as, read_as
 from ..protocol.statuses import Status
 from ..protocol.taps import TAP_FORMATS
 from .faults import Refusal
@@ -83,6 +83,13 @@ def check_ranges(entry: Entry, info: ServerInfo) -> None:
         raise Refusal(Status.OUT_OF_RANGE, f"an entry has from 0 to {info.limits.max_rows} rows")
     if entry.position < 0 or entry.position + entry.rows + (entry.anchor is not None) > info.max_model_len:
         raise Refusal(Status.OUT_OF_RANGE, f"positions run from 0 to {info.max_model_len - 1}")
+
+
+def check_keys(entry: Entry) -> None:
+    if len(entry.keys or b"") != (entry.rows + 1) * KEY_BYTES:
+        raise Refusal(Status.OUT_OF_RANGE, f"keys must be rows + 1 hashes of {KEY_BYTES} bytes")
+    if entry.store and (entry.open or entry.anchor is not None):
+        raise Refusal(Status.OUT_OF_RANGE, "an entry that stores rows has no request to open or to draft for")
 
 
 def read_taps(entry: Entry, frame: Any, info: ServerInfo) -> np.ndarray:

@@ -11,7 +11,7 @@ import zmq
 from msgspec import Struct
 
 from ...protocol.endpoints import Endpoint
-from ...protocol.info import DEADLINES, SAMPLING, SHARED_MEMORY, Limits, ServerInfo
+from ...protocol.info import DEADLINES, PREFIX_CACHE, SAMPLING, SHARED_MEMORY, Limits, ServerInfo
 from ...protocol.keys import ClientKeys
 from ...protocol.memory import Channel, attach_channel
 from ...protocol.messages import (
@@ -37,6 +37,7 @@ from .addresses import Addresses
 from .breaker import Breaker
 from .dialing import dial
 from .pace import Pace
+from .routes import Routes
 from .staging import Staging
 
 log = logging.getLogger("dspark.client")
@@ -92,6 +93,7 @@ class Link:
         self.staging: Staging | None = None
         self.pipe: int | None = None  # the descriptor on which a reply is expected, if one is
         self.can_sample = False  # a server that can't ignores the request, and drafts greedily
+        self.has_cache, self.routes = False, Routes()
         self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
         self.requests = 0
         self.releases: list[str] = []  # not yet sent, or sent and lost
@@ -393,6 +395,7 @@ class Link:
                 is_near = self._owner.may_share and (self.addresses.current or self.endpoint).is_private
                 self._may_share = is_near and SHARED_MEMORY in info.features
                 self._has_deadlines = DEADLINES in info.features
+                self.has_cache, self.routes = PREFIX_CACHE in info.features, Routes()
                 self.can_sample, self.refusal = SAMPLING in info.features, None
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 import pytest
 import zmq
 
-from dspark.client import Client
+from dspark.client import Client, Step
 from dspark.server import Server
-from support.fake_drafter import DRAFTED, VOCAB, FakeDrafter, Sequence, hashed_draft
+from support.fake_drafter import DRAFTED, VOCAB, FakeDrafter, Sequence, hashed_draft, taps_of
 from support.sidecar import ANY_PORT
 from support.simulation import Socket, script_clocks
 
@@ -185,6 +185,69 @@ class World:
         self.client.close()
         for wire in self.wires.values():
             wire.stop()
+
+
+class CachingWorld(World):
+    """A request opens within an earlier one's text, as after an engine's prefix hit.
+
+    Whatever the cache gives it, the drafts must come from the last rows of its own text.
+    """
+
+    def __init__(self, seed, replicas, monkeypatch, **options):
+        super().__init__(seed, replicas, monkeypatch, resizes=True, **options)
+        self._texts = deque([("", [])], maxlen=6)
+
+    def submit(self, *moves):
+        steps, contexts, pick = [], [], self.random.choice
+        for name, rows, shift in moves:
+            if name not in self.sequences:
+                scope, tokens = pick(self._texts)
+                stop = pick([len(tokens), self.random.randint(0, len(tokens))])
+                self.sequences[name] = pick([scope, scope, scope, "", "adapter"]), tokens[:stop]
+            scope, tokens = self.sequences[name]
+            position = max(0, len(tokens) + shift)
+            tokens = (tokens + self.random.choices([1, 2], k=50))[:position]
+            tokens += self.random.choices([1, 2], k=rows)
+            self.sequences[name] = scope, tokens
+            self._texts.append((scope, tokens))
+            taps, anchor = taps_of(tokens, scope), pick([None, 1, 2, 3])
+            given = None if self.random.random() < 0.03 else tokens
+            steps.append(Step(name, taps[position:], position, anchor, tokens=given, scope=scope))
+            contexts.append((dict(enumerate(taps)), anchor, len(tokens)))
+        self.pending.append((self.client.submit(steps), contexts))
+
+    def act(self):
+        if self.random.random() < 0.15:
+            self.release(self.random.choice("abcd"))
+        elif self.random.random() < 0.4:
+            self.flow(3)
+        super().act()
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_the_cache_gives_a_request_only_its_own_texts_rows(seeds, monkeypatch):
+    seen = Counter()
+    for seed in seeds:
+        sizes = {"pages": (3, 12, 256)[seed % 3], "keepable": (None, 8)[seed % 4 // 2], "window": WINDOWS[-1]}
+        options = {"shares": seed % 8 > 3, "cost": 0.017 * (seed % 5 < 2)}
+        with closing(CachingWorld(seed, 1 + seed % 2, monkeypatch, **options, **sizes)) as world:
+            for _ in range(400):
+                world.act()
+            for name in "abcd":
+                world.release(name)
+            world.heal()
+            seen += world.seen
+            assert not world.client._dispatcher.prefixes.readers
+            for wire in world.wires.values():
+                stats = wire.server.metrics.snapshot()
+                seen += {name: stats[name] for name in ("prefix_hits", "stored_rows", "evicted_pages")}
+                assert stats["cached_pages"] == stats["pool_pages"] - stats["pool_pages_free"], f"seed {seed}"
+                assert not stats["slots_used"], f"seed {seed}"
+    assert all(
+        seen[name] > 10 for name in ("ok", "partial", "prefix_hits", "stored_rows", "evicted_pages")
+    ), seen
 
 
 @pytest.mark.parametrize(

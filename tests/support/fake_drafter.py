@@ -3,12 +3,14 @@
 import hashlib
 import sys
 from dataclasses import dataclass
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from dspark.client import Step
+from dspark.protocol.window import PAGE_ROWS
 
 WIDTH = 8
 WINDOW = 16
@@ -20,6 +22,21 @@ PROGRAM = (sys.executable, "-P", __file__)  # `dspark`, but its `serve` runs thi
 
 def random_taps(rows, seed=0, width=WIDTH):
     return np.random.default_rng(seed).standard_normal((rows, width), np.float32)
+
+
+def taps_of(tokens, salt="", width=WIDTH):
+    """Rows as a target gives them: each depends on the tokens up to its own, and on nothing else."""
+    digest, rows = hashlib.blake2b(salt.encode(), digest_size=width), []
+    for token in tokens:
+        digest.update(int(token).to_bytes(8, "little"))
+        rows.append(digest.digest())
+    return np.frombuffer(b"".join(rows), np.int8).reshape(-1, width).astype(np.float32)
+
+
+def ids_from(taps, anchor, window=WINDOW):
+    """The drafts after a whole sequence's rows, of which the last `window` are seen."""
+    rows = {at: taps[at] for at in range(max(0, len(taps) - window), len(taps))}
+    return hashed_draft(rows, anchor, len(taps) - 1)[0]
 
 
 def hashed_draft(rows, anchor, last_position, depth=BLOCK, vocab=VOCAB):
@@ -87,6 +104,68 @@ class Output:
         return self
 
 
+@dataclass(eq=False)
+class FakePage:
+    held: range
+    rows: dict
+
+
+class FakePages:
+    """The drafter's pool, as for a ring: only the cache takes pages. Using a released one fails."""
+
+    page_bytes, rows_cut, reclaim = 1, 0, None
+
+    def __init__(self, drafter, total, keepable):
+        self.total, self.keepable = total, keepable
+        self._drafter, self._taken = drafter, set()
+
+    @property
+    def free(self):
+        return self.total - len(self._taken)
+
+    def keep(self, slot, start, stop):
+        rows = self._drafter._windows[slot].rows
+        return self._pages({at: rows[at] for at in sorted(rows)[-self.keepable :] if start <= at < stop})
+
+    def insert(self, slot, position, taps):
+        self._drafter.insert([slot] * len(taps), list(range(position, position + len(taps))), taps)
+        return self.write(position, taps)
+
+    def write(self, position, taps):
+        return self._pages(dict(enumerate(taps.float().numpy().copy(), position)))
+
+    def join(self, older, newer):
+        assert {older, newer} <= self._taken
+        assert older.held.start <= newer.held.start <= older.held.stop
+        [page] = self._pages(older.rows | newer.rows) or [None]
+        return page
+
+    def restore(self, slot, pages, stop):
+        assert set(pages) <= self._taken
+        assert len({page.held.start // PAGE_ROWS for page in pages}) == len(pages)
+        window, start = self._drafter._windows[slot], stop
+        rows = {at: row for page in pages for at, row in page.rows.items()}
+        while start - 1 in rows and stop - start < window.window:
+            start -= 1
+        window.rows = {at: rows[at] for at in range(start, stop)}
+        return range(start, stop)
+
+    def release(self, pages):
+        for page in pages:
+            self._taken.remove(page)
+
+    def _pages(self, rows):
+        pages = []
+        for _, group in groupby(sorted(rows), lambda at: at // PAGE_ROWS):
+            while not self.free:
+                if not self.reclaim():
+                    return pages
+            part = {at: rows[at] for at in group}
+            pages.append(FakePage(range(min(part), max(part) + 1), part))
+            self._taken.add(pages[-1])
+        return pages
+
+
 class FakeDrafter:
     """`before_draft` is called with each batch's slots: a test can record them, wait or raise there.
 
@@ -94,7 +173,17 @@ class FakeDrafter:
     """
 
     def __init__(
-        self, *, slots=4, identity="f00d", width=WIDTH, window=WINDOW, max_model_len=1 << 20, shift=0, **info
+        self,
+        *,
+        slots=4,
+        identity="f00d",
+        width=WIDTH,
+        window=WINDOW,
+        max_model_len=1 << 20,
+        shift=0,
+        pages=256,
+        keepable=None,
+        **info,
     ):
         self.info = SimpleNamespace(
             family="fake",
@@ -123,6 +212,7 @@ class FakeDrafter:
         self.nan_anchor = None  # drafts after this anchor come out as not finite
         self.rows_inserted = 0
         self.cut_slots = set()
+        self.pages = FakePages(self, pages, keepable or window)
         self._windows = [WindowModel(window) for _ in range(slots)]
 
     def reset_slots(self, slots):

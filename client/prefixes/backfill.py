@@ -1,0 +1,120 @@
+"""Rows that no window needs now, but that a later request may. They travel behind the decode steps."""
+
+from collections.abc import Iterable
+from math import inf
+
+from msgspec import Struct
+
+from ...protocol.messages import KEY_BYTES, Entry
+from ..jobs import Request
+from ..links.link import Link, Message
+from ..taps import Rows
+from .trails import Trail
+
+_SPARE_BYTES = 512  # an allowance for the objects around some rows
+_LEAST_PIECE_BYTES, _FIRST_PIECE_BYTES = 256 << 10, 1 << 20
+
+
+class Spare(Struct, eq=False):
+    trail: Trail
+    rows: Rows
+    is_near_end: bool  # of its prompt, where the same prompt's other samples will open
+
+
+class _Unawaited:
+    """Stands for a piece's entry among those in flight. No request waits for it, so its result is dropped."""
+
+    request = Request("")
+
+
+class Backfill:
+    """Nothing is sent twice: a piece that is lost only makes a later request `partial`."""
+
+    def __init__(self) -> None:
+        self.spares: dict[Spare, None] = {}  # oldest first
+        self.nbytes = 0
+        self._paces: dict[Link, tuple[int, Message]] = {}  # the last piece's allowance, and that piece
+
+    def add(self, trail: Trail, chunks: Iterable[Rows], is_near_end: bool = False) -> None:
+        for rows in chunks:
+            self.spares[Spare(trail, rows, is_near_end)] = None
+            self.nbytes += rows.bits.nbytes + _SPARE_BYTES
+
+    def trim(self, room: int, now: float) -> int:
+        """Returns the bytes that are left. Prompts' beginnings outlast their middles: more share them."""
+
+        def worth(spare: Spare) -> tuple[bool, bool, int]:
+            link = spare.trail.link
+            return link is None or link.is_working(now), spare.is_near_end, -spare.rows.position
+
+        if self.nbytes > room:
+            for spare in sorted(self.spares, key=worth):
+                self._take(spare, spare.rows.stop - spare.rows.position)
+                if self.nbytes <= room:
+                    break
+        return self.nbytes
+
+    def send_behind(self, link: Link, now: float, timeout: float) -> None:
+        """One piece, sized to have gone by the time of the engine's next step."""
+        size, last = self._paces.get(link, (_FIRST_PIECE_BYTES, None))
+        if last and any(message is last for message in link.in_flight.values()):
+            self._paces[link] = max(size // 2, _LEAST_PIECE_BYTES), last
+        elif now >= link.pace.loaded_until:
+            size = min(size + size // 4, link.pace.piece_bytes)
+            spares = (spare for spare in self.spares if spare.trail.link in (link, None))
+            if piece := self.send(link, spares, size, now, timeout):
+                self._paces[link] = size, piece
+
+    def send(
+        self, link: Link, spares: Iterable[Spare], size: int, now: float, timeout: float
+    ) -> Message | None:
+        """The first of `spares`, up to `size` bytes and at least a row, if the link has room for a piece."""
+        limits = link.limits
+        if link.has_piece_in_flight() or len(link.in_flight) >= limits.max_queue:
+            return None
+        size = min(size, limits.max_frame_bytes, limits.max_message_bytes - limits.max_header_bytes)
+        rows_left = min(limits.max_rows, max(1, limits.max_header_bytes // 4 // KEY_BYTES))
+        chosen, spent = [], 0
+        for spare in spares:
+            rows = spare.rows
+            count = min(rows.stop - rows.position, rows_left, (size - spent) // rows.bits[0].nbytes)
+            if (count < 1 and chosen) or len(chosen) == limits.max_entries:
+                break
+            chosen.append((spare, count := max(1, count)))
+            spent, rows_left = spent + count * rows.bits[0].nbytes, rows_left - count
+        if not chosen:
+            return None
+        runs = _runs((spare.trail, self._take(spare, count)) for spare, count in chosen)
+        header = link.new_step()
+        header.entries = []
+        for trail, parts in runs:
+            start, stop, trail.link = parts[0].position, parts[-1].stop, link
+            keys = trail.keys(start, stop)
+            link.routes.note(start, keys)
+            header.entries.append(Entry("", start, stop - start, parts[0].format.name, keys=keys, store=True))
+        message = Message(now, timeout, [_Unawaited] * len(runs), piece_bytes=spent, is_heavy=True)
+        link.send_entries(header, message, [parts for _, parts in runs], spent, inf)
+        return message
+
+    def _take(self, spare: Spare, count: int) -> Rows:
+        rows = spare.rows
+        taken = rows.view(rows.position, rows.position + count)
+        self.nbytes -= taken.bits.nbytes
+        if taken.stop < rows.stop:
+            spare.rows = rows.view(taken.stop, rows.stop)
+        else:
+            del self.spares[spare]
+            self.nbytes -= _SPARE_BYTES
+        return taken
+
+
+def _runs(parts: Iterable[tuple[Trail, Rows]]) -> list[tuple[Trail, list[Rows]]]:
+    """Neighbours make one entry."""
+    runs: list[tuple[Trail, list[Rows]]] = []
+    for trail, rows in parts:
+        last = runs[-1][1][-1] if runs and runs[-1][0] is trail else None
+        if last and last.stop == rows.position and last.format is rows.format:
+            runs[-1][1].append(rows)
+        else:
+            runs.append((trail, [rows]))
+    return runs

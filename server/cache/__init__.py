@@ -1,0 +1,1 @@
+"""The prefix cache: rows that outlive their request, found again by the keys that clients give them."""
