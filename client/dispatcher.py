@@ -20,7 +20,7 @@ from .links.link import Link, Message
 from .outbox import send_missing_rows
 from .outcomes import ON_ITS_WAY, explain_lateness, read_result
 from .placement import choose_link, find_move
-from .prefixes.planner import Planner
+from .prefixes.planner import Planner, Waits
 from .steps import Draft
 
 _READABLE = int(zmq.POLLIN)
@@ -169,15 +169,16 @@ class Dispatcher:
         """Steps go first, then spare rows that a request is waiting for, or else any."""
         prefixes, backfill = self.prefixes, self.prefixes.backfill
         for link, requests in sendable.items():
-            ready, senders, spares = prefixes.hold_back(link, requests, self._everyone(), now)
-            for sender, waiting in senders.items():
-                if not sender.jobs and sender.sent is None:  # rows move only for a job
-                    sender.jobs.append(_errand(sender, waiting))
+            waits = Waits()
+            while requests:
+                prefixes.hold_back(link, requests, self._everyone(), waits, now)
+                requests = [each for each in waits.senders if not each.jobs and each.sent is None]
+                for sender in requests:  # rows move only for a job
+                    sender.jobs.append(_errand(sender, waits.senders[sender]))
                     self._active[sender] = None
-                    ready.append(sender)
-            send_missing_rows(link, ready, now)
-            if spares:
-                backfill.send(link, spares, link.pace.piece_bytes, now, timeout)
+            send_missing_rows(link, waits.ready, now)
+            if waits.spares:
+                backfill.send(link, waits.spares, link.pace.piece_bytes, now, timeout)
         for link in self.links if backfill.spares and not prefixes.is_copying else ():
             has_turn = link in sendable or not link.requests
             if has_turn and link.session and link.has_cache and link.is_usable(now):
@@ -377,14 +378,8 @@ def _is_awaited(sent: SentEntry) -> bool:
 def _errand(request: Request, waiting: Job) -> Job:
     """A step with no rows that nobody asked for. It has its answer already, so nothing counts it."""
     stop, call = request.history.held.stop, waiting.call
-    own = Call(
-        call.timeout,
-        None,
-        None,
-        False,
-        [Draft(Status.OK)],
-        deadline=min(call.deadline, monotonic() + call.timeout),
-    )
+    own = Call(call.timeout, None, None, False, [Draft(Status.OK)])
+    own.deadline = min(call.deadline, monotonic() + call.timeout)
     return Job(own, 0, stop, stop, waiting.width, waiting.format, None, None, is_written=True)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from ...protocol.window import held_after
 from ..intake import chunks_of
 from ..jobs import Job, Request
@@ -13,6 +15,14 @@ from .backfill import Backfill, Spare
 from .trails import TokenReader, Trail
 
 _MOST_WAIT_SECONDS = 30.0  # for another request's rows; a 32K-token prompt crosses a 1 Gbit/s link in less
+
+
+class Waits(Struct):
+    """The requests that can be sent now, and what the others are waiting for."""
+
+    ready: list[Request] = []
+    senders: dict[Request, Job] = {}  # requests with unsent rows, each with a job that wants some of them
+    spares: dict[Spare, None] = {}
 
 
 class Planner:
@@ -78,13 +88,9 @@ class Planner:
         return found
 
     def hold_back(
-        self, link: Link, requests: list[Request], others: Iterable[Request], now: float
-    ) -> tuple[list[Request], dict[Request, Job], list[Spare]]:
-        """Returns those of `requests` that can go now, and what the rest wait for.
-
-        That is other requests' unsent rows, each with a job that waits for them, and spare rows.
-        """
-        ready, senders, spares = [], {}, {}
+        self, link: Link, requests: list[Request], others: Iterable[Request], waits: Waits, now: float
+    ) -> None:
+        """Sorts `requests` into `waits`. One that opened before its rows had arrived would never get them."""
         unsent: list[Request] | None = None
         for request in requests:
             trail = request.trail
@@ -93,7 +99,7 @@ class Planner:
                 or trail is None
                 or not (wanted := _wanted(request, link))
             ):
-                ready.append(request)
+                waits.ready.append(request)
                 continue
             if unsent is None:
                 unsent = [other for other in others if _unsent(other)]
@@ -102,12 +108,11 @@ class Planner:
             request.waits_until = request.waits_until or now + _MOST_WAIT_SECONDS
             if self.is_copying or ((awaited or its_spares) and now < request.waits_until):
                 job.is_behind = True
-                senders |= dict.fromkeys(awaited, job)
-                spares |= dict.fromkeys(its_spares)
+                waits.senders |= dict.fromkeys(awaited, job)
+                waits.spares |= dict.fromkeys(its_spares)
             else:
-                ready.append(request)
+                waits.ready.append(request)
                 request.waits_until = 0.0
-        return ready, senders, list(spares)
 
     def _spares_for(self, trail: Trail, wanted: range) -> Iterator[Spare]:
         for spare in self.backfill.spares:

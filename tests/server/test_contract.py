@@ -57,6 +57,9 @@ def test_the_dialogue_happens_as_written():
         for header, shown in zip(lines[::2], lines[1::2], strict=True):
             if "session" in header:
                 header["session"] = client.session
+            for each in header.get("entries", ()):
+                if "keys" in each:
+                    each["keys"] = "".join(16 * letter for letter in each["keys"]).encode()
             sizes = [
                 each["rows"] * WIDTH * int(each["dtype"][-2:]) // 8 for each in header.get("entries", ())
             ]
