@@ -88,7 +88,7 @@ def test_a_32k_token_request_and_its_next_turn_are_whole_with_default_options(tm
     """Its rows are over the client's memory cap, and each of the server's limits."""
     config, rows = replace(FULL, hidden_size=768, max_positions=40960), 32768
     drafter, tokens = load(config, tmp_path), list(range(rows + 5000))
-    taps = random_taps(512, width=config.tap_width).repeat(rows // 512, 1)
+    taps = random_taps(512).repeat(1, config.tap_width // FULL.tap_width).repeat(rows // 512, 1)
     assert taps.nbytes > 256 << 20
 
     def first_drafts(client, name, position, prompt):

@@ -59,6 +59,7 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
         "dropped replies": f"{stats['dropped_replies']:,}",
         "expired requests": f"{stats['expired_requests']:,}",
         "reclaimed slots": f"{stats.get('reclaimed_requests', 0):,}",
+        **_cache_rows(stats),
         "received": f"{stats['received_bytes'] / 1e6:,.1f} MB",
         "through shared memory": f"{stats.get('shared_bytes', 0) / 1e6:,.1f} MB",
         "step time": _spread(stats["step_seconds"], 1000, " ms"),
@@ -69,6 +70,20 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
     for row in rows.items():
         table.add_row(*row)
     PlainConsole().print(table)
+
+
+def _cache_rows(stats: dict[str, Any]) -> dict[str, str]:
+    """Nothing for a sidecar without a pool."""
+    if not (total := stats.get("pool_pages")):
+        return {}
+    mib = stats["pool_page_bytes"] / 2**20
+    return {
+        "pool in use": f"{(total - stats['pool_pages_free']) * mib:,.1f} of {total * mib:,.1f} MiB",
+        "rows cut from requests": f"{stats['cut_rows']:,}",
+        "cached pages": f"{stats['cached_pages']:,}, and {stats['evicted_pages']:,} evicted",
+        "prefix hits": f"{stats['prefix_hits']:,}, with {stats['restored_rows']:,} rows",
+        "prefix misses": f"{stats['prefix_misses']:,}",
+    }
 
 
 def _counts(by_status: dict[str, int]) -> str:
