@@ -228,11 +228,12 @@ class Dispatcher:
                 ready = [other for other in usable if other.session]
                 if not ready:
                     return None
+                holders = []
                 if request.trail is not None and len(ready) > 1:
                     if self.prefixes.is_copying and self._placing_order(request):
                         return None
-                    ready = self.prefixes.holders(request, ready, self._everyone()) or ready
-                self._assign(request, choose_link(ready, now, self.timeout))
+                    holders = self.prefixes.holders(request, ready, self._everyone())
+                self._assign(request, choose_link(ready, now, self.timeout, holders))
             else:
                 self._finish(request, self._explain_absence(job), now)
         return None

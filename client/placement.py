@@ -10,12 +10,15 @@ _SLOW_MARGIN = 0.1  # of the deadline; smaller differences are noise
 _CHEAP_MOVE_BYTES = 16 << 20  # a longer window would cost its request more rounds than evening out gains
 
 
-def choose_link(links: Sequence[Link], now: float, timeout: float) -> Link:
-    """Of links that have a session."""
+def choose_link(links: Sequence[Link], now: float, timeout: float, holders: Collection[Link] = ()) -> Link:
+    """Of links that have a session. `holders` have the request's prefix, but partial drafts beat none."""
     if len(links) == 1:
         return links[0]
     slow = _slow_links(links, now, timeout)
-    return min(links, key=lambda link: (link in slow, now < link.pace.loaded_until, _share(link, 0)))
+    return min(
+        links,
+        key=lambda link: (link in slow, now < link.pace.loaded_until, link not in holders, _share(link, 0)),
+    )
 
 
 def find_move(

@@ -218,6 +218,9 @@ def test_a_request_goes_to_the_replica_that_has_its_prefix():
         steps = [step_of("a", prompts[3], 96), step_of("b", prompts[3], 96), step_of("c", prompts[3])]
         assert all(is_whole(draft, prompts[3]) for draft in client.step(steps))
 
+        client._dispatcher._requests["c"].link.pace.loaded_until = float("inf")
+        assert is_miss(ask(client, "d", prompts[3], 96), prompts[3], 96)
+
 
 def test_older_rows_follow_the_drafts_and_no_token_travels(sidecar, relay, client):
     tokens = [0x5EED0000 + at for at in range(110)]

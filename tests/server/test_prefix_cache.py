@@ -66,7 +66,6 @@ def test_sixteen_requests_hold_their_shared_rows_once(tmp_path):
         drafts = client.step(steps)
         for draft in drafts:
             assert_same(draft, drafts[5])
-        print(pages_used(sidecar) * PAGE_ROWS)
         assert shared < pages_used(sidecar) * PAGE_ROWS <= 1.2 * shared + 16 * own
 
 

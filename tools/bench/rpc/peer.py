@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from threading import Thread
 from time import process_time
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -46,6 +47,7 @@ class _Output:
 
 class _IdleDrafter:
     info, depths, cut_slots = INFO, (INFO.block_size,), ()
+    pages = SimpleNamespace(total=0, free=0, page_bytes=0, rows_cut=0, keepable=INFO.window)
 
     def __init__(self) -> None:
         self._outputs = [_Output(batch) for batch in range(INFO.slots + 1)]
