@@ -88,7 +88,6 @@ class Scheduler:
             self._rounds.tidy(self._tasks)
             return
         self._start_steps(monotonic())
-        self._rounds.free_pages(self._tasks)
         if self._tasks:
             self._run_batch()
         self._answer_finished()

@@ -74,7 +74,8 @@ class Backfill:
             return None
         size = min(size, limits.max_frame_bytes, limits.max_message_bytes - limits.max_header_bytes)
         rows_left = min(limits.max_rows, max(1, limits.max_header_bytes // 4 // KEY_BYTES))
-        chosen, spent = [], 0
+        chosen: list[tuple[Spare, int]] = []
+        spent = 0
         for spare in spares:
             rows = spare.rows
             count = min(rows.stop - rows.position, rows_left, (size - spent) // rows.bits[0].nbytes)

@@ -84,7 +84,7 @@ class TokenReader:
             return None
         follows = read.start < position <= read.stop
         first = position if follows else 0
-        ids = _read_ids(tokens, first, stop)
+        ids = read_ids(tokens, first, stop)
         for at, mark in self._media.items():
             if first <= at < stop:
                 ids[at - first] ^= mark
@@ -103,7 +103,8 @@ def read_secret(given: str | bytes | None) -> bytes:
     return blake2b(secret).digest()
 
 
-def _read_ids(tokens: Any, first: int, stop: int) -> "array[int]":
+def read_ids(tokens: Any, first: int, stop: int) -> "array[int]":
+    """A copy of a caller's tokens at those positions. Raises ValueError."""
     try:
         part = tokens[first:stop]
         ids = array("q", part.tolist() if hasattr(part, "tolist") else list(part))

@@ -1,11 +1,14 @@
 """One shadowed request: the taps that the sidecar has yet to get, and the rounds that await their tokens."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ...client import Step
+from ...client.prefixes.trails import read_ids
 from ..log.records import Reply, Rival, Unasked, shared_length
 from ..log.schema import DROPPED, EndReason
 from ..lookup import DEFAULT_DRAFTS, Lookup
@@ -31,6 +34,7 @@ class Piece:
     stop: int
     taps: Any
     round: Round | None  # the one whose anchor is at `stop`
+    text: dict[str, Any] | None = None  # its step's fields for the prefix cache
 
     @property
     def asks(self) -> bool:
@@ -49,6 +53,22 @@ class Backlog:
         self._rounds: deque[Round] = deque()
         self._unasked: deque[Round] = deque()
         self._scored_below = 0
+        self._text: dict[str, Any] = {}
+
+    def read_text(self, step: Step) -> dict[str, Any] | None:
+        """Copies the tokens that the step adds, since the engine may change them before they are sent."""
+        if step.tokens is None and not self._text:
+            return None
+        text = self._text or {"tokens": array("q"), "scope": step.scope, "media": dict(step.media or {})}
+        position = int(step.position)
+        if position < len(text["tokens"]):  # pieces that are waiting keep the old ones
+            text = text | {"tokens": text["tokens"][:position]}
+        self._text = text
+        if step.tokens is None:
+            return None
+        stop = position + (0 if step.taps is None else len(step.taps))
+        text["tokens"] += read_ids(step.tokens, len(text["tokens"]), stop)
+        return text
 
     def add_token(self, position: int, token: int, reply: Reply | None = None) -> Round:
         """Opens the token's round. A position that comes again, as after a preemption, replaces the old."""

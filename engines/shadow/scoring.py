@@ -11,6 +11,7 @@ import numpy as np
 from ...client import Client, ServerInfo, Step
 from ...client.taps import tap_shape
 from ...protocol.arguments import whole_number
+from ...protocol.info import PREFIX_CACHE
 from ..connection import Connection
 from ..costs import CostTable
 from ..log.file import AcceptanceLog
@@ -107,7 +108,9 @@ class Shadow:
                     begun = self._begun.pop(step.request_id, None) or (None, "")
                     backlog = self._open[step.request_id] = Backlog(step.request_id, temperature, *begun)
                     is_urgent |= len(self._open) == 1
+                text = backlog.read_text(step)
                 if info and piece:
+                    piece.text = text
                     if step.anchor is not None:
                         piece.round = backlog.add_token(piece.stop, int(step.anchor))
                     backlog.add_taps(piece, info.window)
@@ -195,7 +198,13 @@ class Shadow:
         outages, started = self._connection.outages, perf_counter()
         try:
             steps = [
-                Step(request_id, _join(pieces), pieces[0].position, asked.anchor if asked else None)
+                Step(
+                    request_id,
+                    _join(pieces),
+                    pieces[0].position,
+                    asked.anchor if asked else None,
+                    **(pieces[-1].text or {}),
+                )
                 for (request_id, pieces), asked in zip(taken.items(), rounds, strict=True)
             ]
             drafts = self._connection.draft(steps)
@@ -252,7 +261,8 @@ def _copy_piece(step: Step, info: ServerInfo) -> Piece:
         raise ValueError(f"taps are {width} wide, but the drafter takes rows of {info.tap_width}")
     if (position := whole_number("position", step.position)) < 0:
         raise ValueError(f"position must not be negative, but is {position}")
-    stop, tail = position + rows, step.taps[-info.window :]
+    is_cached = step.tokens is not None and PREFIX_CACHE in info.features
+    stop, tail = position + rows, step.taps if is_cached else step.taps[-info.window :]
     taps = tail.copy() if isinstance(tail, np.ndarray) else tail.detach().to("cpu", copy=True)
     return Piece(stop - len(taps), stop, taps, None)
 

@@ -111,6 +111,7 @@ def test_a_prompt_that_is_still_on_its_way_is_sent_for_the_request_that_needs_it
         for name, tokens in (("idle", prompt), ("released", prompt[::-1])):
             [early] = client.step([step_of(name, tokens)], timeout=1e-9)
             assert not early.ids
+            client.wait_ready()  # closes the breaker
             client.release(*{name} - {"idle"})
             assert is_whole(ask(client, f"after {name}", [*tokens[:390], 1], 390), [*tokens[:390], 1], 1000)
         assert client.counts.total() == 4
@@ -267,8 +268,8 @@ def test_a_sidecar_without_a_cache_is_sent_nothing_for_one():
 
 
 def test_a_step_reads_only_the_tokens_that_it_adds(client, monkeypatch):
-    tokens, read, original = text(1010), [], trails._read_ids
-    monkeypatch.setattr(trails, "_read_ids", lambda *given: read.append(given[1:]) or original(*given))
+    tokens, read, original = text(1010), [], trails.read_ids
+    monkeypatch.setattr(trails, "read_ids", lambda *given: read.append(given[1:]) or original(*given))
     taps = taps_of(tokens)
     for position, stop in ((990, 1000), (1000, 1002), (1001, 1010)):
         client.step([Step("a", taps[position:stop], position, tokens=tokens)])

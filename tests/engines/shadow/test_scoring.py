@@ -11,7 +11,7 @@ from dspark.client import Client, Step
 from dspark.engines import AcceptanceLog, CostTable, FixedLength, Shadow, tally
 from dspark.engines.shadow.backlog import MAX_WAITING
 from dspark.engines.transformers import Engine, Sampling
-from support.fake_drafter import WIDTH, WINDOW, FakeDrafter, Sequence
+from support.fake_drafter import WIDTH, WINDOW, FakeDrafter, Sequence, ids_from, taps_of
 from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 from support.targets import ScriptedClient, drafts_from, greedy_reference, tiny_target
@@ -279,3 +279,30 @@ def test_misuse_is_named(model, path):
             shadow.finish("a", None)
         with pytest.raises(ValueError, match="serves one engine"):
             Engine(model, shadow=shadow)
+
+
+def test_tokens_reach_the_sidecars_cache_as_they_were_when_observed(path):
+    with (
+        ThreadSidecar(FakeDrafter()) as sidecar,
+        Client(sidecar.endpoint, PATIENCE) as client,
+        AcceptanceLog(path, token_ids=True) as log,
+        Shadow(client, log) as shadow,
+    ):
+        shadow.start("test")
+        text = list(range(60))
+        for name, scope, position, stop in (
+            ("first", "a", 0, 60),
+            ("hit", "a", 30, 32),
+            ("miss", "b", 30, 32),
+        ):
+            tokens = list(text)
+            shadow.observe(
+                [Step(name, taps_of(text)[position:stop], position, 7, tokens=tokens, scope=scope)]
+            )
+            tokens.clear()
+            shadow.finish(name, "length", (stop + 1, 7))
+    assert sorted(columns(read_log(path, "round"), "position", "status", "drafts")) == [
+        (32, "ok", ids_from(taps_of(text[:32]), 7)),
+        (32, "partial", ids_from(taps_of(text[:32]), 7, window=2)),
+        (60, "ok", ids_from(taps_of(text), 7)),
+    ]
