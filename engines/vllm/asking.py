@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
+from ...protocol.info import PREFIX_CACHE
 from ..connection import Connection
 from ..tally import Tally
 from .journal import Journal
 from .requests import Request
 from .rows import Kept, Pass, RowFetcher
+from .scopes import Scopes
 from .setup import Plan
 
 _REMARK = ", which vLLM reports as low acceptance"
@@ -25,7 +27,7 @@ class Asker:
     def __init__(
         self, client: Client, plan: Plan, device: torch.device, journal: Journal | None, lookup: bool
     ) -> None:
-        self._lookup = lookup
+        self._lookup, self._scopes = lookup, Scopes()
         self._plan, self._journal, self._fetcher = plan, journal, RowFetcher(device)
         self.tally = Tally()
         self._requests: defaultdict[str, Request] = defaultdict(Request)
@@ -38,7 +40,8 @@ class Asker:
         return self.connection.info
 
     def add(self, request: Any) -> None:
-        self._requests[request.req_id] = Request(request, self._plan.temperature_scale, self._lookup)
+        scope = self._scopes.of(request) if self._plan.shares_prefixes else ""
+        self._requests[request.req_id] = Request(request, self._plan.temperature_scale, self._lookup, scope)
         if self._journal:
             self._journal.add(request)
 
@@ -76,11 +79,14 @@ class Asker:
 
     def _exchange(self, target: Pass, count: int) -> dict[int, Draft]:
         if info := self.connection.poll():
-            fetched = self._fetcher.fetch(
-                target, self._plan.order(info), min(info.window, self._plan.true_rows)
-            )
+            # A later request's hit may end anywhere in a prompt, so a cache wants all of its rows.
+            is_cached = self._plan.shares_prefixes and PREFIX_CACHE in info.features
+            rows = info.max_model_len if is_cached else min(info.window, self._plan.true_rows)
+            fetched = self._fetcher.fetch(target, self._plan.order(info), rows)
         else:
             fetched = self._fetcher.fetch(target, [0], window=1)  # for the positions and tokens alone
+            for request_id in target.batch.req_ids:
+                self._requests[request_id].scope = ""  # it will open past vLLM's own hit
         added = [self._advance(kept) for kept in fetched]
         replies = (
             self._call(fetched, info, count) if info else self._go_without(target, self.connection.untapped)
@@ -111,10 +117,9 @@ class Asker:
                     drafts[kept.row] = Draft(Status.OUT_OF_RANGE, detail=detail)
                     connection.outages.warn(drafts[kept.row])
             elif anchor is None:
-                inserts.append(Step(request_id, kept.taps, kept.position))
+                inserts.append(self._requests[request_id].step(kept, None))
             else:
-                sampling = self._requests[request_id].sampling(kept.stop)
-                steps[kept.row] = Step(request_id, kept.taps, kept.position, anchor, sampling=sampling)
+                steps[kept.row] = self._requests[request_id].step(kept, anchor)
         if steps:
             started = perf_counter()
             replies = connection.draft(list(steps.values()), n_out=count, margins=self._journal is not None)

@@ -43,6 +43,10 @@ class _Collector:
         for endpoint, is_open in self._client.open_breakers.items():
             breakers.add_metric([endpoint], is_open)
         yield breakers
+        restored = self._client.restored_rows
+        yield CounterMetricFamily(
+            "dspark_engine_restored_rows", "Rows from the sidecar's prefix cache.", restored
+        )
 
 
 def _by_position(totals: Totals) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from ...client import Draft, DraftSampling
+from ...client import Draft, DraftSampling, Step
 from ...protocol.arguments import MAX_SEED, MAX_TOP_K
 from ..log.schema import DraftSource
 from ..lookup import Lookup
@@ -14,13 +14,22 @@ from .rows import PADDING, Kept
 
 
 class Request:
-    def __init__(self, data: Any = None, temperature_scale: float = 0.0, lookup: bool = False) -> None:
-        """`data` is vLLM's NewRequestData. Drafts are sampled at its temperature times the scale."""
+    def __init__(
+        self, data: Any = None, temperature_scale: float = 0.0, lookup: bool = False, scope: str = ""
+    ) -> None:
+        """`data` is vLLM's NewRequestData. Drafts are sampled at its temperature times the scale.
+
+        With a `scope`, its steps use the sidecar's prefix cache.
+        """
         # Through the anchor. None once a pass has been missed.
         self.tokens = array("q", data.prefill_token_ids) if data else None
         self.offered: Sequence[int] = ()  # what the next pass verifies, ahead of any padding
         self.source: DraftSource | None = None  # of those drafts, with lookup
         self._lookup = Lookup(data.prefill_token_ids) if lookup else None
+        self.scope = scope if scope and data.prompt_embeds is None else ""  # embeddings have no ids to key on
+        self._media = (
+            {item.mm_position.offset: item.identifier for item in data.mm_features} if scope else None
+        )
         self._temperature = 0.0
         if data and temperature_scale and (sampling := data.sampling_params):
             self._temperature = sampling.temperature * temperature_scale
@@ -51,7 +60,15 @@ class Request:
         self.offered = reply.ids
         return reply
 
-    def sampling(self, anchor_position: int) -> DraftSampling | None:
+    def step(self, kept: Kept, anchor: int | None) -> Step:
+        step = Step(kept.request_id, kept.taps, kept.position, anchor)
+        if anchor is not None:
+            step.sampling = self._sampling(kept.stop)
+        if self.scope:
+            step.tokens, step.scope, step.media = self.tokens, self.scope, self._media
+        return step
+
+    def _sampling(self, anchor_position: int) -> DraftSampling | None:
         """Each round has its own seed: noise that shaped a discarded draft must not come back."""
         if not self._temperature:
             return None

@@ -35,6 +35,7 @@ class Options:
     client_key: _KeyFile = None
     resend_bytes: Annotated[Annotated[int, Meta(ge=0)] | None, "a whole number of bytes"] = None
     identity: Annotated[Annotated[str, Meta(pattern=r"\S")] | None, "a drafter's hash, as a string"] = None
+    prefix_cache: Annotated[bool, "true or false"] = True
     lookup: Annotated[bool, "true or false"] = False
     shadow: _LogFile = None
     log: _LogFile = None
@@ -92,6 +93,7 @@ class Plan:
     max_model_len: int = sys.maxsize
     window: int | None = None  # the drafter's, which only the launcher needs
     true_rows: int = sys.maxsize  # at a prefill chunk's end; DeepSeek-V4.1 leaves earlier taps zero
+    shares_prefixes: bool = False  # whether steps carry tokens, for the sidecar's cache
     temperature_scale: float = 0.0  # from a request's temperature to its drafts'; 0 drafts greedily
 
     def check(self, info: ServerInfo) -> None:

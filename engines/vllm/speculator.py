@@ -1,6 +1,8 @@
 """The class that vLLM's model runner calls, on each rank of the last pipeline stage."""
 
 import logging
+import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,6 +33,11 @@ class SidecarSpeculator(BaseSpeculator):
         spec, ranks = vllm_config.speculative_config, get_tp_group()
         group = ranks.cpu_group if ranks.world_size > 1 else None
         options, plan = Options.parse(spec.speculator_options), read_plan(spec)
+        if not vllm_config.cache_config.swa_bounded_replay:
+            plan = replace(plan, true_rows=sys.maxsize)
+        # A target that skips early taps recomputes a window after each hit, and so needs no cached rows.
+        has_hits = vllm_config.cache_config.enable_prefix_caching and plan.true_rows == sys.maxsize
+        plan = replace(plan, shares_prefixes=has_hits and options.prefix_cache)
         # The runner reads these two.
         self.enable_adaptive_verification = spec.enable_adaptive_verification
         shape = (vllm_config.scheduler_config.max_num_seqs, plan.num_drafts)

@@ -1,4 +1,4 @@
-"""Lets vLLM's official CUDA wheel run on a CPU, slowly. Only its compiled attention is replaced.
+"""Lets vLLM's official CUDA wheel run on a CPU, slowly. Only compiled attention and log1p are replaced.
 
 Its scheduler, model runner, sampler and speculative interface are its own, with Triton interpreted.
 """
@@ -16,6 +16,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager engine compiles a few helpers
 }
 
 ENGINE_ARGUMENTS = {
@@ -54,8 +55,11 @@ def prepare():
 
 
 def install():
+    import triton.language as tl
+    from triton.language.extra import libdevice
     from vllm import _cpu_ops
 
+    libdevice.log1p = lambda x: tl.log(1 + x)  # for sampled drafts; the interpreter has no libdevice
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: torch.empty(0)

@@ -19,7 +19,11 @@ SHAPE = TargetShape(hidden_size=HIDDEN, vocab_size=VOCAB, layers=2)
 
 
 def proposer_for(endpoint, *, timeout=60.0, num_drafts=BLOCK, device="cpu", group=None, **options):
-    planned = {name: options.pop(name) for name in ("true_rows", "temperature_scale") if name in options}
+    planned = {
+        name: options.pop(name)
+        for name in ("true_rows", "temperature_scale", "shares_prefixes")
+        if name in options
+    }
     plan = Plan(target=SHAPE, layers=LAYERS, num_drafts=num_drafts, **planned)
     confidences, logits = options.pop("confidences", None), options.pop("logits", None)
     options = Options(endpoint=endpoint, timeout=timeout, **options)
@@ -46,14 +50,14 @@ class Recording:
         lines = (Path(__file__).parents[1] / "vllm" / "recorded" / f"{mode}.jsonl").read_text().splitlines()
         header, *self.events = map(json.loads, lines)
         self.sequences = {name: np.array(tokens) % VOCAB for name, tokens in header["sequences"].items()}
-        self._first_position = {}
+        self.first_position = {}
         for record in self.events:
             for field in {"input_ids", "last_sampled"} & record.keys():
                 record[field] = (np.array(record[field]) % VOCAB).tolist()
             for request_id, start in zip(
                 record.get("req_ids", ()), record.get("query_start_loc_np", ()), strict=False
             ):
-                self._first_position.setdefault(name_of(request_id), record["positions"][start])
+                self.first_position.setdefault(name_of(request_id), record["positions"][start])
 
     def passes(self, name):
         return [
@@ -73,7 +77,7 @@ class Recording:
         tokens = self.sequences[name]
         if stop >= len(tokens):
             return None
-        positions = range(max(self._first_position[name], stop - window), stop)
+        positions = range(max(self.first_position[name], stop - window), stop)
         taps = np.hstack([made_up_tap(tokens[positions], positions, layer, HIDDEN) for layer in layers])
         return hashed_draft(dict(zip(positions, taps, strict=True)), tokens[stop], stop - 1, depth)[0]
 

@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from support.fake_drafter import VOCAB, FakeDrafter
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
+from support.vllm_process import VllmProcess
 from support.vllm_server import VllmServer, total
 
 HIDDEN, TEMPERATURE = 64, 0.25
@@ -29,6 +30,11 @@ class LoadedDice(FakeDrafter):
             output.candidate_ids = np.tile(np.arange(3), (*shape, 1))
             output.candidate_probabilities = np.tile(CHANCES, (*shape, 1))
         return output
+
+
+def speculation(endpoint, **options):
+    config = {"method": "dspark_sidecar", "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"}
+    return config | {"speculator_options": {"endpoint": endpoint, "timeout": 10, **options}}
 
 
 @pytest.fixture(scope="module")
@@ -58,12 +64,7 @@ def run(target):
     drafter = LoadedDice(width=2 * HIDDEN, slots=16)
     drafter.nan_anchor = 3  # so padding comes between drafts
     with ipc_endpoint() as endpoint, ThreadSidecar(drafter, endpoint) as sidecar:
-        config = {
-            "method": "dspark_sidecar",
-            "num_speculative_tokens": 2,
-            "draft_sample_method": "probabilistic",
-        }
-        config["speculator_options"] = {"endpoint": endpoint, "metrics": 0, "timeout": 10}
+        config = speculation(endpoint, metrics=0)
         engine = {
             "tensor_parallel_size": 2,
             "max_model_len": 32,
@@ -74,10 +75,10 @@ def run(target):
             target.folder, skip_tokenizer_init=True, speculative_config=config, **engine
         ) as server:
             server.wait_ready()
-            run = SimpleNamespace(drafted=complete(seed=0, n=48), metrics=server.metrics())
+            run = SimpleNamespace(drafted=complete(seed=0, n=32), metrics=server.metrics())
             run.again, run.greedy = complete(seed=0, n=2), complete(temperature=0)
             sidecar.stop()
-            run.padded, run.seed_in_outage = complete(seed=1000, n=16), complete(seed=0, n=2)
+            run.padded, run.seed_in_outage = complete(seed=1000, n=12), complete(seed=0, n=2)
             sidecar.start()
             drafted = server.metrics()["rounds_total", "ok"]
             wait_until(lambda: complete(max_tokens=2) and server.metrics()["rounds_total", "ok"] > drafted)
@@ -91,14 +92,35 @@ def test_greedy_text_on_two_ranks_equals_plain_decoding_and_one_rank_asks(run, t
     assert run.log.count("sidecar ready") == 1
 
 
-@pytest.mark.parametrize("scene", ["drafted", "padded"])
-def test_tokens_have_the_targets_distribution(run, target, scene):
-    texts = getattr(run, scene)
+def check_distribution(target, texts):
     chances = (logits_along(target, texts) / TEMPERATURE).softmax(-1).flatten(0, 1)
     counts = torch.tensor(texts).flatten().bincount(minlength=len(TOKENS))
     deviations = (counts - chances.sum(0)) / (chances * (1 - chances)).sum(0).sqrt()
-    print(f"{scene}: {counts.tolist()} of each token, {deviations.tolist()} standard deviations off")
+    print(f"{counts.tolist()} of each token, {deviations.tolist()} standard deviations off")
     assert deviations.abs().max() < 3
+
+
+def test_many_draws_on_one_rank_of_the_older_release_have_the_targets_distribution(target):
+    with ThreadSidecar(LoadedDice(width=2 * HIDDEN, slots=16)) as sidecar, VllmProcess("0.35") as vllm:
+        sidecar.drafter.nan_anchor = 3
+        engine = {
+            "model": target.folder,
+            "skip_tokenizer_init": True,
+            "max_model_len": 32,
+            "max_num_seqs": 16,
+        }
+        vllm.call("start", **engine, speculative_config=speculation(sidecar.endpoint))
+        sampling = {"temperature": TEMPERATURE, "max_tokens": 12, "allowed_token_ids": TOKENS}
+        for seed in range(2000, 2160):
+            vllm.call("add", name=str(seed), prompt=PROMPT, seed=seed, **sampling)
+        vllm.finish()
+        assert vllm.call("rounds").keys() == {"ok", "non_finite"}
+    check_distribution(target, list(vllm.tokens.values()))
+
+
+@pytest.mark.parametrize("scene", ["drafted", "padded"])
+def test_tokens_have_the_targets_distribution(run, target, scene):
+    check_distribution(target, getattr(run, scene))
     assert run.metrics["rounds_total", "non_finite"] > 20 < run.last_metrics["rounds_total", "unavailable"]
 
 

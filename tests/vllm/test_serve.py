@@ -3,10 +3,9 @@
 vLLM is slow to start, so one server plays all the scenes and the tests read what happened.
 """
 
+import json
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from types import SimpleNamespace
@@ -17,6 +16,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.tools.inspection import describe
 from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ProcessSidecar, ipc_endpoint, wait_until
 from support.targets import SMOLLM
@@ -126,8 +127,10 @@ def logged_rounds(log):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
-    described = subprocess.check_output([sys.executable, "-m", "dspark.tools", "inspect", "demo", "--json"])
-    (folder / "drafter.json").write_bytes(described)
+    described = describe(
+        Checkpoint("demo", headers_only=True), 1, None, "float32"
+    )  # as `dspark inspect` does
+    (folder / "drafter.json").write_text(json.dumps(described))
     options = {"drafter": str(folder / "drafter.json"), "metrics": 0, "lookup": True, "timeout": 5}
     options |= {"log": str(folder / "log.jsonl"), "log_token_ids": True}
     with ipc_endpoint() as endpoint:
@@ -180,6 +183,17 @@ def test_lookup_copies_from_the_text_while_there_is_no_sidecar(run):
     rounds = logged(run, "round", "alone")
     assert sum(line.get("lookup_accepted", 0) for line in rounds) >= 5
     assert run.show.scenes["no sidecar"]["accepted_drafts_total", "0", "lookup"] > 0
+
+
+def test_after_a_prefix_hit_the_drafts_are_those_of_the_uncached_prompt(run):
+    """Its salt kept the first request from any hit."""
+    cold, hit = (
+        columns(logged(run, "round", name), "position", "status", "drafts") for name in ("cold", "hit")
+    )
+    assert hit == cold
+    restored = {name: total(scene, "restored_rows_total") for name, scene in run.show.scenes.items()}
+    assert restored["cold"] == 0 < restored["hit"] <= restored["second turn"]
+    assert run.show.statuses("hit") == run.show.statuses("second turn") == {"ok"}
 
 
 def test_concurrent_requests_share_calls(run):

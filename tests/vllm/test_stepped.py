@@ -272,9 +272,9 @@ def test_accepted_length_is_within_5_percent_of_our_engines(run, our_engine):
     assert theirs == pytest.approx(ours, rel=0.05)
 
 
-def test_a_prefix_hit_drafts_from_a_partial_window(run):
+def test_a_prefix_hit_drafts_from_a_whole_window(run):
     assert run.vllm.cached["repeat"] > 0
-    assert run.rounds["prefix"].keys() == {"partial"}
+    assert run.rounds["prefix"].keys() == {"ok"}
 
 
 def test_an_outage_is_logged_as_one_and_drafting_resumes(run):

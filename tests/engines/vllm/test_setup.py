@@ -74,6 +74,7 @@ def test_a_release_that_cannot_work_is_silent_until_the_method_is_selected(
 
 def test_a_changed_interface_is_refused_by_what_is_missing(install_vllm, monkeypatch):
     def install(arguments, without="", **more):
+        modules = {}
         for name, members in interface.MEMBERS.items():
             module, _, title = name.partition(":")
             kind = type(title, (), dict.fromkeys(set(members.split()) - {without}))
@@ -83,7 +84,8 @@ def test_a_changed_interface_is_refused_by_what_is_missing(install_vllm, monkeyp
                     [Parameter(each, Parameter.POSITIONAL_ONLY) for each in arguments]
                 )
                 kind.__abstractmethods__ = frozenset({"propose", *more})
-            monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{title: kind}))
+            monkeypatch.setitem(sys.modules, module, modules.setdefault(module, SimpleNamespace()))
+            setattr(modules[module], title, kind)
 
     install_vllm("0.37.0")
     install(arguments := [*interface.IN_ORDER, "something_new", *interface.BY_NAME])
