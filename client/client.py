@@ -327,7 +327,7 @@ def _lengths(depth: Any, n_out: Any, drafters: Drafters) -> tuple[int | None, in
     depth = None if depth is None else whole_number("depth", depth, 1, _MAX_DEPTH)
     most = depth or _MAX_DEPTH
     if drafters.info:
-        most = depth - drafters.info.first_draft_row if depth else drafters.most_drafts
+        most = depth - drafters.least_first_draft_row if depth else drafters.most_drafts
     if n_out is not None and not 0 < (n_out := whole_number("n_out", n_out)) <= most:
         raise ValueError(f"n_out must be from 1 to the block's {most} drafts, not {n_out}")
     return depth, n_out

@@ -25,6 +25,7 @@ class Drafters:
         self.window = self.max_model_len = 0
         self.has_cache = False
         self.most_drafts = 0  # of any so far, so that an upgrade never makes a caller's n_out a mistake
+        self.least_first_draft_row = 1  # likewise
         self._pin = identity and identity.strip().lower()
         self._settled: dict[str, Any] = {}
         self._by_endpoint: dict[Endpoint, ServerInfo] = {}
@@ -45,6 +46,7 @@ class Drafters:
         self.max_model_len = max(each.max_model_len for each in self._by_endpoint.values())
         self.has_cache = any(PREFIX_CACHE in each.features for each in self._by_endpoint.values())
         self.most_drafts = max(self.most_drafts, info.block_size - info.first_draft_row)
+        self.least_first_draft_row = min(self.least_first_draft_row, info.first_draft_row)
 
 
 def _matches(pin: str, digest: str | None) -> bool:

@@ -16,6 +16,8 @@ from .messages import SharedMemory
 ALIGNMENT = 64  # of a step's rows, in bytes
 PIPE_BYTES = 4096  # a write of at most these is never read in part
 _LARGEST = 1 << 30
+# Linux's own numbers. A Python that was built against an old glibc lacks their names.
+_ADD_SEALS, _GET_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1034, 2, 4
 _OPEN = os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -60,7 +62,7 @@ def create_channel(size: int) -> tuple[SharedMemory, Channel] | None:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size)
             # Shrinking it would end the other side with SIGBUS.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
             offer = SharedMemory(os.getpid(), descriptor, name, size, steps, replies)
             return offer, Channel(mmap(descriptor, size), steps, replies, stack.pop_all())
     except OSError:
@@ -78,7 +80,7 @@ def attach_channel(offer: SharedMemory) -> Channel | None:
             # Reading our own end too means that a write can never raise SIGPIPE.
             steps = _open(f"{folder}/{offer.steps}", "pipe:[", os.O_RDWR, stack)
             replies = _open(f"{folder}/{offer.replies}", "pipe:[", os.O_RDONLY, stack)
-            is_sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            is_sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK
             if not is_sealed or os.readlink(f"{folder}/{offer.descriptor}") != expected:
                 return None
             return Channel(mmap(descriptor, offer.size), replies, steps, stack.pop_all())

@@ -150,6 +150,8 @@ class Rounds:
                     cache.before_write(task.request.slot, task.stop - task.rows, task.stop, task.keys)
                 if rows.taps and not batches:
                     self._drafter.insert(rows.slots, rows.positions, rows.taps)
+                    if self._info.device.startswith("cuda"):  # or the next draft would be charged for it
+                        torch.cuda.synchronize(self._info.device)
                 seconds = monotonic() - started
             for depth, batch in batches.items():
                 seconds += self._draft(batch, depth, rows)

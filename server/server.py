@@ -73,7 +73,12 @@ class Server:
 
         self.info = _describe(drafter, limits or Limits(), idle_timeout, calibration)
         self._limits = self.info.limits
-        self._sessions = Sessions(SlotPool(self.info.slots), self._limits.max_sessions, idle_timeout)
+        self._sessions = Sessions(
+            SlotPool(self.info.slots),
+            self._limits.max_sessions,
+            idle_timeout,
+            lambda: 2 * drafter.pages.free < drafter.pages.total,
+        )
         cache = PrefixCache(drafter.pages, self.info.window)
         self.metrics = Metrics(self.info, self._sessions, cache)
         rounds = Rounds(drafter, self.info, self._sessions, cache, self.metrics)

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections import deque
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -20,6 +21,7 @@ from .slots import SlotPool
 log = logging.getLogger("dspark.server")
 
 _MOST_CHANNELS = 32  # each may grow to its whole size; later sessions use the socket
+_SWEEP_SECONDS = 0.1
 _SILENT_SHARE = 1 / 3  # of the idle timeout, after which a connected client's slots may go to others
 
 
@@ -76,7 +78,9 @@ class Session(Struct, eq=False):
 
 
 class Sessions:
-    def __init__(self, slots: SlotPool, max_sessions: int, idle_timeout: float) -> None:
+    def __init__(
+        self, slots: SlotPool, max_sessions: int, idle_timeout: float, lacks_pages: Callable[[], bool]
+    ) -> None:
         self.by_token: dict[bytes, Session] = {}
         self.by_pipe: dict[int, Session] = {}  # those that share, by the descriptor on which steps arrive
         self.slots = slots
@@ -84,7 +88,8 @@ class Sessions:
         self._max_sessions = max_sessions
         self._idle_timeout = idle_timeout
         self._opened = 0
-        self._searched_at = -inf
+        self._searched_at = self._swept_at = -inf
+        self._lacks_pages = lacks_pages
 
     def open(self, now: float) -> Session:
         """At the limit, the longest-unused empty session makes room, which costs its client a hello."""
@@ -133,6 +138,8 @@ class Sessions:
             session.offer = session.channel = None
 
     def open_request(self, session: Session, name: str, now: float) -> Request:
+        if now >= self._swept_at + _SWEEP_SECONDS and self._lacks_pages():
+            self._release_the_dead(now)
         if self.slots.used == self.slots.size and now != self._searched_at:
             self._reclaim(now)
         request = session.requests[name] = Request(name, self.slots.take(), now)
@@ -157,6 +164,15 @@ class Sessions:
             if session.used_at < oldest_kept and not session.requests:
                 self.close(session)
         return used - self.slots.used
+
+    def _release_the_dead(self, now: float) -> None:
+        """Their pages would otherwise come out of a live request's context."""
+        self._swept_at = now
+        for session in self.by_token.values():
+            if session.requests and not session.is_waiting and session.peer.has_gone:
+                self.reclaimed += len(session.requests)
+                for name in list(session.requests):
+                    self.release(session, name)
 
     def _reclaim(self, now: float) -> None:
         """Frees one slot of a client that has gone or is frozen. If it does return, it resends the window."""

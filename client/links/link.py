@@ -249,7 +249,8 @@ class Link:
                 log.debug("%s sent an unreadable reply: %s", self.endpoint, error)
                 return
         if reply.id is not None and reply.id in self.in_flight:
-            if reply.id >= self._piped_id:
+            # A refusal may overtake the piped step's reply, which must then still be read.
+            if reply.id == self._piped_id or (reply.id > self._piped_id and reply.status == OK):
                 self.pipe = None
             self._handle(reply.id, reply, frame, now, is_fresh)
 

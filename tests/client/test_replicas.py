@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -90,6 +91,14 @@ def test_a_rolling_upgrade_costs_a_deadline_a_replica_and_ends_balanced(world, c
     assert sum(set(statuses) != {"ok"} for statuses in rounds) == 2
     assert client.info.identity == "beef"
     assert caplog.text.count("identity 'beef' in place of 'f00d'") == 2
+
+
+def test_a_drafter_whose_first_row_drafts_nothing_makes_no_earlier_n_out_a_mistake(world):
+    world.host()
+    client, requests = world.client(), sequences(1)
+    drafters = client._dispatcher.drafters
+    drafters.admit("another replica", replace(client.info, first_draft_row=1))
+    assert world.step(client, requests, depth=5, n_out=5) == ["ok"]
 
 
 def test_another_window_length_limit_and_block_are_followed(world):

@@ -5,6 +5,7 @@ import logging
 import random
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -174,6 +175,22 @@ def test_a_dead_engines_slots_go_to_those_who_need_them_and_a_quiet_ones_do_not(
         sidecar.server._sessions.by_token[quiet.session].used_at -= 1001  # as if it were frozen
         assert opens("c")
         assert needy.stats()["reclaimed_requests"] == 3
+
+
+def test_a_dead_engines_requests_go_when_pages_are_short_though_slots_are_free():
+    drafter = FakeDrafter(slots=8)
+    with ThreadSidecar(drafter, idle_timeout=3000) as sidecar, RawClient(sidecar.endpoint) as needy:
+
+        def reclaimed(name):
+            needy.step(entry(name, TAPS, 0, open=True))
+            return needy.stats()["reclaimed_requests"]
+
+        with RawClient(sidecar.endpoint) as dying:
+            dying.step(*(entry(name, TAPS, 0, open=True) for name in "ab"))
+        wait_until(lambda: sidecar.server._sessions.by_token[dying.session].peer.has_gone)
+        assert reclaimed("a") == 0
+        drafter.pages = SimpleNamespace(free=1, total=4)
+        assert reclaimed("b") == 2
 
 
 def test_at_the_session_limit_only_empty_sessions_make_room():

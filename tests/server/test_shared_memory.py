@@ -6,12 +6,14 @@ import os
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
 import pytest
 
 from dspark.client import Client
+from dspark.client.links.link import Link
 from dspark.client.links.staging import Staging
 from dspark.protocol.memory import attach_channel, create_channel
 from dspark.protocol.messages import SharedMemory
@@ -68,6 +70,14 @@ def test_an_offer_that_names_anything_else_is_passed_over(sidecar, change):
         ]
 
 
+def test_it_needs_no_names_that_some_pythons_lack(monkeypatch):
+    for name in ("F_ADD_SEALS", "F_GET_SEALS", "F_SEAL_SHRINK", "F_SEAL_GROW"):
+        monkeypatch.delattr(f"fcntl.{name}", raising=False)
+    offer, channel = create_channel(4096)
+    attach_channel(offer).memory[:2] = b"ok"
+    assert channel.memory[:2] == b"ok"
+
+
 def test_it_is_for_its_owner_alone_and_cannot_be_shrunk():
     offer, channel = create_channel(4096)
     assert {os.fstat(each).st_mode & 0o777 for each in (offer.descriptor, offer.steps, offer.replies)} == {
@@ -99,6 +109,13 @@ def test_pipes_keep_their_order_with_the_socket_and_survive_rubbish():
         assert len(client.receive()["results"]) == 40, "a reply too long for the pipe takes the socket"
         client.call("bye")
         assert channel.receive() == b""
+
+
+@pytest.mark.parametrize(("status", "is_awaited"), [("busy", True), ("ok", False)])
+def test_a_refusal_that_overtakes_a_piped_step_leaves_its_reply_awaited(status, is_awaited):
+    link = SimpleNamespace(in_flight={5: None, 6: None}, _piped_id=5, pipe=9, _handle=lambda *_: None)
+    Link._read(link, msgpack.packb({"v": 1, "id": 6, "status": status}), 0.0, True)
+    assert (link.pipe is not None) == is_awaited
 
 
 def test_a_step_in_shared_memory_is_checked_like_any_other():
