@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ...client import Client, Draft, ServerInfo, Status, Step
-from ...protocol.info import PREFIX_CACHE
 from ..connection import Connection
 from ..tally import Tally
 from .journal import Journal
@@ -79,10 +78,7 @@ class Asker:
 
     def _exchange(self, target: Pass, count: int) -> dict[int, Draft]:
         if info := self.connection.poll():
-            # A later request's hit may end anywhere in a prompt, so a cache wants all of its rows.
-            is_cached = self._plan.shares_prefixes and PREFIX_CACHE in info.features
-            rows = info.max_model_len if is_cached else min(info.window, self._plan.true_rows)
-            fetched = self._fetcher.fetch(target, self._plan.order(info), rows)
+            fetched = self._fetcher.fetch(target, self._plan.order(info), self._plan.rows(info))
         else:
             fetched = self._fetcher.fetch(target, [0], window=1)  # for the positions and tokens alone
             for request_id in target.batch.req_ids:

@@ -64,6 +64,9 @@ class Request:
         step = Step(kept.request_id, kept.taps, kept.position, anchor)
         if anchor is not None:
             step.sampling = self._sampling(kept.stop)
+        return self.with_tokens(step)
+
+    def with_tokens(self, step: Step) -> Step:
         if self.scope:
             step.tokens, step.scope, step.media = self.tokens, self.scope, self._media
         return step

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from ...client import Client, ServerInfo
 from ...protocol.endpoints import DEFAULT_ENDPOINT
+from ...protocol.info import PREFIX_CACHE
 from ...protocol.scrapes import parse_address
 from ..fields import convert_fields
 from ..fit import TargetShape, served_drafts
@@ -113,6 +114,12 @@ class Plan:
     def order(self, info: ServerInfo) -> list[int]:
         """Where each of the drafter's layers is among vLLM's states."""
         return [self.layers.index(layer) for layer in info.tap_layers]
+
+    def rows(self, info: ServerInfo) -> int:
+        """How many of a prompt's last rows to send. A later hit may end anywhere, so a cache wants all."""
+        if self.shares_prefixes and PREFIX_CACHE in info.features:
+            return info.max_model_len
+        return min(info.window, self.true_rows)
 
     def check_taps(self, taps: Sequence[Any] | None) -> None:
         """vLLM's models pass over a layer that they cannot tap, without an error."""

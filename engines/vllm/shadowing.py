@@ -1,6 +1,6 @@
 """The asking rank in shadow mode. It stands where `Asker` does, proposes nothing and waits for nothing."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +13,9 @@ from ..connection import Outages
 from ..log.schema import EndReason
 from ..shadow.scoring import Shadow
 from .endings import Endings
-from .rows import PADDING, Download, Kept, Pass, RowFetcher
+from .requests import Request
+from .rows import Download, Kept, Pass, RowFetcher
+from .scopes import Scopes
 from .setup import Plan
 
 
@@ -25,6 +27,8 @@ class Shadower:
         self.shadow, self._plan, self._endings = shadow, plan, Endings(plan.max_model_len)
         self.tally, self._fetcher = shadow.tally, RowFetcher(device)
         self._running: set[str] = set()
+        self._requests: defaultdict[str, Request] = defaultdict(Request)
+        self._scopes = Scopes()
         # vLLM's calls, in order: whether each can be dealt with yet, and how.
         self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
         self._outages = Outages()
@@ -35,17 +39,14 @@ class Shadower:
 
     def add(self, request: Any) -> None:
         self._running.add(request.req_id)
-        self._queue(lambda: True, partial(self._endings.add, request))
-        self._queue(lambda: True, partial(self.shadow.begin, request.req_id, request.prefill_token_ids))
+        self._queue(lambda: True, partial(self._add, request))
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
         with self._harmless():
             info = self.info
             # Before a handshake, one row of one layer brings the positions and tokens.
             order = self._plan.order(info) if info else [0]
-            download = self._fetcher.start(
-                target, order, min(info.window, self._plan.true_rows) if info else 1
-            )
+            download = self._fetcher.start(target, order, self._plan.rows(info) if info else 1)
             self._queue(download.has_arrived, partial(self._observe, download, info is not None))
         return {}
 
@@ -71,26 +72,33 @@ class Shadower:
             with self._harmless():
                 self._waiting.popleft()[1]()
 
+    def _add(self, request: Any) -> None:
+        self._endings.add(request)
+        self.shadow.begin(request.req_id, request.prefill_token_ids)
+        scope = self._scopes.of(request) if self._plan.shares_prefixes and self.info else ""
+        self._requests[request.req_id] = Request(request, scope=scope)
+
     def _finish(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             self.shadow.finish(request_id, "aborted")  # unless its text was seen to end
+            self._requests.pop(request_id, None)
         self._endings.forget(request_ids)
 
     def _observe(self, download: Download, has_taps: bool) -> None:
         steps: list[Step] = []
         ends: list[tuple[str, EndReason, tuple[int, int]]] = []
         for kept in download.wait():
+            request = self._requests[kept.request_id]
             if kept.anchor is None:
-                steps += [Step(kept.request_id, kept.taps, kept.position)] if has_taps else []
+                steps += [request.step(kept, None)] if has_taps else []
                 continue
             # Where vLLM insists on a verify row, the target now and then agrees with the padding.
             first = kept.stop - (kept.accepted or 0)
-            sampled = [*[PADDING] * (kept.accepted or 0), kept.anchor]
-            tokens, reason = self._endings.cut(kept.request_id, first, sampled)
+            tokens, reason = self._endings.cut(kept.request_id, first, request.advance(kept))
             if reason:
                 last = tokens.pop()
                 ends.append((kept.request_id, reason, (first + len(tokens), last)))
-            steps += _steps(kept, first, tokens, has_taps)
+            steps += map(request.with_tokens, _steps(kept, first, tokens, has_taps))
         self.shadow.observe(steps, [self._endings.temperature(step.request_id) for step in steps])
         for end in ends:
             self.shadow.finish(*end)

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.fake_drafter import FakeDrafter
-from support.sidecar import ThreadSidecar
+from support.logs import read_log
+from support.sidecar import ThreadSidecar, wait_until
 from support.vllm_replay import Recording, name_of, new_request, play, proposer_for
 
 WINDOW = 24  # from the prompt's end, it reaches into the hit
@@ -48,3 +49,27 @@ def test_only_a_request_that_shares_vllms_blocks_gets_their_rows(second, is_shar
     uncached = Recording()
     uncached.first_position["repeat"] = 0
     assert (proposed == [uncached.expected(record, 0, window=WINDOW)]) == bool(restored) == is_shared
+
+
+def test_a_shadow_scores_a_hit_from_its_whole_window(tmp_path):
+    recording, path = Recording(), tmp_path / "log"
+    recording.first_position["repeat"] = 0
+    with ThreadSidecar(FakeDrafter(window=WINDOW)) as sidecar:
+        proposer = proposer_for(sidecar.endpoint, shares_prefixes=True, shadow=str(path), log_token_ids=True)
+        for ends, name in enumerate(("primes", "repeat"), 1):
+            passes = recording.passes(name)
+            row = list(map(name_of, passes[0]["req_ids"])).index(name)
+            prompt = recording.sequences[name][: passes[0]["prefill_len_np"][row]].tolist()
+            hit = passes[0]["positions"][passes[0]["query_start_loc_np"][row]]
+            proposer.add(
+                new_request(
+                    passes[0]["req_ids"][row], 1000, prefill_token_ids=prompt, num_computed_tokens=hit
+                )
+            )
+            for record in passes[:3]:
+                play(proposer, record)
+            proposer.finish([passes[0]["req_ids"][row]])
+            wait_until(lambda ends=ends: path.exists() and path.read_text().count('"end"') == ends)
+        proposer.close()
+    first = next(line for line in read_log(path, "round") if name_of(line["request"]) == "repeat")
+    assert (first["status"], first["drafts"]) == ("ok", recording.expected(passes[0], 0, window=WINDOW))
