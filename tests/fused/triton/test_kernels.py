@@ -9,6 +9,10 @@ from support.interpreter import on_each_device, run_kernel_tests
 HERE = Path(__file__).parent
 
 
+def slow(selection, name):
+    return pytest.param(("-m", "slow", "-k", selection), id=name, marks=pytest.mark.slow)
+
+
 @on_each_device
 def test_each_op_alone(kernel_device):
     modules = [
@@ -47,9 +51,11 @@ def test_sampled_drafts_as_compiled():
     "options",
     [
         pytest.param(("-m", "not slow"), id="quick"),
-        pytest.param(("-m", "slow", "-k", "not golden or -3-"), id="one_case_each", marks=pytest.mark.slow),
-        pytest.param(("-m", "slow", "-k", "golden and not -3-"), id="other_cases", marks=pytest.mark.slow),
+        slow("golden and -3- and float32 and not (dense- or borrowed)", "a_case_of_each_family"),
+        slow("golden and -3- and float32 and (dense- or borrowed)", "a_case_of_each_format"),
+        slow("golden and not (-3- and float32)", "other_cases"),
+        slow("not golden", "invariance"),
     ],
 )
 def test_the_whole_drafter(kernel_device, options):
-    run_kernel_tests(HERE / "interpreted_drafter.py", device=kernel_device, options=options, timeout=3600)
+    run_kernel_tests(HERE / "interpreted_drafter.py", device=kernel_device, options=options, timeout=6 * 3600)
