@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from dspark.drafter import Drafter
 from dspark.tools.distillation.corpus import CorpusSettings, read_corpus
 from support.commands import run_json
+from support.golden import golden_set
 
 FILES = Path(__file__).with_name("files")
 
@@ -26,6 +27,11 @@ def test_a_checkpoint_has_the_same_identity_and_drafts(release, name):
     assert (drafter.info.identity, out.ids[0].tolist()) == (expected["identity"], expected["ids"])
     assert out.confidences[0].tolist() == pytest.approx(expected["confidences"], abs=1e-4)
     assert out.margins[0].tolist() == pytest.approx(expected["margins"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "start"), [("v41-exl3", "483fc7c917178062"), ("qwen3", "4dff6ed0febf6c84")])
+def test_a_fingerprint_is_what_stored_calibrations_hold(name, start):
+    assert Drafter.load(golden_set(name), kv_format="none", slots=1).info.fingerprint.startswith(start)
 
 
 def test_an_unfinished_quantisation_is_continued(tmp_path):
