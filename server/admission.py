@@ -5,41 +5,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
-from msgspec import Struct
 
-from ..protocol.arguments import DraftSampling
 from ..protocol.info import PREFIX_CACHE, ServerInfo
 from ..protocol.messages import Entry, Result
 from ..protocol.statuses import OK, PARTIAL, Status
 from ..protocol.window import held_after
 from .faults import Refusal
 from .sessions import QueuedStep, Request, Session, Sessions
+from .tasks import Task
 from .validation import check_keys, check_ranges, read_sampling, read_taps
 
 if TYPE_CHECKING:
     from .rounds import Rounds
 
 log = logging.getLogger("dspark.server")
-
-
-class Task(Struct, eq=False):
-    """An applied entry, until the drafter has seen it. Its rows end at position `stop`."""
-
-    session: Session
-    request: Request
-    step: QueuedStep
-    result: Result
-    resets: (
-        bool  # the drafter sees only rows, so it cannot know of an entry that rewinds or jumps without any
-    )
-    bits: np.ndarray  # [any, width]; the entries of a step in shared memory have the same array
-    dtype: str
-    first_row: int
-    rows: int
-    stop: int
-    anchor: int | None
-    sampling: DraftSampling | None
-    keys: bytes | None  # of its rows, for the prefix cache
 
 
 class Admission:

@@ -58,7 +58,9 @@ class Listener:
                 keys = read_key_pair(key)
                 self._authenticate({public for path in allow for public in read_public_keys(path)})
             self.socket = self._context.socket(zmq.ROUTER)
-            self._cleanup.callback(self.socket.close, _CLOSING_LINGER_MS)
+            self._cleanup.callback(self.socket.close)
+            # Before the bind, which copies it: else a peer that leaves as we close can hang `term` for good.
+            self.socket.linger = _CLOSING_LINGER_MS
             if key is not None:
                 self.socket.curve_server, self.socket.curve_secretkey = True, keys.secret
             self.socket.router_mandatory = True  # so that a dropped reply can be counted

@@ -16,13 +16,13 @@ from ..drafter import Drafter, DraftOutput
 from ..protocol.info import ServerInfo
 from ..protocol.messages import KEY_BYTES, Entry
 from ..protocol.statuses import PARTIAL, Status
-from .admission import Task
 from .cache.prefixes import PrefixCache
 from .calibration import calibrate
 from .costs import BatchCosts
 from .faults import DeviceFault, Refusal
 from .metrics import Metrics
 from .sessions import QueuedStep, Sessions
+from .tasks import Task
 
 log = logging.getLogger("dspark.server")
 

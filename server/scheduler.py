@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from ..protocol.info import ServerInfo
 from ..protocol.statuses import Status
-from .admission import Admission, Task
+from .admission import Admission
 from .faults import Refusal
 from .sessions import QueuedStep, Session, Sessions
+from .tasks import Task
 
 if TYPE_CHECKING:
     from .rounds import Rounds

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import zmq.auth
 
-from dspark.client import Client
+from dspark.client import Client, Limits
 from dspark.protocol.endpoints import parse_endpoint
 from dspark.protocol.keys import write_key_pair
 from dspark.server import Server
@@ -120,3 +120,11 @@ def test_replicas_may_have_keys_of_their_own(keys):
         assert first.drafter.rows_inserted == second.drafter.rows_inserted == 2
         with pytest.raises(ValueError, match="or one for each endpoint"):
             Client(first.endpoint, **own)
+
+
+def test_the_listeners_linger_is_finite_by_the_time_it_binds(monkeypatch):
+    """libzmq copies it then. With the default, a peer that left during `close` hung the server for good."""
+    lingers, bind = [], zmq.Socket.bind
+    monkeypatch.setattr(zmq.Socket, "bind", lambda self, at: (lingers.append(self.linger), bind(self, at)))
+    Listener("tcp://127.0.0.1:*", Limits()).close()
+    assert min(lingers) >= 0
