@@ -1,5 +1,6 @@
 """The process around one server: its options, its log, its signals and its exit code."""
 
+import gc
 import logging
 import os
 import signal
@@ -78,6 +79,8 @@ def run_replica(
         on_stop_signal(server.stop)
         if monitor:
             monitor.watch(server.metrics)
+        gc.collect()
+        gc.freeze()  # or each full collection walks all of torch's objects, for longer than a deadline
         _announce(server, monitor, settings)
         where = {"endpoint": server.endpoint, "metrics": monitor and monitor.url, "pid": os.getpid()}
         on_ready({**where, "info": asdict(server.info)})

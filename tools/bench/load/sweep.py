@@ -17,7 +17,7 @@ _PATIENCE = 60.0
 _PROMPT_ROWS = 128
 _WARM_UP_STEPS = 4
 _SIZING_STEPS = 5
-_TURNS = 3  # a level has enough steps for each request to be drafted so often, were the shares even
+_TURNS = 3  # that each level takes, so that a drift in the machine's speed reaches them all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,10 @@ def sweep(client: Client, slots: int, workload: Workload, levels: Sequence[int] 
     engine = _Engine(client, info, workload)
     fits = _find_fit(engine, workload.timeout, slots)
     levels = levels or sorted({min(max(1, round(each * fits)), slots) for each in _MULTIPLES})
-    rows = [_run_level(engine, workload, offered, fits) for offered in levels]
+    runs = list(map(_Level, levels))
+    for level in runs * _TURNS:
+        level.run(engine, workload, fits)
+    rows = [level.summary() for level in runs]
     engine.resize(0)
     peak = max(row["drafts_per_second"] for row in rows)
     for row in rows:
@@ -101,26 +104,34 @@ def _find_fit(engine: _Engine, timeout: float, slots: int) -> int:
     return slots
 
 
-def _run_level(engine: _Engine, workload: Workload, offered: int, fits: int) -> dict[str, Any]:
-    engine.resize(offered)
-    for _ in range(_WARM_UP_STEPS):
-        engine.step(workload.timeout)
-    statuses: Counter[str] = Counter()
-    waits: list[float] = []
-    drafted = np.zeros(offered, int)
-    least_steps, started = _TURNS * ceil(offered / max(fits, 1)), perf_counter()
-    while len(waits) < least_steps or perf_counter() < started + workload.seconds:
-        drafts, waited = engine.step(workload.timeout)
-        waits.append(1000 * waited)
-        statuses.update(str(draft.status) for draft in drafts)
-        drafted += [bool(draft.ids) for draft in drafts]
-    return {
-        "offered": offered,
-        "steps": len(waits),
-        "drafts_per_second": float(drafted.sum() / (perf_counter() - started)),
-        "drafts_per_step": float(drafted.sum() / len(waits)),
-        "latency_ms": {"p50": float(np.median(waits)), "p99": float(np.percentile(waits, 99))},
-        "least_share": float(drafted.min() / len(waits)),
-        "most_share": float(drafted.max() / len(waits)),
-        "statuses": dict(statuses.most_common()),
-    }
+class _Level:
+    def __init__(self, offered: int) -> None:
+        self._offered, self._drafted, self._seconds = offered, np.zeros(offered, int), 0.0
+        self._statuses: Counter[str] = Counter()
+        self._waits: list[float] = []
+
+    def run(self, engine: _Engine, workload: Workload, fits: int) -> None:
+        """Takes at least the steps in which each request would be drafted twice, were the shares even."""
+        engine.resize(self._offered)
+        for _ in range(_WARM_UP_STEPS):
+            engine.step(workload.timeout)
+        least_steps, started = len(self._waits) + ceil(2 * self._offered / max(fits, 1)), perf_counter()
+        while len(self._waits) < least_steps or perf_counter() < started + workload.seconds / _TURNS:
+            drafts, waited = engine.step(workload.timeout)
+            self._waits.append(1000 * waited)
+            self._statuses.update(str(draft.status) for draft in drafts)
+            self._drafted += [bool(draft.ids) for draft in drafts]
+        self._seconds += perf_counter() - started
+
+    def summary(self) -> dict[str, Any]:
+        drafted, waits = self._drafted, self._waits
+        return {
+            "offered": self._offered,
+            "steps": len(waits),
+            "drafts_per_second": float(drafted.sum() / self._seconds),
+            "drafts_per_step": float(drafted.sum() / len(waits)),
+            "latency_ms": {"p50": float(np.median(waits)), "p99": float(np.percentile(waits, 99))},
+            "least_share": float(drafted.min() / len(waits)),
+            "most_share": float(drafted.max() / len(waits)),
+            "statuses": dict(self._statuses.most_common()),
+        }

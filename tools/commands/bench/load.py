@@ -1,5 +1,6 @@
 """`dspark bench load`: how a sidecar degrades when it is offered more than fits the deadline."""
 
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -66,6 +67,8 @@ def command(
             sidecar = stack.enter_context(private_sidecar(drafter, *options))
             sidecar.wait_ready()
             client = sidecar.client
+        gc.freeze()  # a full collection over torch's objects would look like a late answer
+        stack.callback(gc.unfreeze)
         results = sweep(client, slots, workload, levels)
     print_result(results, as_json, show)
     if plot:
