@@ -1,4 +1,4 @@
-"""The target's side of a round: the connection, shadow mode, the acceptance log and verify length.
+"""The target's side of a round: the connection, shadow mode, the log, traces and verify length.
 
 Each engine is a subpackage. Names load on first use, because every vLLM process imports this package.
 """
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from .lookup import Lookup
     from .policies import FixedLength, Scheduler, Threshold, VerifyPolicy
     from .shadow.scoring import Shadow
+    from .trace.writer import Trace
 
 __all__ = ["AcceptanceLog", "Connection", "CostTable", "Lookup", "Shadow", "TargetShape"]
-__all__ += ["FixedLength", "Scheduler", "Threshold", "VerifyPolicy"]
+__all__ += ["FixedLength", "Scheduler", "Threshold", "Trace", "VerifyPolicy"]
 _HOMES = {"AcceptanceLog": "log.file", "CostTable": "costs", "Shadow": "shadow.scoring"}
-_HOMES |= {"Connection": "connection", "Lookup": "lookup", "TargetShape": "fit"}
+_HOMES |= {"Connection": "connection", "Lookup": "lookup", "TargetShape": "fit", "Trace": "trace.writer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from .log.schema import Cost, Seconds
 
 _VERSION = 1
 _MOST_BYTES = MIB
-_FILE = Output.json_with("a cost table", "format_version", "verify_seconds")
+COST_FILE = Output.json_with("a cost table", "format_version", "verify_seconds")
 _Passes = Annotated[Sequence[Cost], Meta(min_length=2)]
 _Tokens = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0)]
 _Time = Annotated[Seconds | None, "a number of seconds"]
@@ -55,7 +55,7 @@ class CostTable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps({"format_version": _VERSION, **self.as_fields()}, indent=2)
-        _FILE.write(path, f"{text}\n")
+        COST_FILE.write(path, f"{text}\n")
 
     def as_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from .generation import describe_missed_rounds, summarise
 
 if TYPE_CHECKING:
     from ..client import Client
-    from ..engines import AcceptanceLog, CostTable, Shadow, VerifyPolicy
+    from ..engines import AcceptanceLog, CostTable, Shadow, Trace, VerifyPolicy
     from ..engines.transformers import Completion, Engine, Sampling
 
 _LIVE_SECONDS, _SHADOW_SECONDS = 1.0, 10.0  # a study would rather wait than go without drafts
@@ -31,7 +32,9 @@ class Speculation:
         length: str | None,
         threshold: float | None,
         costs: Path | None,
-        lookup: bool = False,
+        lookup: bool,
+        record: Path | None,
+        record_mib: int,
     ) -> None:
         from ..engines import CostTable
 
@@ -41,6 +44,7 @@ class Speculation:
             "--verify-length": length,
             "--verify-threshold": threshold,
             "--costs": costs,
+            "--record": record,
         }
         _check_combination([flag for flag, value in given.items() if value is not None], endpoint)
         if lookup and shadow:
@@ -50,19 +54,23 @@ class Speculation:
             raise ValueError("--log-token-ids needs --shadow or --log")
         self._endpoint, self._is_shadow, self._token_ids = endpoint, shadow is not None, token_ids
         self._log_path, self._costs_path = shadow or log, costs
-        if costs and self._log_path and costs.resolve() == self._log_path.resolve():
-            raise ValueError(f"the log and the cost table are the same file, {costs}")
+        self._record, self._record_mib = record, record_mib
+        files = {"the log": self._log_path, "the cost table": costs, "the trace": record}
+        for (name, path), (other_name, other) in combinations(files.items(), 2):
+            if path and other and path.resolve() == other.resolve():
+                raise ValueError(f"{name} and {other_name} are the same file, {other}")
         self._is_scheduled = length is not None and length.strip().lower() == _AUTO
         self._policy = None if self._is_scheduled else _simple_policy(length, threshold)
         self._costs: CostTable | None = CostTable.load(costs) if costs and costs.exists() else None
         self._log: AcceptanceLog | None = None
         self._shadow: Shadow | None = None
+        self._trace: Trace | None = None
 
     @contextmanager
     def connect(self, timeout: float | None) -> Iterator[dict[str, Any]]:
         """Yields the engine's options. Leaving drains the shadow and the log."""
         from ..client import Client
-        from ..engines import AcceptanceLog, Shadow
+        from ..engines import AcceptanceLog, Shadow, Trace
 
         if self._endpoint is None:
             yield {"lookup": self._lookup}
@@ -74,12 +82,17 @@ class Speculation:
             if self._log_path:
                 log = AcceptanceLog(self._log_path, token_ids=self._token_ids, wait=True)
                 self._log = stack.enter_context(log)
+            if self._is_shadow or self._record:
+                flag = "--shadow" if self._is_shadow else "--record"
+                _require_sidecar(client, _FIRST_ANSWER_SECONDS if timeout is None else timeout, flag)
+            if self._record:
+                self._trace = stack.enter_context(Trace(self._record, max_mib=self._record_mib, wait=True))
             if self._log and self._is_shadow:
-                _require_sidecar(client, _FIRST_ANSWER_SECONDS if timeout is None else timeout)
                 self._shadow = stack.enter_context(Shadow(client, self._log, wait=True))
-                yield {"shadow": self._shadow}
+                yield {"shadow": self._shadow, "trace": self._trace}
             else:
-                yield {"client": client, "log": self._log, "policy": self._policy, "lookup": self._lookup}
+                drafting = {"client": client, "policy": self._policy, "lookup": self._lookup}
+                yield drafting | {"log": self._log, "trace": self._trace}
 
     def prepare(self, engine: "Engine", sampling: "Sampling") -> None:
         from ..engines import Scheduler
@@ -114,18 +127,22 @@ class Speculation:
             _say(f"accepted length {summary['accepted_length']:.2f}")
         if self._endpoint and summary["rounds_without_drafts"]:
             _say(f"WARNING: {describe_missed_rounds(summary)}")
+        if self._trace:
+            if self._trace.error:
+                raise OSError(self._trace.error)
+            _say(f"recorded {self._trace.requests} requests; `dspark replay {self._record}` scores drafters")
         if self._log and self._log.lost:
             raise OSError(f"{self._log.lost} lines could not be written to {self._log_path}")
 
 
-def _require_sidecar(client: "Client", seconds: float) -> None:
-    """Answers can do without a sidecar, but a shadow log would hold nothing."""
+def _require_sidecar(client: "Client", seconds: float, flag: str) -> None:
+    """Answers can do without a sidecar, but a shadow log or a trace would hold nothing."""
     from ..engines.connection import HANDSHAKE_SECONDS
 
     try:
         client.wait_ready(max(seconds, HANDSHAKE_SECONDS))
     except TimeoutError as error:
-        raise TimeoutError(f"--shadow needs its sidecar (--timeout waits longer for it): {error}") from None
+        raise TimeoutError(f"{flag} needs its sidecar (--timeout waits longer for it): {error}") from None
 
 
 def _check_combination(flags: list[str], endpoint: str | None) -> None:

@@ -19,6 +19,7 @@ from ..lookup import Lookup
 from ..policies import VerifyPolicy
 from ..prompt import Prompt
 from ..shadow.scoring import Shadow
+from ..trace.writer import Trace
 from .drafting import Drafting, LiveDrafting, Proposal, ShadowDrafting, shorten, with_lookup
 from .loading import load_target, pack_linears
 from .request import Request
@@ -42,6 +43,7 @@ class Engine:
     `shadow` in place of the client, it decodes plainly and the drafts are only scored.
 
     With `lookup`, a round may verify a continuation copied from the request's own text. It needs no client.
+    A `trace` saves the taps that the sidecar asks for, and the tokens.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Engine:
         log: AcceptanceLog | None = None,
         shadow: Shadow | None = None,
         lookup: bool = False,
+        trace: Trace | None = None,
     ) -> None:
         if shadow and (client or log):
             raise ValueError("a shadow has its own client and log, so give the engine neither")
@@ -63,7 +66,9 @@ class Engine:
             raise ValueError("shadow mode verifies no drafts, and scores lookup unasked")
         if client is None and (policy or log):
             raise ValueError(f"a {'policy' if policy else 'log'} is for live speculation, and needs a client")
-        self.model, self.tokenizer = model, tokenizer
+        if trace and not (client or shadow):
+            raise ValueError("a trace needs a client or a shadow, whose sidecar says which layers to tap")
+        self.model, self.tokenizer, self._trace = model, tokenizer, trace
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1)
         self._target = Target(model)
@@ -72,6 +77,8 @@ class Engine:
             self._target.check_speculation()
         name, shape = model.name_or_path or None, self._target.shape
         self._policy, self._is_shadow, self._looks_up = policy, shadow is not None, lookup
+        if trace:
+            trace.start("transformers", name)
         self._drafting = ShadowDrafting(shadow, shape, name) if shadow else Drafting()
         if client:
             records = RunRecords(log, "live", "transformers", name) if log else None
@@ -254,11 +261,21 @@ class Engine:
                     tokens = self._round(request, proposal)
                     if request.finished:
                         running.remove(request)
-                        self._drafting.release(request)
+                        self._release(request)
                     yield from tokens
         finally:
             for request in running:
-                self._drafting.release(request)
+                self._release(request)
+
+    def _release(self, request: Request) -> None:
+        self._drafting.release(request)
+        if self._trace:
+            self._trace.finish(request.id)
+
+    def _save_pass(self, request: Request, tokens: int) -> None:
+        if self._trace and request.taps is not None and (info := self._drafting.info):
+            added = request.completion.token_ids[-tokens:]
+            self._trace.add(request.id, info, request.first_tap_position, request.taps, added)
 
     @torch.inference_mode()
     def _prefill(self, request: Request) -> list[Token]:
@@ -268,6 +285,9 @@ class Engine:
         request.extend(result.logits, drafts=())
         request.taps = result.taps
         request.completion.prefill_seconds = perf_counter() - started
+        if self._trace and not request.finished:
+            self._trace.begin(request.id, request.prompt, request.source)
+            self._save_pass(request, 1)
         return self._newest_tokens(request, count=1, accepted=0)
 
     @torch.inference_mode()
@@ -288,6 +308,7 @@ class Engine:
         seconds = perf_counter() - started
         request.completion.target_seconds += seconds
         self._drafting.record(request, proposal, accepted, kept, seconds)
+        self._save_pass(request, kept)
         return self._newest_tokens(request, kept, accepted)
 
     def _mind_the_rope_switch(self, request: Request, proposal: Proposal) -> Proposal:
@@ -301,9 +322,10 @@ class Engine:
         return proposal
 
     def _wanted_taps(self) -> tuple[tuple[int, ...], int]:
-        """The layers to tap in the next pass, and how many of the latest rows the drafter can use."""
-        info = self._drafting.info
-        return (info.tap_layers, info.window) if info else ((), 0)
+        """The layers to tap in the next pass, and how many of the latest rows are of use."""
+        if (info := self._drafting.info) is None:
+            return (), 0
+        return info.tap_layers, info.max_model_len if self._trace else info.window
 
     def _newest_tokens(self, request: Request, count: int, accepted: int) -> list[Token]:
         completion = request.completion

@@ -12,6 +12,7 @@ from ...client import Client, Draft, ServerInfo, Status, Step
 from ..connection import Connection
 from ..tally import Tally
 from .journal import Journal
+from .recording import Recording
 from .requests import Request
 from .rows import Kept, Pass, RowFetcher
 from .scopes import Scopes
@@ -24,9 +25,15 @@ class Asker:
     """A preempted request keeps its window: vLLM resumes it from cached blocks, which give no taps."""
 
     def __init__(
-        self, client: Client, plan: Plan, device: torch.device, journal: Journal | None, lookup: bool
+        self,
+        client: Client,
+        plan: Plan,
+        device: torch.device,
+        journal: Journal | None,
+        lookup: bool,
+        recording: Recording | None,
     ) -> None:
-        self._lookup, self._scopes = lookup, Scopes()
+        self._lookup, self._scopes, self._recording = lookup, Scopes(), recording
         self._plan, self._journal, self._fetcher = plan, journal, RowFetcher(device)
         self.tally = Tally()
         self._requests: defaultdict[str, Request] = defaultdict(Request)
@@ -43,6 +50,8 @@ class Asker:
         self._requests[request.req_id] = Request(request, self._plan.temperature_scale, self._lookup, scope)
         if self._journal:
             self._journal.add(request)
+        if self._recording:
+            self._recording.add(request)
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
         """Up to `count` drafts for each request that sampled a token, by its place in the batch.
@@ -70,6 +79,8 @@ class Asker:
         self.connection.client.release(*finished)
         if self._journal:
             self._journal.finish(finished)
+        if self._recording:
+            self._recording.finish(finished)
 
     def close(self) -> None:
         self.tally.report()
@@ -91,6 +102,9 @@ class Asker:
             for kept, tokens in zip(fetched, added, strict=True):
                 request = self._requests[kept.request_id]
                 self._journal.record(kept, tokens, request, replies.get(kept.row), len(replies))
+        if self._recording and info:
+            for kept, tokens in zip(fetched, added, strict=True):
+                self._recording.record(kept, tokens, info)
         return replies
 
     def _advance(self, kept: Kept) -> list[int]:

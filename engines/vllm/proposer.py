@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..shadow.scoring import Shadow
 from .asking import Asker
 from .journal import Journal
 from .metrics import serve_metrics
+from .recording import Recording
 from .rows import PADDING, Pass
 from .sampling import PLANES, pack_candidates, write_logits
 from .setup import Options, Plan
@@ -102,10 +104,14 @@ class Proposer:
         asker: Asker | Shadower
         if log:
             stack.enter_context(log)
+        recording = None
+        if trace := options.open_trace(data_rank):
+            recording, plan = Recording(stack.enter_context(trace), plan), replace(plan, is_recorded=True)
         if log and options.shadow:
-            asker = Shadower(Shadow(client, log), plan, self._device)
+            asker = Shadower(Shadow(client, log), plan, self._device, recording)
         else:
-            asker = Asker(client, plan, self._device, Journal(log, plan) if log else None, options.lookup)
+            journal = Journal(log, plan) if log else None
+            asker = Asker(client, plan, self._device, journal, options.lookup, recording)
         stack.callback(asker.close)
         if address := options.metrics_address(data_rank):
             server = serve_metrics(address, asker.tally, client)

@@ -14,6 +14,7 @@ from ...protocol.scrapes import parse_address
 from ..fields import convert_fields
 from ..fit import TargetShape, served_drafts
 from ..log.file import AcceptanceLog
+from ..trace.writer import DEFAULT_MIB, Trace
 
 _LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
 
@@ -41,6 +42,8 @@ class Options:
     shadow: _LogFile = None
     log: _LogFile = None
     log_token_ids: Annotated[bool, "true or false"] = False
+    record: Annotated[_Text | None, "the path of the trace to write, as a string"] = None
+    record_mib: Annotated[Annotated[int, Meta(ge=1)], "a positive whole number of MiB"] = DEFAULT_MIB
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Self:
@@ -57,6 +60,8 @@ class Options:
             raise ValueError("speculator_options takes shadow or lookup, not both: a shadow verifies nothing")
         if self.log_token_ids and not (self.shadow or self.log):
             raise ValueError("log_token_ids in speculator_options needs shadow or log")
+        if self.record and self.record in (self.shadow, self.log):
+            raise ValueError(f"the log and the trace are the same file, {self.record}")
         self.metrics_address(0)
 
     def metrics_address(self, rank: int) -> str | None:
@@ -82,6 +87,12 @@ class Options:
         path = self.shadow or self.log
         return AcceptanceLog(path, token_ids=self.log_token_ids) if path else None
 
+    def open_trace(self, rank: int) -> Trace | None:
+        """Each further data-parallel rank has a file of its own."""
+        if self.record is None:
+            return None
+        return Trace(f"{self.record}.{rank}" if rank else self.record, max_mib=self.record_mib)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -95,6 +106,7 @@ class Plan:
     window: int | None = None  # the drafter's, which only the launcher needs
     true_rows: int = sys.maxsize  # at a prefill chunk's end; DeepSeek-V4.1 leaves earlier taps zero
     shares_prefixes: bool = False  # whether steps carry tokens, for the sidecar's cache
+    is_recorded: bool = False
     temperature_scale: float = 0.0  # from a request's temperature to its drafts'; 0 drafts greedily
 
     def check(self, info: ServerInfo) -> None:
@@ -116,9 +128,9 @@ class Plan:
         return [self.layers.index(layer) for layer in info.tap_layers]
 
     def rows(self, info: ServerInfo) -> int:
-        """How many of a prompt's last rows to send. A later hit may end anywhere, so a cache wants all."""
-        if self.shares_prefixes and PREFIX_CACHE in info.features:
-            return info.max_model_len
+        """How many of a prompt's last rows to fetch. A cache wants all, and so does a trace."""
+        if self.is_recorded or (self.shares_prefixes and PREFIX_CACHE in info.features):
+            return min(info.max_model_len, self.true_rows)
         return min(info.window, self.true_rows)
 
     def check_taps(self, taps: Sequence[Any] | None) -> None:

@@ -13,6 +13,7 @@ from ..connection import Outages
 from ..log.schema import EndReason
 from ..shadow.scoring import Shadow
 from .endings import Endings
+from .recording import Recording
 from .requests import Request
 from .rows import Download, Kept, Pass, RowFetcher
 from .scopes import Scopes
@@ -22,13 +23,13 @@ from .setup import Plan
 class Shadower:
     """A pass's rows leave the device in the background, and are looked at in a later call."""
 
-    def __init__(self, shadow: Shadow, plan: Plan, device: torch.device) -> None:
+    def __init__(self, shadow: Shadow, plan: Plan, device: torch.device, recording: Recording | None) -> None:
         shadow.start("vllm", plan.name, plan.check)
         self.shadow, self._plan, self._endings = shadow, plan, Endings(plan.max_model_len)
         self.tally, self._fetcher = shadow.tally, RowFetcher(device)
         self._running: set[str] = set()
         self._requests: defaultdict[str, Request] = defaultdict(Request)
-        self._scopes = Scopes()
+        self._scopes, self._recording = Scopes(), recording
         # vLLM's calls, in order: whether each can be dealt with yet, and how.
         self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
         self._outages = Outages()
@@ -47,7 +48,7 @@ class Shadower:
             # Before a handshake, one row of one layer brings the positions and tokens.
             order = self._plan.order(info) if info else [0]
             download = self._fetcher.start(target, order, self._plan.rows(info) if info else 1)
-            self._queue(download.has_arrived, partial(self._observe, download, info is not None))
+            self._queue(download.has_arrived, partial(self._observe, download, info))
         return {}
 
     def finish(self, request_ids: Iterable[str]) -> None:
@@ -77,24 +78,32 @@ class Shadower:
         self.shadow.begin(request.req_id, request.prefill_token_ids)
         scope = self._scopes.of(request) if self._plan.shares_prefixes and self.info else ""
         self._requests[request.req_id] = Request(request, scope=scope)
+        if self._recording:
+            self._recording.add(request)
 
     def _finish(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             self.shadow.finish(request_id, "aborted")  # unless its text was seen to end
             self._requests.pop(request_id, None)
         self._endings.forget(request_ids)
+        if self._recording:
+            self._recording.finish(request_ids)
 
-    def _observe(self, download: Download, has_taps: bool) -> None:
+    def _observe(self, download: Download, info: ServerInfo | None) -> None:
+        has_taps = info is not None
         steps: list[Step] = []
         ends: list[tuple[str, EndReason, tuple[int, int]]] = []
         for kept in download.wait():
             request = self._requests[kept.request_id]
+            added = request.advance(kept)
+            if self._recording and info:
+                self._recording.record(kept, added, info)
             if kept.anchor is None:
                 steps += [request.step(kept, None)] if has_taps else []
                 continue
             # Where vLLM insists on a verify row, the target now and then agrees with the padding.
             first = kept.stop - (kept.accepted or 0)
-            tokens, reason = self._endings.cut(kept.request_id, first, request.advance(kept))
+            tokens, reason = self._endings.cut(kept.request_id, first, added)
             if reason:
                 last = tokens.pop()
                 ends.append((kept.request_id, reason, (first + len(tokens), last)))

@@ -36,7 +36,7 @@ def append_to_log(path):
 
 @pytest.fixture
 def writers(tmp_path, monkeypatch):
-    from dspark.tools.reporting import page
+    from dspark.tools.reporting.html import page
 
     monkeypatch.setattr(page, "plot", lambda *_: "")
     log = write_log(tmp_path / "given.jsonl", LOG)

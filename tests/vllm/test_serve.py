@@ -17,7 +17,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from dspark.drafter.checkpoint.reading import Checkpoint
+from dspark.engines.trace.reader import TraceReader
 from dspark.tools.inspection import describe
+from support.commands import run_json
 from support.logs import columns, read_log
 from support.sidecar import PATIENCE, ProcessSidecar, ipc_endpoint, wait_until
 from support.targets import SMOLLM
@@ -132,7 +134,7 @@ def run(tmp_path_factory):
     )  # as `dspark inspect` does
     (folder / "drafter.json").write_text(json.dumps(described))
     options = {"drafter": str(folder / "drafter.json"), "metrics": 0, "lookup": True, "timeout": 5}
-    options |= {"log": str(folder / "log.jsonl"), "log_token_ids": True}
+    options |= {"log": str(folder / "log.jsonl"), "log_token_ids": True, "record": str(folder / "trace")}
     with ipc_endpoint() as endpoint:
         config = {"method": "dspark_sidecar", "speculator_options": {"endpoint": endpoint, **options}}
         with VllmServer(
@@ -227,3 +229,13 @@ def test_the_log_is_whole_after_sigterm(run):
         assert [token for line in logged(run, "round", name) for token in line["tokens"]] == tokens[1:]
         ends = columns(logged(run, "end", name), "position", "reason")
         assert ends == [(len(prompt) + len(tokens) - 1, "length")]
+
+
+def test_the_trace_has_the_texts_and_the_rows_of_prefix_hits(run):
+    with TraceReader(path := run.path.with_name("trace")) as trace:
+        starts = {tuple(text.tokens.tolist()): text.start for text in trace.texts()}
+    for name in ("hit", "turn", "water", "sum", "killed", "upgraded"):
+        prompt, tokens = run.show.answers[name]
+        assert tuple(prompt + tokens) in starts
+        assert name not in ("hit", "turn") or starts[tuple(prompt + tokens)] == 0
+    assert run_json("replay", path, "--drafter", "demo")["accepted_length"] > 1.3

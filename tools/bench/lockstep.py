@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...engines.prompt import Prompt
-from ..prompts import for_greedy_answers, read_prompts
 
 if TYPE_CHECKING:
     from ...engines.transformers import Completion, Engine
@@ -36,6 +35,8 @@ _PROMPTS = (
 
 def chosen_prompts(path: Path | None) -> list[Prompt]:
     """A file is shuffled, since it may be sorted by kind and the run may not reach its end."""
+    from ..prompts import for_greedy_answers, read_prompts
+
     if path is None:
         return list(map(Prompt, _PROMPTS))
     texts = for_greedy_answers(read_prompts(path), keep_length=True)

@@ -11,7 +11,6 @@ import typer
 from ...protocol.text import harmless
 from ..generation import MaxNewTokens, TargetDtype, as_record, configure_output
 from ..options import AsJson
-from ..prompts import read_prompts
 from ..speculation import Speculation
 
 if TYPE_CHECKING:
@@ -58,6 +57,10 @@ def command(
     log_token_ids: Annotated[
         bool, typer.Option("--log-token-ids", help="Log the drafts and tokens too, which reveal the answers.")
     ] = False,
+    record: Annotated[
+        Path | None, typer.Option(metavar="TRACE", help="Also save taps and tokens, for `dspark replay`.")
+    ] = None,
+    record_mib: Annotated[int, typer.Option(min=1, help="The size at which the trace ends.")] = 8192,
     verify_length: Annotated[
         str | None,
         typer.Option(
@@ -76,10 +79,23 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Answer a file of prompts with a transformers model, verifying a sidecar's drafts."""
+    from ..prompts import read_prompts
+
     entries = read_prompts(prompts)
     if stop and not all(stop):
         raise ValueError("--stop takes text that is not empty")
-    options = Speculation(drafter, shadow, log, log_token_ids, verify_length, verify_threshold, costs, lookup)
+    options = Speculation(
+        drafter,
+        shadow,
+        log,
+        log_token_ids,
+        verify_length,
+        verify_threshold,
+        costs,
+        lookup,
+        record,
+        record_mib,
+    )
 
     import torch
 

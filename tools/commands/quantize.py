@@ -27,7 +27,7 @@ def command(
     head_bits: Annotated[float | None, _bits_for("the head")] = None,
     calibration: Annotated[
         Path | None,
-        typer.Option(help='Prompts for the target, one {"prompt": ...} a line, or a distillation corpus.'),
+        typer.Option(help="A file of prompts for the target, a trace, or a distillation corpus."),
     ] = None,
     calibration_count: Annotated[int, typer.Option(min=1, help="The most calibration texts to use.")] = 128,
     target: Annotated[

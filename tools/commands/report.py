@@ -21,7 +21,8 @@ def command(
     ] = None,
     drafter: OnlyDrafter = None,
     costs: Annotated[
-        Path | None, typer.Option(help="A cost table, as `dspark generate` saves it.", rich_help_panel=_COSTS)
+        Path | None,
+        typer.Option(help="From `dspark generate` or `dspark bench vllm`.", rich_help_panel=_COSTS),
     ] = None,
     verify_ms: Annotated[
         str | None,
@@ -47,7 +48,7 @@ def command(
 
     given = parse_costs(costs, verify_ms, plain_ms, draft_ms)
     if html:
-        from ..reporting.page import PAGE, render_page
+        from ..reporting.html.page import PAGE, render_page
 
         PAGE.check(html)
     report = analyse(Log(logs, drafter), given, read_calibration(calibration) if calibration else None)

@@ -37,7 +37,7 @@ _TOP_TOKENS = "markov_top_tokens.json"
 @dataclass(frozen=True)
 class Plan:
     rates: Rates
-    calibration: Path | None  # a file of prompts, or a corpus folder
+    calibration: Path | None  # a file of prompts, a trace, or a corpus folder
     calibration_count: int
     device: str | None
 

@@ -1,7 +1,8 @@
-"""Calibration texts: a target's own answers with their taps, from prompts or from a distillation corpus."""
+"""Calibration texts: a target's own answers with their taps, from prompts, a trace or a corpus."""
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -12,8 +13,11 @@ from ...drafter.checkpoint.reading import Checkpoint
 from ...drafter.checks.real_text import Passage
 from ...drafter.model.config import Config
 from ...engines.prompt import Prompt
+from ...engines.trace.reader import Text, TraceReader, is_trace
 from ..prompts import for_greedy_answers, read_prompts
+from ..replay.scoring import read_taps
 
+log = logging.getLogger("dspark.quantize")
 _Item = TypeVar("_Item")
 _ANSWER_TOKENS = 128
 _MOST_TOKENS = 1024  # of a text; a longer prompt loses its start
@@ -32,6 +36,8 @@ def open_texts(path: Path, count: int, checkpoint: Checkpoint, device: torch.dev
     """Checks what it can at once. A target is loaded only when the texts are read."""
     if path.is_dir():
         return _CorpusTexts(path, count, checkpoint.config)
+    if is_trace(path):
+        return _TracedTexts(path, count, checkpoint.config)
     prompts = _spread(for_greedy_answers(read_prompts(path), keep_length=False), count)
     if checkpoint.target is None:
         raise ValueError("calibrating from prompts needs the model that answers them; name it with --target")
@@ -63,6 +69,35 @@ class _CorpusTexts:
             cut = max(0, len(text.tokens) - _MOST_TOKENS)
             taps = text.states[cut:, self._columns].flatten(1)
             yield Passage(text.tokens[cut:], taps, max(1, text.prompt_length - cut))
+
+
+class _TracedTexts:
+    def __init__(self, path: Path, count: int, config: Config) -> None:
+        self._path, self._vocab_size = path, config.vocab_size
+        with TraceReader(path) as trace:
+            self._columns = trace.columns(config.tap_layers, config.hidden_size, config.vocab_size)
+            chosen = set(_spread(range(sum(1 for _ in trace.texts())), count))
+            self._texts = [_ending(text) for index, text in enumerate(trace.texts()) if index in chosen]
+        if trace.damaged_at is not None:
+            log.warning("%s is damaged at byte %d, and was read only that far", path, trace.damaged_at)
+        if not self._texts:
+            raise ValueError(f"{path} holds no request with an answer of two tokens or more")
+        self.fingerprint = _fingerprint(trace.run.describe(), [text.tokens.tolist() for text in self._texts])
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __iter__(self) -> Iterator[Passage]:
+        with TraceReader(self._path) as trace:
+            for text in self._texts:
+                anchors = torch.from_numpy(text.tokens).long().clamp(0, self._vocab_size - 1)
+                taps = read_taps(trace, text, 0, len(text.offsets), self._columns)
+                yield Passage(anchors, taps, text.prompt_length)
+
+
+def _ending(text: Text) -> Text:
+    cut = max(text.start, len(text.tokens) - _MOST_TOKENS)
+    return Text(text.tokens[cut:].copy(), max(1, text.prompt_length - cut), 0, "", text.offsets[cut:].copy())
 
 
 class _AnsweredPrompts:

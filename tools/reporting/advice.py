@@ -17,7 +17,12 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
             "fix", "Don't switch it on yet", "The warnings point to a fault. Mend it, then log again."
         )
     advice = _for_the_drafter(report, codes)
-    return _beside_lookup(advice, report["comparison"]) if report["comparison"] else advice
+    if report["comparison"]:
+        advice = _beside_lookup(advice, report["comparison"])
+    paying = [row for row in report["by_batch_size"] if row["verify_length"]]
+    if paying and advice["verdict"] == "dont" and not advice["lookup_alone"]:
+        advice["reason"] += " It would pay at other batch sizes, and the settings below draft only at those."
+    return advice
 
 
 def _beside_lookup(advice: dict[str, Any], comparison: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +36,9 @@ def _beside_lookup(advice: dict[str, Any], comparison: dict[str, Any]) -> dict[s
             f"Lookup gives {alone:.2f}{unit} with no sidecar, against {sidecar:.2f}{unit} with one. "
             f"That is not the {WORTHWHILE - 1:.0%} more that would be worth a card."
         )
-        return _advice("dont", "Use lookup alone", reason, lookup if lookup["speedup"] else None)
+        return _advice("dont", "Use lookup alone", reason, lookup if lookup["speedup"] else None) | {
+            "lookup_alone": True
+        }
     if both[key] <= comparison["drafter"][key]:
         return advice
     reason = f"With lookup beside it: {both[key]:.2f}{unit}. Lookup alone: {alone:.2f}{unit}."
@@ -79,7 +86,8 @@ def _without_costs(longest: dict[str, Any]) -> dict[str, Any]:
         return _advice("dont", "Don't switch it on", reason)
     reason = (
         f"It is faster if a round with {longest['verify_length']} drafts, the draft call included, takes "
-        f"less than {tokens:.2f} plain steps. The logs have no verify costs: give them with `--verify-ms`."
+        f"less than {tokens:.2f} plain steps. The logs have no verify costs: give them with `--verify-ms`, "
+        "or measure a vLLM deployment's with `dspark bench vllm` and give `--costs`."
     )
     return _advice("need_costs", _DEPENDS, reason)
 
@@ -103,4 +111,4 @@ def _why_not(report: dict[str, Any], row: dict[str, Any]) -> str:
 
 def _advice(verdict: str, headline: str, reason: str, row: dict[str, Any] | None = None) -> dict[str, Any]:
     chosen = {name: row and row[name] for name in ("verify_length", "speedup", "speedup_interval")}
-    return {"verdict": verdict, "headline": headline, "reason": reason, **chosen}
+    return {"verdict": verdict, "headline": headline, "reason": reason, "lookup_alone": False, **chosen}

@@ -1,16 +1,19 @@
 """One pass over the logs, and the report that `--json` prints. docs/report.md lists its keys."""
 
+from functools import partial
 from typing import Any
 
 from ...engines.log.schema import DROPPED, MAX_DRAFTS
 from ...server.calibration import Calibration
 from .acceptance import ByContext, ByMargin, ByPosition, Jumps, Latencies
 from .advice import recommend
+from .batches import costs_at, plan_batches, typical_batch
 from .breakdown import ByConcurrency, BySource, Comparison
 from .confidence import Reliability
 from .costs import Costs, project, settle_costs
 from .intervals import ratio
 from .rounds import LOGGED, Log
+from .settings import settle, uses_lookup
 from .warnings import find_warnings
 
 VERSION = 1
@@ -42,7 +45,15 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     }
     # Only a shadow log can be replayed at other verify lengths, so it leads when there are both.
     basis = "live" if list(modes) == ["live"] else "shadow"
-    costs = settle_costs(given, log.runs.values(), len(by_position))
+    longest, by_concurrency = len(by_position), concurrency.summary(basis == "live")
+    costs: dict[str, Any] | None
+    if given.is_batched:
+        costs = costs_at(typical_batch(by_concurrency), given, by_concurrency, longest)
+    else:
+        costs = settle_costs(given, log.runs.values(), longest)
+    rivals = comparison.summary(log, longest, costs)
+    alone = partial(project, jumps, log.overshoots[LOGGED], basis == "live", longest)
+    advised = partial(comparison.project, "both", log, longest) if uses_lookup(rivals) else alone
     report = {
         "format_version": VERSION,
         "logs": [str(path) for path in log.paths],
@@ -66,19 +77,21 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
         "by_position": by_position,
         "by_context": contexts.summary(),
         "by_source": sources.summary(log, basis == "live"),
-        "by_concurrency": concurrency.summary(basis == "live"),
+        "by_concurrency": by_concurrency,
         "by_margin": margins.summary(),
         "calibration": served.summary(),
         "calibration_with_file": trial.summary() if trial else None,
         "latency_seconds": latency,
         "costs": costs,
-        "by_verify_length": project(jumps, log.overshoots[LOGGED], basis == "live", len(by_position), costs),
-        "comparison": comparison.summary(log, len(by_position), costs),
+        "by_verify_length": alone(costs),
+        "by_batch_size": plan_batches(given, by_concurrency, longest, advised) if given.is_batched else [],
+        "comparison": rivals,
         "worst_requests": log.worst_requests(),
         "skipped": log.skipped.kinds,
     }
     report["warnings"] = find_warnings(report, log)
     report["recommendation"] = recommend(report)
+    report["settings"] = settle(report)
     return report
 
 

@@ -73,13 +73,16 @@ class Comparison:
         for way in self._jumps.keys() & batch.ways:
             self._jumps[way].add(batch)
 
+    def project(self, way: str, log: Log, longest: int, costs: dict[str, Any] | None) -> list[dict[str, Any]]:
+        own_costs = costs | {"draft_seconds": 0.0} if costs and way == "lookup" else costs
+        return project(self._jumps[way], log.overshoots[way], False, longest, own_costs)
+
     def summary(self, log: Log, longest: int, costs: dict[str, Any] | None) -> dict[str, Any] | None:
         if not longest or not self._jumps["lookup"].rounds[0].any():
             return None
         found = {}
-        for way, jumps in self._jumps.items():
-            own_costs = costs | {"draft_seconds": 0.0} if costs and way == "lookup" else costs
-            rows = project(jumps, log.overshoots[way], False, longest, own_costs)
+        for way in self._jumps:
+            rows = self.project(way, log, longest, costs)
             best = best_row(rows) or rows[-1]
             found[way] = rows[-1] | {
                 key: best[key] for key in ("verify_length", "speedup", "speedup_interval")

@@ -19,11 +19,15 @@ _AS_GOOD = 0.99  # of the best speed-up; among such lengths the shortest takes t
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds. Entry k of `verify` is a target round with k drafts; a lone entry stands for every k."""
+    """In seconds. Entry k of `verify` is a target round with k drafts; a lone entry stands for every k.
+
+    If `is_batched`, it is a pass of k + 1 rows in all, which a step's requests share.
+    """
 
     verify: list[float] | None = None
     plain: float | None = None
     draft: float | None = None
+    is_batched: bool = False
 
 
 def parse_costs(
@@ -31,9 +35,11 @@ def parse_costs(
 ) -> Costs:
     """The options win over the table."""
     verify = plain = draft = None
+    is_batched = False
     if table_file:
         table = CostTable.load(table_file)
         verify, plain, draft = list(table.verify_seconds), table.plain_seconds, table.draft_seconds
+        is_batched = table.batched and verify_ms is None
     if verify_ms is not None:
         try:
             verify = [float(part) / 1000 for part in re.split(r"[,\s]+", verify_ms.strip(", []()"))]
@@ -49,7 +55,10 @@ def parse_costs(
     if draft_ms is not None and not 0 <= draft_ms < inf:
         raise ValueError(f"--draft-ms takes a number of milliseconds, 0 or more, not {draft_ms}")
     return Costs(
-        verify, plain_ms / 1000 if plain_ms else plain, draft if draft_ms is None else draft_ms / 1000
+        verify,
+        plain_ms / 1000 if plain_ms else plain,
+        draft if draft_ms is None else draft_ms / 1000,
+        is_batched,
     )
 
 

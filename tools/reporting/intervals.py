@@ -1,5 +1,6 @@
 """Ratios with 95% intervals. A request's rounds resemble each other, so the request is the unit of chance."""
 
+from collections.abc import Sequence
 from math import sqrt
 from statistics import NormalDist
 from typing import Any
@@ -32,6 +33,17 @@ def ratio(name: str, numerators: np.ndarray, denominators: np.ndarray, least: fl
     interval = None
     if value is not None and quantile:
         interval = [max(least, value - quantile * error), value + quantile * error]
+    return {name: value, f"{name}_interval": interval}
+
+
+def difference(name: str, one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> dict[str, Any]:
+    """One ratio less another. Each is numerators and denominators by group, of the same requests."""
+    values = [float(top.sum() / bottom.sum()) for top, bottom in (one, other)]
+    pulls = [(top - top.sum() / bottom.sum() * bottom) / bottom.sum() for top, bottom in (one, other)]
+    value, groups, interval = values[0] - values[1], int(np.count_nonzero(one[1] + other[1])), None
+    if groups > 1:
+        error = sqrt(np.square(pulls[0] - pulls[1]).sum() * groups / (groups - 1))
+        interval = [value + sign * _student_quantile(groups - 1) * error for sign in (-1, 1)]
     return {name: value, f"{name}_interval": interval}
 
 

@@ -1,5 +1,6 @@
 """The report in words and tables, for the terminal and the page alike. Everything here is plain text."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,13 @@ def describe_source(report: Report) -> list[tuple[str, str]]:
 
 def describe_lengths(report: Report) -> list[tuple[str, str]]:
     labels = {"shadow": "Accepted length", "live": "Live accepted length"}
-    return [(labels[mode], _spread(row, "accepted_length", _number)) for mode, row in report["modes"].items()]
+    return [(labels[mode], spread(row, "accepted_length", number)) for mode, row in report["modes"].items()]
+
+
+def describe_settings(report: Report) -> list[tuple[str, str]]:
+    flags, config = report["settings"]["generate"], report["settings"]["vllm"]
+    found = [("dspark generate", flags)] if flags else []
+    return found + ([("vllm serve", f"--speculative-config '{json.dumps(config)}'")] if config else [])
 
 
 def describe_skipped(skipped: dict[str, dict[str, Any]]) -> list[str]:
@@ -52,7 +59,7 @@ def describe_skipped(skipped: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def sections(report: Report) -> list[Section]:
-    builders = [_comparison, _speed, _sources, _concurrency, _positions, _contexts, _margins]
+    builders = [_comparison, _speed, _batches, _sources, _concurrency, _positions, _contexts, _margins]
     builders += [_calibration, _latency, _undrafted, _worst]
     return [section for build in builders if (section := build(report)).rows]
 
@@ -74,8 +81,8 @@ def _comparison(report: Report) -> Section:
         "likelier drafts. Other tables are of the drafter alone, unless they say so.",
         ["Drafts from", "Accepted length", *(["Best verify length", "Speed-up"] if is_priced else [])],
         [
-            [names[way], _spread(row, "accepted_length", _number)]
-            + ([str(row["verify_length"]), _spread(row, "speedup", _number, "x")] if is_priced else [])
+            [names[way], spread(row, "accepted_length", number)]
+            + ([str(row["verify_length"]), spread(row, "speedup", number, "x")] if is_priced else [])
             for way, row in (report["comparison"] or {}).items()
         ],
     )
@@ -92,7 +99,7 @@ def _sources(report: Report) -> Section:
         ["Source", "Rounds", *columns],
         [
             [printable(row["source"], _LONGEST_NAME) or "unlabelled", f"{row['rounds']:,}"]
-            + [_spread(row, key, _number) for key in columns.values()]
+            + [spread(row, key, number) for key in columns.values()]
             for row in report["by_source"]
         ],
     )
@@ -107,15 +114,40 @@ def _concurrency(report: Report) -> Section:
         ["Requests", "Rounds", "Accepted length", "Mean call, ms"],
         [
             [
-                str(row["from"]) if row["below"] == row["from"] + 1 else label_range(row),
+                _requests(row),
                 f"{row['rounds']:,}",
-                _spread(row, "accepted_length", _number),
-                _milliseconds(row["call_seconds"]),
+                spread(row, "accepted_length", number),
+                milliseconds(row["call_seconds"]),
             ]
             for row in rows
             if rows[-1]["from"] > 1
         ],
     )
+
+
+def _batches(report: Report) -> Section:
+    return Section(
+        "batches",
+        "Verify length by batch size",
+        "Each range is judged at its largest size, and only for the drafts that the cost table reaches. "
+        "Past the largest logged batch, a call is taken to grow in proportion.",
+        ["Requests", "Plain step, ms", "Call, ms", "Drafts priced", "Best speed-up", "Verify"],
+        [
+            [
+                _requests(row),
+                milliseconds(row["plain_seconds"]),
+                milliseconds(row["draft_seconds"]),
+                str(row["priced_drafts"]),
+                spread(row, "speedup", number, "x"),
+                str(row["verify_length"]),
+            ]
+            for row in report["by_batch_size"]
+        ],
+    )
+
+
+def _requests(row: dict[str, Any]) -> str:
+    return str(row["from"]) if row["below"] == row["from"] + 1 else label_range(row)
 
 
 def _speed(report: Report) -> Section:
@@ -128,12 +160,14 @@ def _speed(report: Report) -> Section:
         note += f" {report['lookup_rounds']:,} live rounds verified a copy from lookup, and count here too."
     if costs := report["costs"]:
         note += (
-            f" Costs are {costs['source']}: a plain step takes {_milliseconds(costs['plain_seconds'])} ms, "
-            f"and each round includes a draft call of {_milliseconds(costs['draft_seconds'])} ms."
+            f" Costs are {costs['source']}: a plain step takes {milliseconds(costs['plain_seconds'])} ms, "
+            f"and each round includes a draft call of {milliseconds(costs['draft_seconds'])} ms."
         )
+        if "batch" in costs:
+            note += f" They are a whole step's, at the logs' usual {_count(costs['batch'], 'request')}."
     rows: list[Sequence[str]] = [
-        [str(row["verify_length"]), _spread(row, "accepted_length", _number)]
-        + ([_milliseconds(row["round_seconds"]), _spread(row, "speedup", _number, "x")] if costs else [])
+        [str(row["verify_length"]), spread(row, "accepted_length", number)]
+        + ([milliseconds(row["round_seconds"]), spread(row, "speedup", number, "x")] if costs else [])
         for row in report["by_verify_length"]
         if report["by_position"]
     ]
@@ -153,8 +187,8 @@ def _positions(report: Report) -> Section:
             [
                 str(row["position"]),
                 f"{row['offered']:,}",
-                _spread(row, "acceptance", _percent, "%"),
-                _spread(row, "survival", _percent, "%"),
+                spread(row, "acceptance", _percent, "%"),
+                spread(row, "survival", _percent, "%"),
             ]
             for row in report["by_position"]
         ],
@@ -171,8 +205,8 @@ def _contexts(report: Report) -> Section:
             [
                 label_range(row),
                 f"{row['offered']:,}",
-                _spread(row, "acceptance", _percent, "%"),
-                _spread(row, "accepted_length", _number),
+                spread(row, "acceptance", _percent, "%"),
+                spread(row, "accepted_length", number),
             ]
             for row in report["by_context"]
         ],
@@ -186,7 +220,7 @@ def _margins(report: Report) -> Section:
         "A margin is a draft's logit less the runner-up's. In a healthy drafter, acceptance rises with it.",
         ["Margin", "Drafts", "Acceptance"],
         [
-            [label_range(row), f"{row['reached']:,}", _spread(row, "acceptance", _percent, "%")]
+            [label_range(row), f"{row['reached']:,}", spread(row, "acceptance", _percent, "%")]
             for row in report["by_margin"]
         ],
     )
@@ -215,7 +249,7 @@ def _latency(report: Report) -> Section:
     latency, names = report["latency_seconds"], ("mean", "p50", "p90", "p99", "max")
     rows: list[Sequence[str]] = []
     if latency:
-        rows.append([f"{latency['calls']:,}", *(_milliseconds(latency[name]) for name in names)])
+        rows.append([f"{latency['calls']:,}", *(milliseconds(latency[name]) for name in names)])
     note = "As the engine saw it, the link and any queue included."
     return Section("latency", "Draft call latency, ms", note, ["Calls", *names], rows)
 
@@ -241,13 +275,13 @@ def _worst(report: Report) -> Section:
         "By the engine's request id.",
         ["Request", "Rounds", "Accepted length"],
         [
-            [printable(row["request"], _LONGEST_NAME), f"{row['rounds']:,}", _number(row["accepted_length"])]
+            [printable(row["request"], _LONGEST_NAME), f"{row['rounds']:,}", number(row["accepted_length"])]
             for row in report["worst_requests"]
         ],
     )
 
 
-def _spread(row: dict[str, Any], name: str, show: Callable[[float], str], unit: str = "") -> str:
+def spread(row: dict[str, Any], name: str, show: Callable[[float], str], unit: str = "") -> str:
     value, interval = row[name], row[f"{name}_interval"]
     if value is None:
         return "-"
@@ -256,7 +290,7 @@ def _spread(row: dict[str, Any], name: str, show: Callable[[float], str], unit: 
     return f"{show(value)}{unit} [{show(interval[0])}, {show(interval[1])}]"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:.2f}"
 
 
@@ -264,7 +298,7 @@ def _percent(value: float) -> str:
     return f"{100 * value:.1f}"
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{1000 * seconds:,.{2 if seconds < 0.01 else 1}f}"
 
 

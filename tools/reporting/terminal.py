@@ -6,7 +6,15 @@ from rich.table import Table
 
 from ...protocol.text import printable
 from ..console import PlainConsole
-from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, sections
+from .tables import (
+    Report,
+    Section,
+    describe_lengths,
+    describe_settings,
+    describe_skipped,
+    describe_source,
+    sections,
+)
 
 _COLOURS = {"enable": "green", "dont": "red", "fix": "red"}
 _WIDEST_TEXT = 100
@@ -34,6 +42,9 @@ def print_report(report: Report) -> None:
     advice = report["recommendation"]
     console.print(f"{advice['headline']}.", style=f"bold {_COLOURS.get(advice['verdict'], 'yellow')}")
     console.print(advice["reason"], width=width)
+    for command, options in describe_settings(report):
+        console.print(f"\nFor `{command}`:", style="bold")
+        console.print(options, soft_wrap=True)  # unbroken, so that it can be pasted
 
 
 def print_section(console: Console, section: Section) -> None:

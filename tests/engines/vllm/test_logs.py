@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dspark.engines.shadow import backlog
+from dspark.engines.trace.reader import TraceReader
 from dspark.engines.vllm import rows
 from dspark.engines.vllm.rows import PADDING
 from dspark.engines.vllm.setup import Options
@@ -17,7 +18,7 @@ from dspark.server.calibration import Calibration
 from support.fake_drafter import BLOCK, FakeDrafter
 from support.logs import columns, read_log
 from support.sidecar import ThreadSidecar, ipc_endpoint, wait_until
-from support.vllm_passes import replay_pass
+from support.vllm_passes import made_up_tap, replay_pass
 from support.vllm_replay import HIDDEN, LAYERS, Recording, name_of, new_request, play, proposer_for
 
 
@@ -222,3 +223,38 @@ def test_confidences_reach_vllm_and_rows_are_split_as_the_device_says():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Options.parse(options)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "shadow"])
+def test_a_trace_holds_each_text_with_its_true_rows(path, mode):
+    """The recorded runs have chunked prompts, a prefix hit, preemption and drafts past a text's end."""
+    recording, seen = Recording(mode), set()
+    options = {"shadow": str(path), "num_drafts": 1} if mode == "shadow" else {}
+    with serving(record=str(path.with_name("trace")), **options) as proposer:
+        for record in recording.events:
+            for row, request_id in enumerate(record.get("req_ids", ())):
+                if (name := name_of(request_id)) in recording.sequences and request_id not in seen:
+                    seen.add(request_id)
+                    tokens, hit = recording.sequences[name], recording.first_position[name]
+                    prompt = tokens[: record["prefill_len_np"][row]].tolist()
+                    fields = {"prefill_token_ids": prompt, "num_computed_tokens": hit}
+                    proposer.add(new_request(request_id, len(tokens) - 1, **fields))
+            play(proposer, record, **({"count": 0} if options else {}))
+            for row, request_id in enumerate(record.get("req_ids", ())):
+                if not options and request_id in seen:
+                    offer_what_vllm_verified(proposer, recording, record, row)
+    with TraceReader(path.with_name("trace")) as trace:
+        texts = list(trace.texts())
+        for text in texts:
+            positions = range(text.start, len(text.tokens) - 1)
+            rows = trace.rows(text, positions.start, positions.stop, [0, 1]).view(np.float32)
+            true = [made_up_tap(text.tokens[positions], positions, layer, HIDDEN) for layer in LAYERS]
+            assert np.array_equal(rows, np.hstack(true))
+    assert sorted(text.tokens.tolist() for text in texts) == sorted(map(list, recording.sequences.values()))
+
+
+def offer_what_vllm_verified(proposer, recording, record, row):
+    """The recorded acceptances were of another drafter's drafts, which were the text's own tokens."""
+    request_id, stop = record["req_ids"][row], record["seq_lens"][row] - record["num_rejected"][row]
+    ahead = recording.sequences[name_of(request_id)][stop + 1 : stop + 1 + BLOCK]
+    proposer.asker._requests[request_id].offered = ahead.tolist()

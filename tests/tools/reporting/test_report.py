@@ -205,7 +205,7 @@ def test_a_healthy_log_gets_advice_that_follows_the_costs(tmp_path, costs, verdi
     advice = found["recommendation"]
     assert (advice["verdict"], advice["verify_length"], found["warnings"]) == (verdict, length, [])
     text = " ".join(run("report", log, *costs).stdout.split())
-    assert text.endswith(f"{advice['headline']}. {advice['reason']}")
+    assert text.partition(" For `")[0].endswith(f"{advice['headline']}. {advice['reason']}")
 
 
 def test_lengths_that_have_no_cost_or_were_not_verified_are_not_advised_against(report):

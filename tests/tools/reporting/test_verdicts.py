@@ -1,9 +1,12 @@
 """What could make a report's verdict wrong: gaps, shared calls, the cause of partial windows, and lookup."""
 
+import json
 import random
+import shlex
 
 import pytest
 
+from dspark.engines import CostTable
 from support.commands import run, run_json
 from support.synthetic_logs import drawn_rounds, end_line, line, round_line, run_line, write_log
 
@@ -131,3 +134,56 @@ def test_results_are_broken_down_by_source(report, tmp_path):
     assert (even["source"], even["lookup_accepted_length"], odd["lookup_accepted_length"]) == ("<even>", 1, 4)
     assert even["both_accepted_length"] == even["accepted_length"]
     assert all(part in run("report", tmp_path / "log").stdout for part in ("<even>", "Lookup alone"))
+
+
+def batched_table(path, rows):
+    """A pass is bound by memory up to 24 rows, and by compute from there."""
+    CostTable([0.001 * max(24, size) for size in range(1, rows + 1)], batched=True).save(path)
+    return "--costs", path
+
+
+def test_a_deployments_table_gives_a_schedule_by_batch_size_to_paste(report, tmp_path):
+    lines = [run_line(engine="vllm"), *drawn_rounds(latency=0.002, batch=4)]
+    found = report(lines, *batched_table(tmp_path / "costs", 100))
+    assert found["costs"]["verify_seconds"] == pytest.approx([0.024] * 4)
+    assert (found["costs"]["batch"], found["recommendation"]["verdict"]) == (4, "enable")
+    rows = found["by_batch_size"]
+    assert [row["priced_drafts"] for row in rows] == [3, 3, 3, 3, 3, 2]
+    assert [row["draft_seconds"] for row in rows[1:4]] == pytest.approx([0.002, 0.002, 0.004])
+    tokens = found["by_verify_length"][2]["tokens_per_round"]
+    assert rows[3]["speedup"] == pytest.approx(tokens * 24 / (24 + 4))
+    assert found["settings"] == {
+        "generate": None,
+        "vllm": {
+            "method": "dspark_sidecar",
+            "num_speculative_tokens": 3,
+            "num_speculative_tokens_per_batch_size": [[1, 4, 3], [5, 8, 2], [9, 33, 0]],
+            "speculator_options": {"endpoint": "ENDPOINT"},
+        },
+    }
+    last = run("report", tmp_path / "log", "--costs", tmp_path / "costs").stdout.splitlines()[-1]
+    assert json.loads(shlex.split(last)[1]) == found["settings"]["vllm"]
+
+
+def test_the_verdict_is_for_the_logged_load(report, tmp_path):
+    lines = [run_line(engine="vllm"), *drawn_rounds(latency=0.002, batch=32)]
+    found = report(lines, *batched_table(tmp_path / "costs", 128))
+    assert found["recommendation"]["verdict"] == "dont"
+    assert found["settings"]["vllm"]["num_speculative_tokens_per_batch_size"][0] == [1, 4, 3]
+    with pytest.raises(ValueError, match="about 32 requests, and the cost table ends at 16 rows"):
+        report(lines, *batched_table(tmp_path / "costs", 16))
+
+
+@pytest.mark.parametrize(
+    ("copied", "draft_ms", "flags"),
+    [
+        (lambda number: 0, 1, "--drafter ENDPOINT --verify-length 3"),
+        (lambda number: 3 * (number % 2), 0, "--drafter ENDPOINT --verify-length 3 --lookup"),
+        (lambda number: 3, 1, "--lookup"),
+        (lambda number: 0, 30, None),
+    ],
+)
+def test_the_flags_follow_the_advice(report, copied, draft_ms, flags):
+    lines = [run_line(engine="transformers"), *with_copies(drawn_rounds(), copied)[1:]]
+    found = report(lines, "--verify-ms", 10, "--draft-ms", draft_ms)
+    assert found["settings"] == {"generate": flags, "vllm": None}

@@ -10,7 +10,6 @@ from rich.text import Text
 from ...console import PlainConsole
 from ...generation import MaxNewTokens, configure_output, describe_missed_rounds
 from ...options import AsJson, print_result
-from ...prompts import for_greedy_answers, read_prompts
 from ...sidecar import BUNDLED_DRAFTER, DrafterOption, TargetOption, private_sidecar
 
 
@@ -22,6 +21,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Accepted length and speed of the drafter, lookup and both, by source. Greedy, in float32."""
+    from ...prompts import for_greedy_answers, read_prompts
+
     entries = for_greedy_answers(read_prompts(prompts), keep_length=True)
     with private_sidecar(drafter) as sidecar:
         from ...bench.acceptance import measure

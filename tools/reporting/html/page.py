@@ -3,11 +3,19 @@
 import re
 from html import escape
 
-from ...protocol.text import printable
-from ...protocol.writing import Output
+from ....protocol.text import printable
+from ....protocol.writing import Output
+from ..tables import (
+    Report,
+    Section,
+    describe_lengths,
+    describe_settings,
+    describe_skipped,
+    describe_source,
+    sections,
+)
 from .plots import plot
 from .style import STYLE
-from .tables import Report, Section, describe_lengths, describe_skipped, describe_source, sections
 
 _TITLE = "<title>DSpark acceptance report</title>"
 PAGE = Output(
@@ -42,6 +50,7 @@ def render_page(report: Report) -> str:
             if warnings
             else "",
             *(_section(section, report) for section in sections(report)),
+            _settings(report),
         ),
         _tag("footer", "Brackets, bands and whiskers are 95% intervals."),
     )
@@ -63,6 +72,15 @@ def _verdict(report: Report) -> _Html:
         figures.append(("Median draft call", f"{1000 * latency['p50']:g} ms"))
     content = _tag("h2", advice["headline"]), _prose("p", advice["reason"]), _facts(figures)
     return _tag("section", *content, kind=f"verdict {advice['verdict']}")
+
+
+def _settings(report: Report) -> str:
+    blocks = [
+        part
+        for command, options in describe_settings(report)
+        for part in (_prose("p", f"For `{command}`:"), _tag("pre", options))
+    ]
+    return _tag("section", _tag("h2", "Settings to paste"), *blocks, key="settings") if blocks else ""
 
 
 def _facts(pairs: list[tuple[str, str]]) -> _Html:

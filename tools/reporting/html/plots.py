@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, PercentFormatter
 
-from .tables import Report
+from ..tables import Report
 
 # Stand-ins, which become CSS variables so that the plots follow the light or dark theme.
 _COLOURS = {

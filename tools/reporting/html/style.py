@@ -24,6 +24,7 @@ header dl div { display: flex; gap: .4rem; }
 dt, small, .note, footer { color: var(--muted); }
 .note, footer { font-size: .85rem; }
 code { font: .9em ui-monospace, monospace; white-space: nowrap; }
+pre { font: .9em ui-monospace, monospace; white-space: pre-wrap; user-select: all; }
 main { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 1rem; margin-bottom: 1rem; }
 section {
   grid-column: 1 / -1; padding: clamp(.85rem, 2.5vw, 1.4rem); break-inside: avoid;

@@ -1,0 +1,1 @@
+"""Traces: a target's taps and tokens, saved so that drafters can be scored and calibrated without it."""

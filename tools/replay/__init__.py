@@ -1,0 +1,1 @@
+"""Scores drafters on a trace, with no target."""
