@@ -41,6 +41,8 @@ class Admission:
             self._sessions.release(session, name)
         if not header.entries:
             return
+        if header.release:  # now, since an entry may be written at once, or take a slot that is still full
+            self._rounds.free_pages(tasks)
         depth, window, shared, row = header.depth or info.block_size, info.window, step.shared, 0
         is_served = depth in info.depths and (header.n_out or 0) <= depth - info.first_draft_row
         for index, entry in enumerate(header.entries):
@@ -114,6 +116,7 @@ class Admission:
             if entry.open and entry.restore and entry.position:
                 before = rounds.restore(step, entry, slot)
             if is_long := entry.rows > rounds.cache.keepable:
+                rounds.free_pages(self._tasks)  # of a dead engine's requests, which opening this one ended
                 rounds.insert_long(step, entry, slot, bits, not before.start < entry.position <= before.stop)
         except Refusal:
             rounds.cache.forget(slot)

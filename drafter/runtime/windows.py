@@ -132,12 +132,19 @@ class PagedWindows(Windows):
         if older or newer < len(pages):
             self._pool.release(pages[:older] + pages[newer:])
             del pages[newer:], pages[:older]
-        if pages and first % PAGE_ROWS and self._pool.is_shared(pages[-1]) and self._make_room(slot):
+        if pages and first % PAGE_ROWS and self._needs_copy(pages[-1]) and self._make_room(slot):
             shared, pages[-1] = pages[-1], self._pool.take()
             self._storage.copy_page(shared, pages[-1])
             self._pool.release([shared])
         while self._lacks_pages(slot) and self._make_room(slot):
             pages.append(self._pool.take())
+
+    def _needs_copy(self, page: int) -> bool:
+        """In a full pool the cache lets go first. If only it shared the page, no slot need be cut."""
+        pool = self._pool
+        while pool.is_shared(page) and not pool.free and pool.reclaim and pool.reclaim():
+            pass
+        return pool.is_shared(page)
 
     def _lacks_pages(self, slot: int) -> bool:
         held = self.held[slot]

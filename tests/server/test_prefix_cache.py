@@ -1,5 +1,6 @@
 """The prefix cache over the wire, with each family's real drafter and its pool."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,12 @@ import pytest
 from dspark.client import Client, Step
 from dspark.drafter import Drafter
 from dspark.drafter.checks.synthetic import DENSE_TINY, DFLASH2_TINY, V4_TINY, V41_TINY
+from dspark.protocol.messages import KEY_BYTES
 from dspark.protocol.window import PAGE_ROWS
 from support.checkpoints import tiny_tensors, write_checkpoint
 from support.drafting import random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
+from support.wire import RawClient, entry
 
 FULL = replace(DENSE_TINY, sliding_windows=(None, None))
 FAMILIES = {"v41": V41_TINY, "v4": V4_TINY, "full": FULL, "mixed": DENSE_TINY, "sliding": DFLASH2_TINY}
@@ -102,3 +105,14 @@ def test_a_32k_token_request_and_its_next_turn_are_whole_with_default_options(tm
         client.release("first")
         assert first_drafts(client, "next", rows, taps[:5]).status == "ok"
         assert client.restored_rows == rows
+
+
+def test_a_long_prompt_gets_the_pages_that_its_own_step_releases(tmp_path):
+    drafter = load(DENSE_TINY, tmp_path, slots=3, pool_mib=1)
+    taps = random_taps(drafter.pages.total // 3 * PAGE_ROWS)
+    assert len(taps) > drafter.pages.keepable
+    longest, keys = random_taps(len(taps) + 2 * PAGE_ROWS).numpy(), os.urandom(KEY_BYTES * (len(taps) + 1))
+    with ThreadSidecar(drafter) as sidecar, RawClient(sidecar.endpoint) as client:
+        client.step(entry("live", longest, 0, open=True), entry("ended", taps.numpy(), 0, open=True))
+        client.step(entry("new", taps.numpy(), 0, open=True, keys=keys), release=["ended"])
+        assert client.stats()["cut_rows"] == 0

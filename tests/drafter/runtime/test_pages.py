@@ -123,6 +123,14 @@ def test_a_full_pool_empties_the_cache_and_then_cuts_the_longest_request(load):
     assert not drafter.cut_slots
 
 
+def test_a_full_pool_cuts_nothing_to_copy_a_page_that_only_the_cache_shares(load):
+    drafter, taps = load("full", slots=1, pool_mib=1), random_taps(256)
+    cache = drafter.pages.insert(0, 0, taps[:250])
+    drafter.pages.reclaim = lambda: bool(cache) and not drafter.pages.release([cache.pop()])
+    feed(drafter, 0, taps[250:], start=250)
+    assert (drafter.held_range(0), len(cache)) == (range(256), 15)
+
+
 def test_a_full_pool_takes_no_more_of_a_shared_prefix_than_it_needs(load):
     drafter, taps = load("full", slots=2, pool_mib=1), random_taps(257)
     pages = drafter.pages.insert(0, 0, taps[:160])
