@@ -262,6 +262,8 @@ class Dispatcher:
         window = link.info.window if link and link.info else drafters.window
         if self.prefixes.is_used and drafters.has_cache:
             self.prefixes.before_write(request, job, window)
+        else:
+            request.trail = None  # or a later sidecar's cache would get these rows under older tokens' keys
         if job.is_cut:
             request.history.clear()
         request.history.write(job.position, job.stop, job.chunks, window)
@@ -351,6 +353,8 @@ class Dispatcher:
             self._trim(now)
 
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None:
+        if status is Status.BUSY:
+            self._kept_bytes += self.prefixes.backfill.take_back(message)
         for sent in message.entries:
             if sent.request.sent is sent:
                 sent.request.sent = None
@@ -361,6 +365,7 @@ class Dispatcher:
                     self._finish(sent.request, Draft(verdict, detail=detail), now)
 
     def on_loss(self, message: Message) -> None:
+        self._kept_bytes += self.prefixes.backfill.take_back(message)
         for sent in message.entries:
             if sent.request.sent is sent:
                 sent.request.sent = None

@@ -97,3 +97,4 @@ class SentEntry(Struct, eq=False):
     job: Job
     completes_job: bool
     restores_below: int = 0  # its position, if it asked for earlier rows
+    landmark: bytes = b""  # the key by which its link's routes know those

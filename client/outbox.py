@@ -124,8 +124,7 @@ class _Parcel:
         link.routes.note(position, entry.keys)
         if entry.open and position and len(request.history.held) < self._info.window:
             entry.restore, sent.restores_below = True, position
-            if (key := trail.key(landmark(position))) in link.routes:
-                link.routes.touch(key)
+            sent.landmark = trail.key(landmark(position))
 
     def send(self, now: float, *, is_piece: bool = False, is_heavy: bool = False) -> None:
         call, info = self.call, self._info

@@ -29,9 +29,11 @@ def read_result(
         is_final = status not in (_FULL, Status.UNKNOWN_REQUEST)
         return Draft(status, detail=read_detail(result.detail)) if is_final else None
     is_answer = sent.completes_job and is_awaited
-    if sent.restores_below and 0 <= held[0] < sent.restores_below and link.info:
-        history.borrows_until = sent.restores_below + link.info.window
-        request.restored = max(0, sent.restores_below - max(held[0], history.held.stop - link.info.window))
+    if (below := sent.restores_below) and link.info:
+        link.routes.correct(sent.landmark, is_hit := 0 <= held[0] < below)
+        if is_hit:
+            history.borrows_until = below + link.info.window
+            request.restored = max(0, below - max(held[0], history.held.stop - link.info.window))
     # Until the last piece is in, and after a late reply, only the window's end is known.
     has_start = held[0] == history.held.start or (history.borrows_until and held[0] < history.held.start)
     if held[1] != sent.stop or (is_answer and not has_start):

@@ -396,7 +396,7 @@ class Link:
                 is_near = self._owner.may_share and (self.addresses.current or self.endpoint).is_private
                 self._may_share = is_near and SHARED_MEMORY in info.features
                 self._has_deadlines = DEADLINES in info.features
-                self.has_cache, self.routes = PREFIX_CACHE in info.features, Routes()
+                self.has_cache = PREFIX_CACHE in info.features
                 self.can_sample, self.refusal = SAMPLING in info.features, None
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")

@@ -14,7 +14,10 @@ def landmark(length: int) -> int:
 
 
 class Routes:
-    """A guess, since the server evicts rows without a word. A wrong one costs only a miss."""
+    """A guess, since the server evicts rows without a word. A wrong one costs only a miss.
+
+    It outlasts a session, as the rows do: any lull ends one.
+    """
 
     def __init__(self) -> None:
         self._keys: OrderedDict[bytes, None] = OrderedDict()  # least recently sent first
@@ -32,3 +35,10 @@ class Routes:
         self._keys.move_to_end(key)
         if len(self._keys) > _MOST_KEYS:
             self._keys.popitem(last=False)
+
+    def correct(self, key: bytes, is_there: bool) -> None:
+        """Takes the outcome of asking for a prefix."""
+        if is_there:
+            self.touch(key)
+        else:
+            self._keys.pop(key, None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import inf
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -21,24 +22,32 @@ class Spare(Struct, eq=False):
     is_near_end: bool  # of its prompt, where the same prompt's other samples will open
 
 
-class _Unawaited:
+class _Unawaited(Struct, eq=False):
     """Stands for a piece's entry among those in flight. No request waits for it, so its result is dropped."""
 
-    request = Request("")
+    request: ClassVar[Request] = Request("")
+    trail: Trail
+    parts: list[Rows]
 
 
 class Backfill:
-    """Nothing is sent twice: a piece that is lost only makes a later request `partial`."""
-
     def __init__(self) -> None:
         self.spares: dict[Spare, None] = {}  # oldest first
         self.nbytes = 0
-        self._paces: dict[Link, tuple[int, Message]] = {}  # the last piece's allowance, and that piece
+        self._paces: dict[Link, tuple[int, int]] = {}  # the last piece's allowance, and its message's id
 
     def add(self, trail: Trail, chunks: Iterable[Rows], is_near_end: bool = False) -> None:
         for rows in chunks:
             self.spares[Spare(trail, rows, is_near_end)] = None
             self.nbytes += rows.bits.nbytes + _SPARE_BYTES
+
+    def take_back(self, message: Message) -> int:
+        """Returns the bytes added. An engine gives a cached prefix's rows only once, so a loss would last."""
+        before = self.nbytes
+        for entry in message.entries:
+            if isinstance(entry, _Unawaited):
+                self.add(entry.trail, entry.parts)
+        return self.nbytes - before
 
     def trim(self, room: int, now: float) -> int:
         """Returns the bytes that are left. Prompts' beginnings outlast their middles: more share them."""
@@ -56,8 +65,8 @@ class Backfill:
 
     def send_behind(self, link: Link, now: float, timeout: float) -> None:
         """One piece, sized to have gone by the time of the engine's next step."""
-        size, last = self._paces.get(link, (_FIRST_PIECE_BYTES, None))
-        if last and any(message is last for message in link.in_flight.values()):
+        size, last = self._paces.get(link, (_FIRST_PIECE_BYTES, 0))
+        if last in link.in_flight:
             self._paces[link] = max(size // 2, _LEAST_PIECE_BYTES), last
         elif now >= link.pace.loaded_until:
             size = min(size + size // 4, link.pace.piece_bytes)
@@ -65,10 +74,11 @@ class Backfill:
             if piece := self.send(link, spares, size, now, timeout):
                 self._paces[link] = size, piece
 
-    def send(
-        self, link: Link, spares: Iterable[Spare], size: int, now: float, timeout: float
-    ) -> Message | None:
-        """The first of `spares`, up to `size` bytes and at least a row, if the link has room for a piece."""
+    def send(self, link: Link, spares: Iterable[Spare], size: int, now: float, timeout: float) -> int | None:
+        """The first of `spares`, up to `size` bytes and at least a row, if the link has room for a piece.
+
+        Returns the message's id.
+        """
         limits = link.limits
         if link.has_piece_in_flight() or len(link.in_flight) >= limits.max_queue:
             return None
@@ -93,9 +103,9 @@ class Backfill:
             keys = trail.keys(start, stop)
             link.routes.note(start, keys)
             header.entries.append(Entry("", start, stop - start, parts[0].format.name, keys=keys, store=True))
-        message = Message(now, timeout, [_Unawaited] * len(runs), piece_bytes=spent, is_heavy=True)
+        message = Message(now, timeout, [_Unawaited(*run) for run in runs], piece_bytes=spent, is_heavy=True)
         link.send_entries(header, message, [parts for _, parts in runs], spent, inf)
-        return message
+        return header.id
 
     def _take(self, spare: Spare, count: int) -> Rows:
         rows = spare.rows

@@ -1,6 +1,7 @@
 """What `Step(tokens=)` gets from a sidecar's prefix cache, and what it must not."""
 
 from contextlib import ExitStack
+from math import inf
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from dspark.client import Client, Limits, Step
 from dspark.client.prefixes import trails
 from support.fake_drafter import WIDTH, WINDOW, FakeDrafter, ids_from, taps_of
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
+from support.simulation import World
 from support.wire import Relay
 
 ANCHOR = 7
@@ -298,3 +300,55 @@ def test_tokens_may_be_any_sequence_of_ids(client, form):
 def test_a_callers_mistake_is_named(client, fields, message):
     with pytest.raises(ValueError, match=message):
         client.step([Step("a", taps_of([1, 2]), 3, **fields)])
+
+
+def test_a_lull_that_ends_the_sessions_leaves_prefixes_where_they_were(monkeypatch):
+    prompt = text(100)
+    with World(monkeypatch) as world:
+        hosts, client = [world.host(slots=8), world.host(slots=8)], world.client()
+        ask(client, "first", prompt)
+        client.release("first")
+        world.sleep(0.1)
+        for host in hosts:
+            host.server._sessions.expire(inf)
+        for index in range(4):
+            assert is_whole(ask(client, str(index), [*prompt, index], 100), [*prompt, index])
+
+
+def test_a_replica_that_has_lost_a_prefix_is_not_asked_for_it_again(monkeypatch):
+    prompt = text(12)
+    with World(monkeypatch) as world:
+        hosts, client = [world.host(slots=8), world.host(slots=8)], world.client()
+        client.step([step_of(name, prompt) for name in "ab"])
+        client.release("a", "b")
+        world.sleep(0.1)
+        hosts[0].start()
+        statuses = [ask(client, str(index), [*prompt, index], 12).status for index in range(4)]
+        assert statuses == ["partial", "ok", "ok", "ok"]
+
+
+def test_older_rows_that_meet_an_ended_session_are_sent_again(monkeypatch):
+    prompt = text(400)
+    with World(monkeypatch) as world:
+        host, client = world.host(width=4096), world.client()
+        taps = np.tile(taps_of(prompt), 4096 // WIDTH)
+        client.step([Step("first", taps, 0, ANCHOR, tokens=prompt)])
+        client.release("first")
+        world.sleep(0.1)
+        assert host.server.metrics.snapshot()["stored_rows"] < 300
+        host.server._sessions.expire(inf)
+        [draft] = client.step([Step("later", taps[360:362], 360, ANCHOR, tokens=prompt)])
+        assert (draft.status, draft.ids) == ("ok", ids_from(taps[:362], ANCHOR))
+
+
+def test_rows_written_while_no_sidecar_had_a_cache_never_get_older_tokens_keys(monkeypatch):
+    old, new = text(12), text(8) + text(4, seed=1)
+    with World(monkeypatch) as world:
+        host, client = world.host(), world.client()
+        ask(client, "a", old)
+        host.start(pages=0)
+        ask(client, "a", old, 12)
+        ask(client, "a", new, 8)
+        host.start()
+        ask(client, "a", new, 12)
+        assert is_miss(ask(client, "b", [*old, 1], 12), [*old, 1], 12)
