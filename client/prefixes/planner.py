@@ -78,7 +78,7 @@ class Planner:
         for link in links:
             if (trail := request.trail) is not None and (wanted := _wanted(request, link)):
                 is_sent = trail.key(landmark(wanted.stop)) in link.routes
-                spares = (spare for spare in self._spares_for(trail, wanted) if spare.trail.link is link)
+                spares = (spare for spare in self.backfill.spares if spare.trail.link is link)
                 if (
                     is_sent
                     or _senders(trail, wanted, link, others)
@@ -154,5 +154,7 @@ def _senders(trail: Trail, wanted: range, link: Link, others: Iterable[Request])
 
 
 def _reaches(spare: Spare, trail: Trail, wanted: range) -> bool:
-    """Whether it has the newest of the wanted rows. Unrelated prompts, too, share their first few."""
-    return spare.rows.stop >= wanted.stop and spare.trail.key(wanted.stop) == trail.key(wanted.stop)
+    """Whether it has the wanted rows' landmark or a later one of them, which routes cannot know of yet."""
+    length = min(spare.rows.stop, wanted.stop)
+    is_near = spare.rows.position < length and landmark(wanted.stop) <= length
+    return is_near and spare.trail.key(length) == trail.key(length)

@@ -302,6 +302,16 @@ def test_a_callers_mistake_is_named(client, fields, message):
         client.step([Step("a", taps_of([1, 2]), 3, **fields)])
 
 
+def test_a_hit_at_the_start_of_a_sent_window_finds_its_replica_before_the_older_rows_have(monkeypatch):
+    prompt = text(100)
+    with World(monkeypatch) as world:
+        world.host(), world.host()
+        client = world.client()
+        monkeypatch.setattr("dspark.client.prefixes.backfill.Backfill.send_behind", lambda *_: None)
+        ask(client, "first", prompt)
+        assert is_whole(ask(client, "later", prompt, 96), prompt)
+
+
 def test_a_lull_that_ends_the_sessions_leaves_prefixes_where_they_were(monkeypatch):
     prompt = text(100)
     with World(monkeypatch) as world:
