@@ -1,7 +1,8 @@
 """An engine's conversation with the sidecar. Every engine, and shadow mode, holds it through this."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 from time import monotonic
@@ -142,6 +143,14 @@ class Outages:
             if is_outage and self._since is None:
                 self._since, self._lost = now, 0
         self._lost += is_outage
+
+    @contextmanager
+    def harmless(self, place: str) -> Iterator[None]:
+        """Logs an exception in place of raising it, since the engine can do without drafts."""
+        try:
+            yield
+        except Exception as error:
+            self.failure(place, error)
 
     def failure(self, place: str, error: Exception) -> Draft:
         """The reason to give for an exception on the engine's side. Only the first shows its traceback."""

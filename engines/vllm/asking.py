@@ -131,10 +131,14 @@ class Asker:
             else:
                 steps[kept.row] = self._requests[request_id].step(kept, anchor)
         if steps:
+            call = list(steps.values())
+            opening = [steps[kept.row] for kept in fetched if kept.row in steps and kept.accepted is None]
+            if any(_opens_within(step, chunk) for chunk in inserts for step in opening):
+                call, inserts = call + inserts, []
             started = perf_counter()
-            replies = connection.draft(list(steps.values()), n_out=count, margins=self._journal is not None)
+            replies = connection.draft(call, n_out=count, margins=self._journal is not None)
             self.tally.count_wait(perf_counter() - started)
-            drafts.update(zip(steps, replies, strict=True))
+            drafts.update(zip(steps, replies, strict=False))
         if inserts:
             connection.client.submit(inserts)  # last and unawaited, so that a prompt delays nobody's drafts
         return drafts
@@ -145,3 +149,9 @@ class Asker:
         drafts = dict.fromkeys(samples.nonzero()[0].tolist(), fault)
         self.connection.outages.follow(list(drafts.values()))
         return drafts
+
+
+def _opens_within(step: Step, chunk: Step) -> bool:
+    """Whether it may have hit blocks that this very pass computed, whose rows it then needs in its call."""
+    is_related = bool(step.scope) and step.scope == chunk.scope
+    return is_related and chunk.position < step.position <= chunk.position + len(chunk.taps)

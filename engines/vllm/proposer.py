@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..connection import Outages
 from ..shadow.scoring import Shadow
 from .asking import Asker
 from .journal import Journal
@@ -50,7 +51,7 @@ class Proposer:
         """
         self._plan, self._device, self._confidences, self._logits = plan, device, confidences, logits
         self._group = None if options.shadow else group  # a shadow has nothing to share
-        self._resources = ExitStack()
+        self._resources, self._outages = ExitStack(), Outages()
         self.asker: Asker | Shadower | None = None
         if group is None or group.rank() == 0:
             with ExitStack() as stack:
@@ -60,7 +61,8 @@ class Proposer:
     def add(self, request: Any) -> None:
         """Takes vLLM's NewRequestData, for a new request or a resumed one."""
         if self.asker and not _WARM_UP.fullmatch(request.req_id):
-            self.asker.add(request)
+            with self._outages.harmless("the plugin"):
+                self.asker.add(request)
 
     def propose(self, target: Pass, *, count: int | None = None, dummy_run: bool = False) -> torch.Tensor:
         """[requests, plan.num_drafts] valid ids, on the device. vLLM reads the first `count` of each row."""
@@ -93,7 +95,8 @@ class Proposer:
 
     def finish(self, request_ids: Iterable[str]) -> None:
         if self.asker:
-            self.asker.finish(request_ids)
+            with self._outages.harmless("the plugin"):
+                self.asker.finish(request_ids)
 
     def close(self) -> None:
         self._resources.close()

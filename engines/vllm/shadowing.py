@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class Shadower:
         self._scopes, self._recording = Scopes(), recording
         # vLLM's calls, in order: whether each can be dealt with yet, and how.
         self._waiting: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
-        self._outages = Outages()
+        self._harmless = partial(Outages().harmless, "shadow mode")
 
     @property
     def info(self) -> ServerInfo | None:
@@ -40,6 +40,9 @@ class Shadower:
 
     def add(self, request: Any) -> None:
         self._running.add(request.req_id)
+        # On one card this list is the scheduler's own, and may have grown by the time that it is read.
+        request = copy(request)
+        request.prefill_token_ids = list(request.prefill_token_ids)
         self._queue(lambda: True, partial(self._add, request))
 
     def ask(self, target: Pass, count: int) -> dict[int, Draft]:
@@ -108,16 +111,14 @@ class Shadower:
                 last = tokens.pop()
                 ends.append((kept.request_id, reason, (first + len(tokens), last)))
             steps += map(request.with_tokens, _steps(kept, first, tokens, has_taps))
+            if reason and has_taps and request.scope:  # no draft needs these rows, but a later hit may
+                stop = first + len(tokens)
+                start = stop - 1 if tokens else kept.position
+                rows = kept.taps[start - kept.position : stop - kept.position]
+                steps.append(request.with_tokens(Step(kept.request_id, rows, start)))
         self.shadow.observe(steps, [self._endings.temperature(step.request_id) for step in steps])
         for end in ends:
             self.shadow.finish(*end)
-
-    @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._outages.failure("shadow mode", error)
 
 
 def _steps(kept: Kept, first: int, tokens: list[int], has_taps: bool) -> Iterator[Step]:

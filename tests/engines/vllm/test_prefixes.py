@@ -1,5 +1,6 @@
 """Who gets cached rows. The recorded request `repeat` hit the first block of `primes`."""
 
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -73,3 +74,70 @@ def test_a_shadow_scores_a_hit_from_its_whole_window(tmp_path):
         proposer.close()
     first = next(line for line in read_log(path, "round") if name_of(line["request"]) == "repeat")
     assert (first["status"], first["drafts"]) == ("ok", recording.expected(passes[0], 0, window=WINDOW))
+
+
+def prefill(*chunks):
+    """A pass over (request id, prompt, start, stop) chunks. A prompt that ends there samples token 9."""
+    sizes = [stop - start for *_, start, stop in chunks]
+    return {
+        "req_ids": [name for name, *_ in chunks],
+        "query_start_loc_np": [0, *accumulate(sizes)],
+        "num_scheduled_tokens": sizes,
+        "num_draft_tokens_per_req": None,
+        "prefill_len_np": [len(prompt) for _, prompt, *_ in chunks],
+        "num_computed_prefill_tokens_np": [start for *_, start, _ in chunks],
+        "idx_mapping": list(range(len(chunks))),
+        "seq_lens": [stop for *_, stop in chunks],
+        "input_ids": [token for _, prompt, start, stop in chunks for token in prompt[start:stop]],
+        "positions": [at for *_, start, stop in chunks for at in range(start, stop)],
+        "num_sampled": [int(stop == len(prompt)) for _, prompt, _, stop in chunks],
+        "num_rejected": [0] * len(chunks),
+        "last_sampled": [[9]] * len(chunks),
+        "dummy_run": False,
+    }
+
+
+def test_a_hit_on_a_chunk_of_the_same_pass_is_whole():
+    long, short = list(range(100)), [*range(32), 5]
+    with ThreadSidecar(FakeDrafter(window=WINDOW)) as sidecar:
+        proposer = proposer_for(sidecar.endpoint, shares_prefixes=True)
+        proposer.add(new_request("long", 1000, prefill_token_ids=long))
+        proposer.add(new_request("short", 1000, prefill_token_ids=short, num_computed_tokens=32))
+        play(proposer, prefill(("short", short, 32, 33), ("long", long, 0, 48)))
+        rounds = proposer.asker.tally.rounds
+        proposer.close()
+    assert rounds == {"ok": 1}
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_shadow_keeps_the_rows_of_a_request_that_ends_at_its_first_token(tmp_path, monkeypatch, is_late):
+    """If `is_late`, an earlier download is still under way when vLLM adds that token to the prompt's list."""
+    prompt, path = list(range(32)), tmp_path / "log"
+    if is_late:
+        event = SimpleNamespace(query=lambda: False, synchronize=lambda: None)
+        monkeypatch.setattr("dspark.engines.vllm.rows._mark_stream", lambda _: event)
+    with ThreadSidecar(FakeDrafter(window=WINDOW)) as sidecar:
+        proposer, live = proposer_for(sidecar.endpoint, shares_prefixes=True, shadow=str(path)), prompt.copy()
+        proposer.add(new_request("other", 1000, prefill_token_ids=[7], block_ids=([2],)))
+        play(proposer, prefill(("other", [7], 0, 1)))
+        proposer.add(new_request("first", 1, prefill_token_ids=live))
+        play(proposer, prefill(("first", prompt, 0, 32)))
+        live.append(9)
+        proposer.finish(["other", "first"])
+        wait_until(lambda: not proposer.asker.shadow._ended)
+        proposer.add(new_request("later", 1000, prefill_token_ids=[*prompt, 5], num_computed_tokens=32))
+        play(proposer, prefill(("later", [*prompt, 5], 32, 33)))
+        client = proposer.asker.shadow._client
+        proposer.close()
+    assert client.restored_rows == WINDOW - 1
+
+
+@pytest.mark.parametrize("method", ["add", "finish"])
+def test_a_fault_as_a_request_comes_or_goes_stays_out_of_vllm(method, monkeypatch, caplog):
+    with ThreadSidecar(FakeDrafter()) as sidecar:
+        proposer = proposer_for(sidecar.endpoint)
+        monkeypatch.setattr(proposer.asker, method, lambda _: 1 / 0)
+        proposer.add(new_request("a", 1000))
+        proposer.finish(["a"])
+        proposer.close()
+    assert "ZeroDivisionError" in caplog.text
