@@ -27,7 +27,8 @@ MEMBERS = {
         "speculator_options custom_method draft_model_config draft_sample_method rejection_sample_method "
         "enable_adaptive_verification num_speculative_tokens_per_batch_size uses_dynamic_speculative_decoding"
     ),
-    "vllm.config:CacheConfig": "enable_prefix_caching kv_sharing_fast_prefill swa_bounded_replay",
+    "vllm.config:CacheConfig": "block_size enable_prefix_caching kv_sharing_fast_prefill swa_bounded_replay",
+    "vllm.config:VllmConfig": "kv_transfer_config",
     "vllm.config:ParallelConfig": "data_parallel_index",
     "vllm.distributed:get_tp_group": "",
     "vllm.utils.gpu_sync_debug:gpu_sync_allowed": "",

@@ -1,7 +1,16 @@
 """Says which requests may share the sidecar's cached rows: those that share vLLM's own cached blocks."""
 
 import secrets
+from copy import copy
 from typing import Any
+
+
+def with_shared_hit(request: Any, block_size: int) -> Any:
+    """A hit that ends within the first block is copied into a new one, whose id says nothing of its owner."""
+    if 0 < request.num_computed_tokens < block_size:
+        request = copy(request)
+        request.num_computed_tokens = 0
+    return request
 
 
 class Scopes:

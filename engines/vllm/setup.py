@@ -37,7 +37,7 @@ class Options:
     client_key: _KeyFile = None
     resend_bytes: Annotated[Annotated[int, Meta(ge=0)] | None, "a whole number of bytes"] = None
     identity: Annotated[Annotated[str, Meta(pattern=r"\S")] | None, "a drafter's hash, as a string"] = None
-    prefix_cache: Annotated[bool, "true or false"] = True
+    prefix_cache: Annotated[bool | None, "true or false"] = None
     lookup: Annotated[bool, "true or false"] = False
     shadow: _LogFile = None
     log: _LogFile = None
@@ -63,6 +63,10 @@ class Options:
         if self.record and self.record in (self.shadow, self.log):
             raise ValueError(f"the log and the trace are the same file, {self.record}")
         self.metrics_address(0)
+
+    def shares_prefixes(self, has_connector: bool) -> bool:
+        """A KV connector loads hits into blocks whose ids were other salts', which would mix scopes."""
+        return not has_connector if self.prefix_cache is None else self.prefix_cache
 
     def metrics_address(self, rank: int) -> str | None:
         """Each data-parallel rank takes the next port."""

@@ -16,6 +16,7 @@ from ...protocol.text import printable
 from .config import read_plan, share_log
 from .proposer import Proposer
 from .rows import Pass
+from .scopes import with_shared_hit
 from .setup import Options
 
 logger = logging.getLogger("dspark.engines")
@@ -37,7 +38,9 @@ class SidecarSpeculator(BaseSpeculator):
             plan = replace(plan, true_rows=sys.maxsize)
         # A target that skips early taps recomputes a window after each hit, and so needs no cached rows.
         has_hits = vllm_config.cache_config.enable_prefix_caching and plan.true_rows == sys.maxsize
-        plan = replace(plan, shares_prefixes=has_hits and options.prefix_cache)
+        is_wanted = options.shares_prefixes(vllm_config.kv_transfer_config is not None)
+        plan = replace(plan, shares_prefixes=has_hits and is_wanted)
+        self._cache_config = vllm_config.cache_config  # its block size is settled later
         # The runner reads these two.
         self.enable_adaptive_verification = spec.enable_adaptive_verification
         shape = (vllm_config.scheduler_config.max_num_seqs, plan.num_drafts)
@@ -97,7 +100,7 @@ class SidecarSpeculator(BaseSpeculator):
             return self.proposer.propose(target, count=num_speculative_tokens, dummy_run=dummy_run)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self.proposer.add(new_req_data)
+        self.proposer.add(with_shared_hit(new_req_data, self._cache_config.block_size))
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         with gpu_sync_allowed():

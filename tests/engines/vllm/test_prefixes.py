@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from dspark.engines.vllm.scopes import Scopes, with_shared_hit
+from dspark.engines.vllm.setup import Options
 from support.fake_drafter import FakeDrafter
 from support.logs import read_log
 from support.sidecar import ThreadSidecar, wait_until
@@ -141,3 +143,14 @@ def test_a_fault_as_a_request_comes_or_goes_stays_out_of_vllm(method, monkeypatc
         proposer.finish(["a"])
         proposer.close()
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_block_id_that_may_have_been_another_salts_gives_no_scope():
+    scopes = Scopes()
+    owner = scopes.of(new_request("owner", 9, block_ids=([7],)))
+    for hit, is_shared in ((32, True), (31, False)):
+        request = new_request("other", 9, block_ids=([7],), num_computed_tokens=hit)
+        assert (scopes.of(with_shared_hit(request, 32)) == owner) == is_shared
+        assert request.num_computed_tokens == hit
+    assert [Options().shares_prefixes(has_connector) for has_connector in (False, True)] == [True, False]
+    assert Options(prefix_cache=True).shares_prefixes(has_connector=True)
