@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from ..connection import Outages
+from ..metrics import serve_metrics
 from ..shadow.scoring import Shadow
 from .asking import Asker
 from .journal import Journal
-from .metrics import serve_metrics
 from .recording import Recording
 from .rows import PADDING, Pass
 from .sampling import PLANES, pack_candidates, write_logits

@@ -1,4 +1,4 @@
-"""The plugin's figures for Prometheus. vLLM's /metrics is another process's, so they get their own port."""
+"""An adapter's figures for Prometheus, on their own port: an engine's /metrics may be in another process."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from ...client import Client, Status
-from ...protocol.scrapes import ScrapeServer
-from ..tally import WAIT_BOUNDS, Tally, Totals
+from ..client import Client, Status
+from ..protocol.scrapes import ScrapeServer
+from .tally import WAIT_BOUNDS, Tally, Totals
 
 
 def serve_metrics(address: str, tally: Tally, client: Client) -> ScrapeServer:
