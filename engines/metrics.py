@@ -47,6 +47,10 @@ class _Collector:
         yield CounterMetricFamily(
             "dspark_engine_restored_rows", "Rows from the sidecar's prefix cache.", restored
         )
+        if totals.clamped_rows is not None:
+            yield CounterMetricFamily(
+                "dspark_engine_clamped_rows", "Rows of taps that the engine clamped.", totals.clamped_rows
+            )
 
 
 def _by_position(totals: Totals) -> Iterator[Metric]:

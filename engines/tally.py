@@ -20,6 +20,7 @@ class Totals:
     blocks: Counter[tuple[str, int, int]] = field(default_factory=Counter)  # by source, offered and accepted
     waits: Counter[int] = field(default_factory=Counter)  # calls, by their place in WAIT_BOUNDS
     waited: float = 0.0
+    clamped_rows: int | None = None  # None where the engine never clamps taps
 
 
 class Tally:
@@ -58,6 +59,10 @@ class Tally:
         with self._lock:
             self._totals.blocks[source, offered, accepted] += 1
 
+    def count_clamped(self, rows: int) -> None:
+        with self._lock:
+            self._totals.clamped_rows = (self._totals.clamped_rows or 0) + rows
+
     def report(self) -> None:
         with self._lock:
             if self._timer:
@@ -76,4 +81,6 @@ class Tally:
             parts.append(shadowed if self._is_shadow else verified)
         calls = max(now.waits.total() - before.waits.total(), 1)
         parts.append(f"mean wait {1000 * (now.waited - before.waited) / calls:.2f} ms")
+        if clamped := (now.clamped_rows or 0) - (before.clamped_rows or 0):
+            parts.append(f"{clamped} rows clamped")
         logger.info("sidecar %s", "; ".join(parts))
