@@ -7,7 +7,7 @@ READY := .venv/.installed
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard exl3/*/*/csrc/* fused/*/csrc/* fused/*/*.cpp)
 
-.PHONY: demo test test-slow test-floor test-newest test-vllm test-vllm-quick plugin-wheel soak lint install
+.PHONY: demo test test-slow test-floor test-newest test-vllm test-vllm-quick test-exllamav3 test-tabbyapi plugin-wheel soak lint install
 
 demo: $(READY)
 	$(BIN)/dspark demo
@@ -49,6 +49,22 @@ test-vllm test-vllm-quick: $(READY) .venv-vllm/vllm-0.36 plugin-wheel
 .venv-vllm/vllm-%: | .venv-vllm/.installed
 	rm -rf $@.part
 	.venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps --target $@.part vllm==$*.0
+	mv $@.part $@
+
+# exllamav3's own generator on the CPU. What it needs beyond our environment goes in a folder beside it.
+test-exllamav3: $(READY) .venv-exllamav3/generator
+	DSPARK_EXLLAMAV3=cpu PYTHONPATH="$(CURDIR)/.venv-exllamav3/generator" OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -rP --show-capture=stdout tests/exllama
+
+# The launcher, with the TabbyAPI checkout that TABBYAPI names.
+test-tabbyapi: $(READY) .venv-exllamav3/tabbyapi
+	@test -f "$(TABBYAPI)/main.py" || { echo "give a checkout: make test-tabbyapi TABBYAPI=FOLDER" >&2; exit 2; }
+	DSPARK_EXLLAMAV3=cpu PYTHONPATH="$(CURDIR)/.venv-exllamav3/tabbyapi" OMP_NUM_THREADS=1 \
+		DSPARK_TABBYAPI="$(TABBYAPI)" $(BIN)/pytest tests/exllama/test_tabby.py
+
+.venv-exllamav3/%: tests/exllama/%.txt | $(READY)
+	rm -rf $@ $@.part
+	$(BIN)/python -m pip install --quiet --no-compile --target $@.part --requirement $<
 	mv $@.part $@
 
 # The long fuzz and soak runs.

@@ -1,6 +1,7 @@
 """Live speculation: each pass's rows wait for the next round's one call to the sidecar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from time import perf_counter
 from typing import NamedTuple
@@ -55,7 +56,7 @@ class Asker:
             self._lookups[request] = Lookup(request.tokens)
 
     def prefilled(self, request: Request, taps: np.ndarray, position: int) -> None:
-        self._insert([*self._take([request]).values(), request.step(taps, position)])
+        self._send([*self._take([request]).values(), request.step(taps, position)])
 
     def draft(self, batch: Sequence[Request], most: int) -> tuple[list[Sequence[int]], int]:
         """Each request's drafts, and how many the batch should verify. A pass has one width for all."""
@@ -67,7 +68,7 @@ class Asker:
 
     def flush(self) -> None:
         """Sends the rows that no call took, as when the generator's row limit leaves no room for drafts."""
-        self._insert(list(self._take(list(self._unsent)).values()))
+        self._send(self._take(list(self._unsent)).values())
 
     def decoded(self, passed: Sequence[tuple[Request, np.ndarray | None, list[int]]], width: int) -> None:
         """Takes each request with its kept rows and its new tokens, after a pass over `width` drafts."""
@@ -86,7 +87,10 @@ class Asker:
 
     def finish(self, request: Request) -> None:
         self._lookups.pop(request, None)
-        self._insert(list(self._take([request]).values()))  # a chat's next turn hits these rows too
+        # A chat's next turn hits its last rows too. They are awaited, or an idle client would hold the slot.
+        last = self._inserts(step for step in self._take([request]).values() if step.tokens is not None)
+        if last:
+            self._connection.draft(last)
         self._connection.client.release(request.id)
         if self._records and request in self._answering:
             self._records.end(request.id, len(request.tokens) - 1, request.ending)
@@ -112,12 +116,14 @@ class Asker:
             replies.update(zip(steps, drafts, strict=True))
         return replies
 
-    def _insert(self, steps: list[Step]) -> None:
+    def _send(self, steps: Iterable[Step]) -> None:
         """Unawaited, so that no token waits for them."""
-        if steps := [step for step in steps if step.taps is not None and not self._is_too_long(step)]:
-            for step in steps:
-                step.anchor = None
-            self._connection.client.submit(steps)
+        if inserts := self._inserts(steps):
+            self._connection.client.submit(inserts)
+
+    def _inserts(self, steps: Iterable[Step]) -> list[Step]:
+        usable = (step for step in steps if step.taps is not None and not self._is_too_long(step))
+        return [replace(step, anchor=None) for step in usable]
 
     def _is_too_long(self, step: Step) -> bool:
         info = self._connection.info
