@@ -64,7 +64,7 @@ test-tabbyapi: $(READY) .venv-exllamav3/tabbyapi
 
 .venv-exllamav3/%: tests/exllama/%.txt | $(READY)
 	rm -rf $@ $@.part
-	$(BIN)/python -m pip install --quiet --no-compile --target $@.part --requirement $<
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@.part --requirement $<
 	mv $@.part $@
 
 # The long fuzz and soak runs.

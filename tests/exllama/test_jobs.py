@@ -185,7 +185,8 @@ def test_a_stop_token_inside_a_block_ends_the_text_there(drafted, plain, log):
 
 
 @pytest.mark.parametrize("options", [{}, {"lookup": True}], ids=["alone", "lookup"])
-def test_a_banned_string_rewinds_the_window(drafted, plain, options):
+def test_a_banned_string_rewinds_the_window(drafted, plain, sidecar, options):
+    sidecar.restart(CheckedDrafter(window=128))  # a full one would be short of the rows that it had dropped
     free = plain(prompt(30), 40)
     banned = ["".join(map(chr, free[6:11]))]  # it spans passes
     expected = plain(prompt(30), 40, banned_strings=banned)
