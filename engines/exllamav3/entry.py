@@ -26,6 +26,7 @@ from .taps import check_fit
 logger = logging.getLogger("dspark.engines")
 
 _Generator = TypeVar("_Generator")
+_ENGINE = "exllamav3"
 _RIVALS = ("draft_model", "draft_cache", "ngram_match_min", "sparse_draft_head")
 
 
@@ -40,16 +41,17 @@ def with_sidecar(
     """`kind(model, cache, tokenizer, **settings)`, for exllamav3's Generator or AsyncGenerator.
 
     `sidecar` is an endpoint, or the options with one among them. It need not be up yet; if it is, a drafter
-    that doesn't fit raises ValueError. Closing the generator closes the connection and the log.
+    that doesn't fit raises ValueError. Closing the generator closes the connection, the log and the trace.
     """
     if not isinstance(sidecar, str | Mapping):
         raise ValueError(f"sidecar must be an endpoint or a dictionary of options, not {sidecar!r:.80}")
     options = Options.parse({"endpoint": sidecar} if isinstance(sidecar, str) else sidecar)
-    if rivals := [name for name in _RIVALS if settings.pop(name, None)]:
+    if rivals := [key for key in _RIVALS if settings.pop(key, None)]:
         raise ValueError(f"the sidecar is this generator's drafter, so it takes no {rivals[0]}")
     if (given := settings.pop("num_draft_tokens", None)) is not None:
         given = whole_number("num_draft_tokens", given, 1, MAX_DRAFTS)
     check_interface()
+    name = str(model.config.directory)
     with ExitStack() as stack:
         client = stack.enter_context(options.connect())
         asker = _start_asker(client, options, model, given, stack)
@@ -58,8 +60,10 @@ def with_sidecar(
             server = serve_metrics(address, asker.tally, client)
             stack.callback(server.close)
             logger.info("the sidecar adapter's metrics are at %s/metrics", server.url)
-        resources, scope = ExitStack(), str(model.config.directory) if options.prefix_cache else None
-        stand_in = DraftModel(asker, drafts, scope, resources.close)
+        if trace := options.open_trace(0):
+            stack.enter_context(trace).start(_ENGINE, name)
+        resources = ExitStack()
+        stand_in = DraftModel(asker, trace, drafts, name, options.prefix_cache, resources.close)
         made = kind(
             model,
             cache,
@@ -95,9 +99,11 @@ def _start_asker(
     if log := options.open_log():
         stack.enter_context(log)
     if log and options.shadow:
-        asker = Shadower(Shadow(client, log), check, name)
+        shadow = Shadow(client, log)
+        shadow.start(_ENGINE, name, check)
+        asker = Shadower(shadow)
     else:
-        records = RunRecords(log, "live", "exllamav3", name, drafts) if log else None
+        records = RunRecords(log, "live", _ENGINE, name, drafts) if log else None
         asker = Asker(client, options, check, records, model.config.vocab_size)
     stack.callback(asker.close)
     return asker

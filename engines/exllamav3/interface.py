@@ -14,7 +14,7 @@ NAMES = {
     ),
     "exllamav3.generator.job": (
         "update_kv_from_target block_table is_prefill_done is_finished serial_number sequences embeddings "
-        "stop_tokens new_tokens max_new_tokens sampler"
+        "eos_reason max_new_tokens sampler"
     ),
     "exllamav3.generator.pagetable": "sequence_ids block_index_tensor",
     "exllamav3.model.model": "last_kv_module_idx",

@@ -12,13 +12,14 @@ _THIS_PROCESS = secrets.token_hex(16)
 
 
 class Request:
-    def __init__(self, job: Any, target: str | None) -> None:
-        """With `target`, the model's folder, its steps use the sidecar's prefix cache."""
+    def __init__(self, job: Any, target: str, prefix_cache: bool) -> None:
+        """`target` is the model's folder. With `prefix_cache`, its steps carry its tokens."""
         self.job, self.id = job, str(job.serial_number)
         self.tokens = array("q", self._text(0))  # through the anchor
         self.temperature = _temperature(job.sampler)
         apart = (getattr(job, "cache_salt", None), _THIS_PROCESS if job.embeddings else None)
-        self._scope = "" if target is None else repr((target, *apart))
+        self.scope, self._prefix_cache = repr((target, *apart)), prefix_cache
+        self.ending: EndReason = "aborted"  # unless the generator reports another
 
     def advance(self) -> list[int]:
         """Returns the tokens that a pass added. There are none if a banned string took earlier ones back."""
@@ -28,17 +29,8 @@ class Request:
         return added
 
     def step(self, taps: Any, position: int, anchor: int | None = None) -> Step:
-        tokens = self.tokens if self._scope else None
-        return Step(self.id, taps, position, anchor, tokens=tokens, scope=self._scope)
-
-    @property
-    def ending(self) -> EndReason:
-        """Why it has left the generator."""
-        job = self.job
-        if not job.is_finished:
-            return "aborted"
-        is_cut = job.new_tokens >= job.max_new_tokens and self.tokens[-1] not in job.stop_tokens
-        return "length" if is_cut else "stop"
+        tokens = self.tokens if self._prefix_cache else None
+        return Step(self.id, taps, position, anchor, tokens=tokens, scope=self.scope)
 
     def _text(self, start: int) -> list[int]:
         return self.job.sequences[0].sequence_ids.torch()[0, start:].tolist()

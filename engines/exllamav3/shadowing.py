@@ -1,6 +1,6 @@
 """Shadow mode. It stands where `Asker` does, proposes nothing and waits for nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from .requests import Request
 
 
 class Shadower:
-    def __init__(self, shadow: Shadow, check: Callable[[ServerInfo], None], target: str) -> None:
-        shadow.start("exllamav3", target, check)
+    def __init__(self, shadow: Shadow) -> None:
         self._shadow, self.tally, self.outages = shadow, shadow.tally, Outages()
 
     def poll(self) -> ServerInfo | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...client import ServerInfo
 from ...protocol.info import PREFIX_CACHE
+from ..trace.writer import Trace
 from .asking import Asker
 from .requests import Request
 from .shadowing import Shadower
@@ -45,13 +46,18 @@ class DraftModel:
     fwd_modules = ()  # with no device of its own, prefill stays on the generator's thread
 
     def __init__(
-        self, asker: Asker | Shadower, drafts: int, cache_scope: str | None, close: Callable[[], None]
+        self,
+        asker: Asker | Shadower,
+        trace: Trace | None,
+        drafts: int,
+        target: str,
+        prefix_cache: bool,
+        close: Callable[[], None],
     ) -> None:
-        """`cache_scope` names the target's weights, if steps are to use the sidecar's prefix cache."""
         self.caps = {"dflash_draft": True, "default_draft_size": drafts}
         self.config = SimpleNamespace(block_size=drafts)
-        self.tally, self._asker, self._close = asker.tally, asker, close
-        self._drafts, self._cache_scope = drafts, cache_scope
+        self.tally, self._asker, self._trace, self._close = asker.tally, asker, trace, close
+        self._drafts, self._target, self._prefix_cache = drafts, target, prefix_cache
         self._requests: dict[Any, Request] = {}  # by job
         self._info: ServerInfo | None = None  # whose layers the running pass exports
         self._batch: list[Request] = []  # that pass's, if it decodes
@@ -69,6 +75,9 @@ class DraftModel:
                 self._batch = self._decoding()
                 self._asker.flush()
             decode(results, draft_tokens)
+            for result in results:
+                if "eos_reason" in result and (request := self._requests.get(result["job"])):
+                    request.ending = "length" if result["eos_reason"] == "max_new_tokens" else "stop"
 
         generator.iterate_gen = _then(iterate_gen, self._release_departed)
         generator.cancel = _then(generator.cancel, self._release_departed)
@@ -118,11 +127,14 @@ class DraftModel:
         jobs = self._generator.active_jobs
         [job] = (job for job in jobs if job.sequences[0].block_index_tensor is params["block_table"])
         request, position, skipped = self._request(job), int(params["cache_seqlens"][0]), 0
-        if self._cache_scope is None or PREFIX_CACHE not in info.features:  # then only a window is of use
+        is_cached = self._prefix_cache and PREFIX_CACHE in info.features
+        if not is_cached and not (self._trace and self._trace.is_recording):  # then only a window is of use
             skipped = max(0, len(request.tokens) - info.window - position)
         [taps] = join_taps(states, info, slice(skipped, None))
         if len(taps):
             self._asker.prefilled(request, self._counted(taps), position + skipped)
+            if self._trace:
+                self._trace.add(request.id, info, position + skipped, taps, ())
 
     def _decoded(self, states: Sequence[Any] | None) -> None:
         """A job's own text says what it kept. `lengths` would also count rows that a banned string undid."""
@@ -131,7 +143,14 @@ class DraftModel:
         if self._info:
             taps = join_taps(states, self._info, slice(max(map(len, added))))
             kept = [self._counted(rows[: len(tokens)]) for rows, tokens in zip(taps, added, strict=True)]
-        self._asker.decoded(list(zip(self._batch, kept, added, strict=True)), self._width)
+        passed = list(zip(self._batch, kept, added, strict=True))
+        self._asker.decoded(passed, self._width)
+        if self._trace and self._info:
+            for request, rows, tokens in passed:
+                self._trace.add(request.id, self._info, len(request.tokens) - 1 - len(tokens), rows, tokens)
+                if not tokens:  # a trace's texts only grow, so a rewound one goes on as a new prompt
+                    self._trace.finish(request.id)
+                    self._trace.begin(request.id, request.tokens, scope=request.scope)
 
     def _counted(self, taps: np.ndarray) -> np.ndarray:
         if rows := clamped_rows(taps):
@@ -148,8 +167,10 @@ class DraftModel:
 
     def _request(self, job: Any) -> Request:
         if job not in self._requests:
-            self._requests[job] = Request(job, self._cache_scope)
-            self._asker.begin(self._requests[job])
+            request = self._requests[job] = Request(job, self._target, self._prefix_cache)
+            self._asker.begin(request)
+            if self._trace:
+                self._trace.begin(request.id, request.tokens, scope=request.scope)
         return self._requests[job]
 
     def _release_departed(self) -> None:
@@ -157,8 +178,11 @@ class DraftModel:
             self._release(job)
 
     def _release(self, job: Any) -> None:
+        request = self._requests.pop(job)
         with self._harmless():
-            self._asker.finish(self._requests.pop(job))
+            self._asker.finish(request)
+            if self._trace:
+                self._trace.finish(request.id)
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:

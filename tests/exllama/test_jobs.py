@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 from dspark.client.stats import fetch_stats
 from dspark.engines.exllamav3 import interface, stand_ins, with_sidecar
 from dspark.engines.exllamav3.requests import Request
+from dspark.engines.trace.reader import TraceReader
 from dspark.protocol.endpoints import parse_endpoint
 from support.exllamav3_jobs import Run, load
 from support.fake_drafter import BLOCK, FakeDrafter, Output
@@ -159,7 +160,9 @@ def test_without_the_prefix_cache_a_hit_is_partial(drafted):
 def test_salts_images_and_other_weights_keep_rows_apart(target):
     def scope(folder="target", **settings):
         with Run(Generator(**vars(target))) as run:
-            return Request(run.add("job", [1, 2], 1, **settings).jobs["job"], folder).step(None, 0).scope
+            return (
+                Request(run.add("job", [1, 2], 1, **settings).jobs["job"], folder, True).step(None, 0).scope
+            )
 
     image = MMEmbedding(torch.zeros(1, HIDDEN), torch.tensor([[-1]]))
     assert scope() == scope()
@@ -295,6 +298,26 @@ def test_shadow_mode_verifies_nothing_and_scores_each_position(drafted, plain, s
     assert sorted(columns(read_log(log, "end"), "position", "reason")) == [(29, "length"), (309, "length")]
 
 
+@pytest.mark.parametrize("mode", ["log", "shadow"])
+def test_a_trace_holds_whole_prompts_through_hits_and_rewinds(drafted, plain, sidecar, log, tmp_path, mode):
+    free = plain(prompt(40), 20)
+    banned = ["".join(map(chr, free[6:11]))]
+    answers = [free, plain(prompt(40), 20, banned_strings=banned)]
+    sidecar.drafter.texts = lambda: [prompt(40) + answer for answer in answers]
+    with drafted({mode: str(log), "record": str(tmp_path / "trace"), "prefix_cache": False}) as run:
+        run.add("first", prompt(40), 20).finish().add("hit", prompt(40), 20, banned_strings=banned).finish()
+    with TraceReader(tmp_path / "trace") as trace:
+        first, *_, last = texts = list(trace.texts())
+        assert [first.tokens[40:].tolist(), last.tokens[40:].tolist()] == answers
+        for text in texts:
+            assert text.start == 0
+            states = REFERENCE(
+                torch.tensor([text.tokens[:-1].tolist()]), output_hidden_states=True
+            ).hidden_states
+            rows = trace.rows(text, 0, len(text.tokens) - 1, range(len(TAPS))).view(np.float16)
+            assert np.allclose(rows, torch.cat([states[layer][0] for layer in TAPS], 1), rtol=2e-3, atol=2e-2)
+
+
 def test_metrics_count_drafts_and_clamped_rows(drafted, sidecar, target, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "dspark.engines")
     with drafted({"metrics": 0}) as run:
@@ -337,7 +360,8 @@ def test_a_jobs_temperature_is_read_from_its_sampler(target, monkeypatch, is_fus
     with Run(Generator(**vars(target))) as run:
         for temperature, sampler in samplers.items():
             assert (
-                Request(run.add("job", [1], 1, sampler=sampler).jobs["job"], None).temperature == temperature
+                Request(run.add("job", [1], 1, sampler=sampler).jobs["job"], "", True).temperature
+                == temperature
             )
 
 
