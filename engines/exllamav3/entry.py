@@ -50,6 +50,7 @@ def with_sidecar(
         raise ValueError(f"the sidecar is this generator's drafter, so it takes no {rivals[0]}")
     if (given := settings.pop("num_draft_tokens", None)) is not None:
         given = whole_number("num_draft_tokens", given, 1, MAX_DRAFTS)
+    settings.pop("dynamic_draft_tokens", None)  # the confidences do that job
     check_interface()
     name = str(model.config.directory)
     with ExitStack() as stack:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from exllamav3 import AsyncGenerator, AsyncJob, ComboSampler, Generator, MMEmbedding
 from exllamav3.generator.sampler import ArgmaxSampler, custom
+from exllamav3.modules.gated_delta_net import GDNState
 from tokenizers import Tokenizer, decoders, models
 
 from dspark.client.stats import fetch_stats
@@ -113,7 +114,7 @@ def open_requests(sidecar):
 
 
 def widths(job):
-    return [width for _, width, _ in job.draft_stats]
+    return [stats[1] for stats in job.draft_stats]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -197,6 +198,28 @@ def test_a_banned_string_rewinds_the_window(drafted, plain, sidecar, options):
     with drafted(options) as run:
         assert run.add("job", prompt(30), 40, banned_strings=banned).finish().tokens["job"] == expected
         assert set(run.totals.rounds) == {"ok"}
+
+
+def test_a_recurrent_targets_checkpoints_and_replays_keep_the_window_right(
+    drafted, plain, sidecar, target, monkeypatch, log
+):
+    """The Llama is given exllamav3's state for linear attention, with no layers in it."""
+    free = plain(prompt(251), 30)
+    banned = ["".join(map(chr, free[12:17]))]
+    expected = plain(prompt(251), 30, banned_strings=banned)
+    monkeypatch.setitem(target.model.caps, "recurrent_states", True)
+    monkeypatch.setattr(target.cache, "recurrent_state_cls", GDNState)
+    monkeypatch.setattr(target.cache, "max_history", 3)
+    sidecar.restart(CheckedDrafter(window=512))
+    with drafted({"log": str(log)}) as run:
+        run.add("job", prompt(251), 30, banned_strings=banned).add("mate", prompt(20, 1), 40).finish()
+        assert run.tokens["job"] == expected != free
+        assert run.chunks["job"] == 2  # the second replays from a checkpoint
+        assert set(run.totals.rounds) == {"ok"}
+    rounds = columns(
+        [line for line in read_log(log, "round") if line["request"] == "0"], "position", "offered"
+    )
+    assert rounds[:3] == [(251, 3), (254, 1), (256, 3)]  # a checkpoint cuts the block at a page's end
 
 
 def test_a_healed_token_and_a_seeded_sampler_give_the_text_of_plain_decoding(drafted, plain):

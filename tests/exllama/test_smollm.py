@@ -177,6 +177,6 @@ def test_an_outage_gives_plain_steps_and_then_drafts_resume(played):
     drafted = [key for key, _ in itertools.groupby(bool(line["drafts"]) for line in rounds)]
     assert drafted == [True, False, True]
     # exllamav3's own count of the rows that it verified, which would include padding.
-    verified = sum(width for _, width, _ in played.run.jobs["outage"].draft_stats)
+    verified = sum(stats[1] for stats in played.run.jobs["outage"].draft_stats)
     assert len(played.run.jobs["outage"].draft_stats) == sum(line["offered"] > 0 for line in rounds)
     assert 0 <= verified - sum(line["offered"] for line in rounds) < 5  # the last block may outrun the text
