@@ -13,4 +13,4 @@ class Options(EngineOptions):
     PLACE = "sidecar"
 
     prefix_cache: Annotated[bool, "true or false"] = True
-    threshold: Annotated[Annotated[float, Meta(ge=0, le=1)], "a chance from 0 to 1"] = 0.1
+    threshold: Annotated[Annotated[float, Meta(ge=0, le=1)], "a chance from 0 to 1"] = 0.05

@@ -238,7 +238,7 @@ def test_a_healed_token_and_a_seeded_sampler_give_the_text_of_plain_decoding(dra
 
 @pytest.mark.parametrize(
     ("options", "settings", "width"),
-    [({"threshold": 0}, {}, 5), ({}, {}, 3), ({"threshold": 0.6}, {}, 0), ({}, {"num_draft_tokens": 1}, 1)],
+    [({"threshold": 0}, {}, 5), ({}, {}, 4), ({"threshold": 0.6}, {}, 0), ({}, {"num_draft_tokens": 1}, 1)],
 )
 def test_confidences_set_the_verify_length(drafted, sidecar, options, settings, width):
     sidecar.drafter.confidences = [0.5] * BLOCK
