@@ -14,7 +14,7 @@ from ..trace.writer import Trace
 from .asking import Asker
 from .requests import Request
 from .shadowing import Shadower
-from .taps import clamped_rows, exported_layers, join_taps
+from .taps import block_scalars, clamped_rows, exported_layers, join_taps, scale_taps
 
 logger = logging.getLogger("dspark.engines")
 
@@ -68,6 +68,7 @@ class DraftModel:
     def follow(self, generator: Any) -> None:
         """Wraps the generator's methods, since it names no job to its draft model, nor says when one ends."""
         self._generator, decode = generator, generator.iterate_gen
+        self._scalars = block_scalars(generator.model)
 
         def iterate_gen(results: list[Any], draft_tokens: Any = None) -> None:
             self._batch, self._width = [], 0 if draft_tokens is None else draft_tokens.shape[-1]
@@ -124,15 +125,16 @@ class DraftModel:
                 self._prefilled(target_hidden, params, self._info)
 
     def _prefilled(self, states: Sequence[Any] | None, params: dict[str, Any], info: ServerInfo) -> None:
-        jobs = self._generator.active_jobs
-        [job] = (job for job in jobs if job.sequences[0].block_index_tensor is params["block_table"])
+        # Tensor parallelism leaves a copy of the table on a card. No two jobs share their last page.
+        jobs, table = self._generator.active_jobs, params["block_table"].cpu()
+        [job] = (job for job in jobs if job.sequences[0].block_index_tensor.equal(table))
         request, position, skipped = self._request(job), int(params["cache_seqlens"][0]), 0
         is_cached = self._prefix_cache and PREFIX_CACHE in info.features
         if not is_cached and not (self._trace and self._trace.is_recording):  # then only a window is of use
             skipped = max(0, len(request.tokens) - info.window - position)
         [taps] = join_taps(states, info, slice(skipped, None))
         if len(taps):
-            self._asker.prefilled(request, self._counted(taps), position + skipped)
+            self._asker.prefilled(request, self._finished(taps, info), position + skipped)
             if self._trace:
                 self._trace.add(request.id, info, position + skipped, taps, ())
 
@@ -140,9 +142,9 @@ class DraftModel:
         """A job's own text says what it kept. `lengths` would also count rows that a banned string undid."""
         added = [request.advance() for request in self._batch]
         kept: list[np.ndarray | None] = [None] * len(added)
-        if self._info:
-            taps = join_taps(states, self._info, slice(max(map(len, added))))
-            kept = [self._counted(rows[: len(tokens)]) for rows, tokens in zip(taps, added, strict=True)]
+        if info := self._info:
+            taps = join_taps(states, info, slice(max(map(len, added))))
+            kept = [self._finished(rows[: len(new)], info) for rows, new in zip(taps, added, strict=True)]
         passed = list(zip(self._batch, kept, added, strict=True))
         self._asker.decoded(passed, self._width)
         if self._trace and self._info:
@@ -152,12 +154,14 @@ class DraftModel:
                     self._trace.finish(request.id)
                     self._trace.begin(request.id, request.tokens, scope=request.scope)
 
-    def _counted(self, taps: np.ndarray) -> np.ndarray:
+    def _finished(self, taps: np.ndarray, info: ServerInfo) -> np.ndarray:
+        """In place. Clamped rows are counted first, since a scalar would hide them."""
         if rows := clamped_rows(taps):
             self.tally.count_clamped(rows)
             if not self._has_clamped:
                 logger.warning("exllamav3 has clamped taps to float16's range, which can weaken drafts")
             self._has_clamped = True
+        scale_taps(taps, self._scalars, info)
         return taps
 
     def _decoding(self) -> list[Request]:

@@ -11,6 +11,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT
 from ..log.schema import MAX_DRAFTS
@@ -47,7 +48,9 @@ def main() -> None:
 
     async def serve_with_sidecar() -> None:
         # The backend imports torch, which must wait until TabbyAPI has chosen its allocator.
-        _join(_module(_BACKEND, "AsyncGenerator", "Cache"), sidecar, arguments.sidecar_drafts)
+        backend = _module(_BACKEND, "AsyncGenerator", "Cache", "ExllamaV3Container")
+        _refuse_own_drafts(backend.ExllamaV3Container)
+        _join(backend, sidecar, arguments.sidecar_drafts)
         await serve()
 
     tabby.entrypoint_async = serve_with_sidecar
@@ -73,9 +76,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _refuse_own_drafts(container: Any) -> None:
+    """A container reads its settings when it is created, and its weights only later."""
+    create = container.create
+
+    async def create_checked(*arguments: Any, **settings: Any) -> Any:
+        made = await create(*arguments, **settings)
+        if getattr(made, "use_draft_model", False) or getattr(made, "ngram_match_min", 0):
+            raise ValueError(
+                "the sidecar is this model's drafter: in TabbyAPI's draft_model settings, "
+                "set draft_mode to disabled"
+            )
+        return made
+
+    container.create = staticmethod(create_checked)
+
+
 def _join(backend: Any, sidecar: dict[str, Any], drafts: int | None) -> None:
     make_cache, make_generator = backend.Cache, backend.AsyncGenerator
-    earlier: list[Any] = []
+    earlier: WeakSet[Any] = WeakSet()  # an unloaded model's generator may hold gigabytes of host caches
 
     def cache(model: Any, **settings: Any) -> Any:
         if model.caps.get("recurrent_states") and not sidecar.get("shadow"):
@@ -86,7 +105,7 @@ def _join(backend: Any, sidecar: dict[str, Any], drafts: int | None) -> None:
         while earlier:  # TabbyAPI replaces a failed generator without closing it, and its port must be free
             earlier.pop().close()
         made = with_sidecar(make_generator, sidecar=sidecar, **settings | {"num_draft_tokens": drafts})
-        earlier.append(made.generator.draft_model)
+        earlier.add(made.generator.draft_model)
         return made
 
     backend.Cache, backend.AsyncGenerator = cache, generator

@@ -1,7 +1,7 @@
 """How exllamav3's exported states become the drafter's taps.
 
 Its block n exports its own output, which is our tap n + 1. The export is the mean of any hyper-connection
-streams, and is clamped to float16's range.
+streams, is clamped to float16's range, and lacks the scalar that ends a Gemma 4 block.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import numpy as np
 from ...client import ServerInfo
 from ..fit import TargetShape
 
-_MOST_POSITIVE, _MOST_NEGATIVE = 0x7BFF, 0xFBFF  # the bits of ±65504
+_LARGEST = 65504.0
+_MOST_POSITIVE, _MOST_NEGATIVE = 0x7BFF, 0xFBFF  # its bits, and its negative's
 
 
 def check_fit(model: Any, info: ServerInfo) -> None:
@@ -46,20 +47,37 @@ def clamped_rows(taps: np.ndarray) -> int:
     return int(np.count_nonzero(is_high | (taps.view(np.uint16).max(axis=1) == _MOST_NEGATIVE)))
 
 
-def _obstacle(model: Any, layer: int) -> str | None:
+def block_scalars(model: Any) -> dict[int, float]:
+    """What a loaded model's blocks multiply their output by after exporting it, by tap layer."""
+    blocks = (block for _, block in _blocks(model) if getattr(block, "layer_scalar_f", None) is not None)
+    return {block.layer_idx + 1: block.layer_scalar_f for block in blocks}
+
+
+def scale_taps(taps: np.ndarray, scalars: dict[int, float], info: ServerInfo) -> None:
+    """In place, on float16 [rows, tap_width]."""
+    import torch
+
+    for index, layer in enumerate(info.tap_layers):
+        if layer in scalars:
+            columns = torch.from_numpy(taps).narrow(1, index * info.hidden_size, info.hidden_size)
+            columns.mul_(scalars[layer]).clamp_(-_LARGEST, _LARGEST)
+
+
+def _blocks(model: Any) -> list[tuple[int, Any]]:
+    """Each with its place among the model's modules."""
     from exllamav3.modules import TransformerBlock
 
+    return [(place, each) for place, each in enumerate(model.modules) if isinstance(each, TransformerBlock)]
+
+
+def _obstacle(model: Any, layer: int) -> str | None:
     if layer == 0:
         return "exllamav3 doesn't export the embeddings that enter it"
     if getattr(model.config, "layer_map", None):
         return "a layer map has changed what enters it"
     if layer in getattr(model.config, "engram_layer_ids", ()):
         return "exllamav3 exports its input before the Engram module has added to it"
-    places = [
-        place
-        for place, module in enumerate(model.modules)
-        if isinstance(module, TransformerBlock) and module.layer_idx == layer - 1
-    ]
+    places = [place for place, block in _blocks(model) if block.layer_idx == layer - 1]
     if not places:
         return "this architecture's blocks export no states in exllamav3"
     if places[-1] > model.last_kv_module_idx:

@@ -13,6 +13,7 @@ import asyncio, json, os, sys
 
 async def entrypoint_async():
     from backends.exllamav3 import model
+    await model.ExllamaV3Container.create(**json.loads(os.environ.get("CONFIG", "{}")))
     targets = [type("Model", (), {"caps": caps}) for caps in ({}, {"recurrent_states": True})]
     caches = [model.Cache(target, max_history=0) for target in targets]
     print(json.dumps([sys.argv[1:], os.getcwd(), caches]))
@@ -21,7 +22,14 @@ def entrypoint():
     assert not {"torch", "exllamav3", "backends"} & set(sys.modules)
     asyncio.run(entrypoint_async())
 """
-BACKEND = "AsyncGenerator, Cache = None, lambda model, max_history: max_history"
+BACKEND = """
+AsyncGenerator, Cache = None, lambda model, max_history: max_history
+
+class ExllamaV3Container:
+    @classmethod
+    async def create(cls, **settings):
+        return type("Made", (cls,), settings)()
+"""
 
 
 @pytest.fixture
@@ -57,6 +65,14 @@ def test_the_launcher_leaves_torch_and_its_other_arguments_to_tabbyapi(checkout)
     result = launch(checkout, "--port", "5001", "--sidecar-drafts", "3", "--config", "mine.yml")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == [["--port", "5001", "--config", "mine.yml"], str(checkout), [0, 3]]
+
+
+@pytest.mark.parametrize("config", [{"use_draft_model": True}, {"ngram_match_min": 2}])
+def test_tabbyapis_own_drafting_is_refused_before_weights_load(checkout, monkeypatch, config):
+    monkeypatch.setenv("CONFIG", json.dumps(config))
+    result = launch(checkout)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "set draft_mode to disabled" in result.stderr
 
 
 def test_a_tabbyapi_with_another_backend_is_refused_by_what_it_lacks(checkout):

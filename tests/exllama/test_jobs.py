@@ -1,10 +1,13 @@
 """Every path of a job through the real generator, with a tiny Llama and a drafter that checks its windows."""
 
 import asyncio
+import gc
 import logging
 import re
 import urllib.request
+import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from exllamav3.modules.gated_delta_net import GDNState
 from tokenizers import Tokenizer, decoders, models
 
 from dspark.client.stats import fetch_stats
-from dspark.engines.exllamav3 import interface, stand_ins, with_sidecar
+from dspark.engines.exllamav3 import interface, stand_ins, tabby, with_sidecar
 from dspark.engines.exllamav3.requests import Request
 from dspark.engines.trace.reader import TraceReader
 from dspark.protocol.endpoints import parse_endpoint
@@ -133,6 +136,31 @@ def test_a_batch_with_chunked_prompts_gets_the_right_windows(drafted, plain, sid
         lines = [line for line in read_log(log, "round") if line["request"] == str(serial)]
         rounds = [(len(tokens) + 3 * index, BLOCK, RIGHT) for index in range(4)]
         assert columns(lines, "position", "offered", "accepted") == rounds
+
+
+def test_prompts_find_their_jobs_when_the_pass_swaps_its_tables_for_copies(drafted, target, monkeypatch):
+    """Tensor parallelism does that."""
+    prefill = target.model.prefill
+
+    def in_parallel(input_ids, params):
+        params.update({key: params[key].clone() for key in ("block_table", "cache_seqlens")})
+        prefill(input_ids, params)
+
+    monkeypatch.setattr(target.model, "prefill", in_parallel)
+    with drafted() as run:
+        for seed in range(3):
+            run.add(seed, prompt(256) + prompt(9, seed), 4)
+        assert run.finish().totals.rounds == {"ok": 3}
+
+
+def test_a_blocks_scalar_is_part_of_its_tap(drafted, target, monkeypatch):
+    """Gemma 4's blocks have one."""
+    for index, scalar in enumerate((0.5, 1.5, 0.25, 0.7)):
+        layer = REFERENCE.model.layers[index]
+        monkeypatch.setattr(target.model.modules[1 + index], "layer_scalar_f", scalar)
+        monkeypatch.setattr(layer, "forward", lambda *a, f=layer.forward, s=scalar, **k: f(*a, **k) * s)
+    with drafted() as run:
+        assert run.add("job", prompt(20), 7).finish().jobs["job"].accepted_draft_tokens == 2 * RIGHT
 
 
 def test_a_requeued_job_keeps_its_window_and_its_name(drafted, plain, log):
@@ -358,6 +386,20 @@ def test_metrics_count_drafts_and_clamped_rows(drafted, sidecar, target, caplog,
         assert "dspark_engine_clamped_rows_total 3.0" in urllib.request.urlopen(url).read().decode()
     assert caplog.text.count("has clamped taps") == 1
     assert "3 rows clamped" in caplog.text
+
+
+def test_the_launcher_lets_go_of_an_unloaded_models_generator(target, sidecar):
+    backend = SimpleNamespace(Cache=None, AsyncGenerator=AsyncGenerator)
+    tabby._join(backend, {"endpoint": sidecar.endpoint}, None)
+
+    async def load_and_unload():
+        made = backend.AsyncGenerator(**vars(target))
+        await made.close()
+        return weakref.ref(made.generator)
+
+    generator = asyncio.run(load_and_unload())
+    gc.collect()
+    assert generator() is None
 
 
 def test_the_asynchronous_generator_drafts_and_closes_the_log(target, plain, sidecar, log):
