@@ -14,7 +14,7 @@ from .fields import convert_fields
 from .log.file import AcceptanceLog
 from .trace.writer import DEFAULT_MIB, Trace
 
-_LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
+LIVE_SECONDS, _SHADOW_SECONDS = 0.05, 1.0  # no step waits for a shadow's call
 
 Wait = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 _KeyFile = Annotated[str | None, "a key file's path, as a string"]
@@ -69,7 +69,7 @@ class EngineOptions:
         return f"{address}:{port and port + rank}"
 
     def connect(self) -> Client:
-        timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else _LIVE_SECONDS)
+        timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else LIVE_SECONDS)
         memory: dict[str, Any] = {} if self.resend_bytes is None else {"resend_bytes": self.resend_bytes}
         return Client(
             self.endpoint,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..engines import AcceptanceLog, CostTable, Shadow, Trace, VerifyPolicy
     from ..engines.transformers import Completion, Engine, Sampling
 
-_LIVE_SECONDS, _SHADOW_SECONDS = 1.0, 10.0  # a study would rather wait than go without drafts
+LIVE_SECONDS, _SHADOW_SECONDS = 1.0, 10.0  # a study would rather wait than go without drafts
 _FIRST_ANSWER_SECONDS = 5.0
 _AUTO = "auto"
 
@@ -75,7 +75,7 @@ class Speculation:
         if self._endpoint is None:
             yield {"lookup": self._lookup}
             return
-        default = _SHADOW_SECONDS if self._is_shadow else _LIVE_SECONDS
+        default = _SHADOW_SECONDS if self._is_shadow else LIVE_SECONDS
         with ExitStack() as stack:
             client = stack.enter_context(Client(self._endpoint, default if timeout is None else timeout))
             self._client = client

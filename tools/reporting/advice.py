@@ -3,6 +3,7 @@
 from typing import Any
 
 from .costs import best_row
+from .settings import has_schedule
 from .warnings import FAULTS
 
 WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
@@ -19,7 +20,7 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
     advice = _for_the_drafter(report, codes)
     if report["comparison"]:
         advice = _beside_lookup(advice, report["comparison"])
-    paying = [row for row in report["by_batch_size"] if row["verify_length"]]
+    paying = has_schedule(report) and any(row["verify_length"] for row in report["by_batch_size"])
     if paying and advice["verdict"] == "dont" and not advice["lookup_alone"]:
         advice["reason"] += " It would pay at other batch sizes, and the settings below draft only at those."
     return advice
@@ -53,7 +54,7 @@ def _beside_lookup(advice: dict[str, Any], comparison: dict[str, Any]) -> dict[s
 def _for_the_drafter(report: dict[str, Any], codes: set[str]) -> dict[str, Any]:
     rows = [row for row in report["by_verify_length"][1:] if row["speedup"] is not None]
     if (best := best_row(report["by_verify_length"])) is None:
-        return _without_costs(report["by_verify_length"][-1])
+        return _without_costs(report)
     speedup, interval, length = best["speedup"], best["speedup_interval"], best["verify_length"]
     spread = f" ({interval[0]:.2f}x to {interval[1]:.2f}x)" if interval else ""
     outcome = (
@@ -64,7 +65,7 @@ def _for_the_drafter(report: dict[str, Any], codes: set[str]) -> dict[str, Any]:
             reason = f"{outcome}, but that takes unverified drafts for rejected. A shadow log would tell."
             return _advice("more_data", "Log in shadow mode", reason, best)
         if _could_pay_unpriced(report, rows[-1]):
-            reason = f"{outcome}. More drafts could pay, but have no cost: give them with `--verify-ms`."
+            reason = f"{outcome}. More drafts could pay, but have no cost: {_how_to_price(report)}."
             return _advice("need_costs", _DEPENDS, reason)
         return _advice(
             "dont",
@@ -79,17 +80,32 @@ def _for_the_drafter(report: dict[str, Any], codes: set[str]) -> dict[str, Any]:
     return _advice("more_data", "Log more requests", reason, best)
 
 
-def _without_costs(longest: dict[str, Any]) -> dict[str, Any]:
+def _without_costs(report: dict[str, Any]) -> dict[str, Any]:
+    longest = report["by_verify_length"][-1]
     tokens, interval = longest["tokens_per_round"], longest["tokens_per_round_interval"]
     if interval and interval[1] < WORTHWHILE:
         reason = f"A round gives {tokens:.2f} tokens, too few to pay even if verifying were free."
         return _advice("dont", "Don't switch it on", reason)
     reason = (
         f"It is faster if a round with {longest['verify_length']} drafts, the draft call included, takes "
-        f"less than {tokens:.2f} plain steps. The logs have no verify costs: give them with `--verify-ms`, "
-        "or measure a vLLM deployment's with `dspark bench vllm` and give `--costs`."
+        f"less than {tokens:.2f} plain steps. There are no verify costs: {_how_to_price(report)}."
     )
     return _advice("need_costs", _DEPENDS, reason)
+
+
+def _how_to_price(report: dict[str, Any]) -> str:
+    if batch := (report["costs"] or {}).get("batch"):
+        rows = batch * len(report["by_verify_length"])
+        return (
+            f"the table is too short for steps of {batch} requests. Measure with `--rows {rows}`, "
+            "on a deployment whose `--max-num-seqs` is at least that"
+        )
+    if report["costs"] or report["engines"] == ["exllamav3"]:
+        return "give them with `--verify-ms`"
+    return (
+        "give them with `--verify-ms`, or measure a vLLM deployment's with `dspark bench vllm` "
+        "and give `--costs`"
+    )
 
 
 def _could_pay_unpriced(report: dict[str, Any], priced: dict[str, Any]) -> bool:

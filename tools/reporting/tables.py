@@ -42,9 +42,18 @@ def describe_lengths(report: Report) -> list[tuple[str, str]]:
 
 
 def describe_settings(report: Report) -> list[tuple[str, str]]:
-    flags, config = report["settings"]["generate"], report["settings"]["vllm"]
-    found = [("dspark generate", flags)] if flags else []
-    return found + ([("vllm serve", f"--speculative-config '{json.dumps(config)}'")] if config else [])
+    settings, found = report["settings"], []
+    if flags := settings["generate"]:
+        found.append(("dspark generate", flags))
+    if config := settings["vllm"]:
+        found.append(("vllm serve", f"--speculative-config '{json.dumps(config)}'"))
+    if keywords := settings["exllamav3"]:
+        options, drafts = json.dumps(keywords["sidecar"]), keywords["num_draft_tokens"]
+        found.append(("with_sidecar", ", ".join(f"{key}={value!r}" for key, value in keywords.items())))
+        found.append(
+            ("dspark.engines.exllamav3.tabby", f"--sidecar-options '{options}' --sidecar-drafts {drafts}")
+        )
+    return found
 
 
 def describe_skipped(skipped: dict[str, dict[str, Any]]) -> list[str]:

@@ -154,6 +154,7 @@ def test_a_deployments_table_gives_a_schedule_by_batch_size_to_paste(report, tmp
     assert rows[3]["speedup"] == pytest.approx(tokens * 24 / (24 + 4))
     assert found["settings"] == {
         "generate": None,
+        "exllamav3": None,
         "vllm": {
             "method": "dspark_sidecar",
             "num_speculative_tokens": 3,
@@ -186,4 +187,31 @@ def test_the_verdict_is_for_the_logged_load(report, tmp_path):
 def test_the_flags_follow_the_advice(report, copied, draft_ms, flags):
     lines = [run_line(engine="transformers"), *with_copies(drawn_rounds(), copied)[1:]]
     found = report(lines, "--verify-ms", 10, "--draft-ms", draft_ms)
-    assert found["settings"] == {"generate": flags, "vllm": None}
+    assert found["settings"] == {"generate": flags, "vllm": None, "exllamav3": None}
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_an_engine_gets_its_own_settings_or_none(report, tmp_path, is_batched):
+    costs = batched_table(tmp_path / "costs", 100) if is_batched else ("--verify-ms", 10)
+    rounds, nothing = drawn_rounds(latency=0.002), dict.fromkeys(["generate", "vllm", "exllamav3"])
+    found = report([run_line(engine="mine"), *rounds], *costs)
+    assert (found["recommendation"]["verdict"], found["settings"]) == ("enable", nothing)
+    own = {"sidecar": {"endpoint": "ENDPOINT"}, "num_draft_tokens": 3}
+    assert report([run_line(engine="exllamav3"), *rounds], *costs)["settings"] == nothing | {"exllamav3": own}
+    text = run("report", tmp_path / "log", *costs).stdout
+    assert "sidecar={'endpoint': 'ENDPOINT'}, num_draft_tokens=3" in text
+    assert text.rstrip().endswith("""--sidecar-options '{"endpoint": "ENDPOINT"}' --sidecar-drafts 3""")
+
+
+def test_the_settings_wait_long_enough_for_the_calls_that_were_logged(report):
+    found = report([run_line(engine="vllm"), *drawn_rounds(latency=0.08)], "--verify-ms", 500)
+    assert found["settings"]["vllm"]["speculator_options"] == {"endpoint": "ENDPOINT", "timeout": 0.16}
+    found = report([run_line(engine="transformers"), *drawn_rounds(latency=1.5)], "--verify-ms", 9000)
+    assert found["settings"]["generate"] == "--drafter ENDPOINT --verify-length 3 --timeout 3.0"
+
+
+def test_a_table_that_ends_at_the_logged_batch_asks_for_more_rows(report, tmp_path):
+    lines = [run_line(engine="vllm"), *drawn_rounds(latency=0.002, batch=32)]
+    advice = report(lines, *batched_table(tmp_path / "costs", 32))["recommendation"]
+    assert advice["verdict"] == "need_costs"
+    assert "too short for steps of 32 requests. Measure with `--rows 128`" in advice["reason"]
