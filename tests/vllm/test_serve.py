@@ -16,12 +16,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from dspark.client import Client
+from dspark.drafter import Drafter
 from dspark.drafter.checkpoint.reading import Checkpoint
 from dspark.engines.trace.reader import TraceReader
+from dspark.engines.transformers import Engine
+from dspark.tools.generation import summarise
 from dspark.tools.inspection import describe
 from support.commands import run_json
 from support.logs import columns, read_log
-from support.sidecar import PATIENCE, ProcessSidecar, ipc_endpoint, wait_until
+from support.sidecar import PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint, wait_until
 from support.targets import SMOLLM
 from support.vllm_server import VllmServer, scrape, total
 
@@ -101,6 +105,8 @@ def play(show, endpoint, upgrade):
             "turn", user(PRIMES), {"role": "assistant", "content": answer}, user("Go on."), cache_salt="a"
         )
         show.end_scene("second turn")
+        show.ask("echo", user(ECHO), cache_salt="b")
+        show.end_scene("echo")
         with ThreadPoolExecutor() as pool:
             streamed = pool.submit(list, show.stream("water", user("Why does water boil on a mountain?")))
             show.ask("sum", user("What is 17 plus 25? Show the steps."))
@@ -239,3 +245,16 @@ def test_the_trace_has_the_texts_and_the_rows_of_prefix_hits(run):
         assert tuple(prompt + tokens) in starts
         assert name not in ("hit", "turn") or starts[tuple(prompt + tokens)] == 0
     assert run_json("replay", path, "--drafter", "demo")["accepted_length"] > 1.3
+
+
+def test_accepted_length_with_lookup_is_within_5_percent_of_our_engines(run):
+    names = "cold", "turn", "water", "sum", "echo"
+    with ThreadSidecar(Drafter.load("demo")) as sidecar, Client(sidecar.endpoint, PATIENCE) as client:
+        engine = Engine.load(SMOLLM, client=client, lookup=True)
+        ours = engine.generate([run.show.answers[name][0] for name in names], max_new_tokens=12, stop_ids=())
+    theirs = [line for name in names for line in logged(run, "round", name)]
+    held = sum(line["lookup_accepted" if line["verified"] == "lookup" else "accepted"] for line in theirs)
+    length, expected = 1 + held / len(theirs), summarise(ours)["accepted_length"]
+    print(f"accepted length with lookup: {length:.3f} in vLLM, {expected:.3f} in our engine")
+    assert {line["verified"] for line in theirs} == {"drafter", "lookup"}
+    assert length == pytest.approx(expected, rel=0.05)
