@@ -16,6 +16,8 @@ from .norms import fp16_shift, load_row, magnitude_bits, normed
 from .numerics import rounded
 from .shares import launch_rows, own_channels, store_and_stage, store_own
 
+_REGISTERS = 128  # all that 16 warps can have. Left to itself, ptxas spills to stay within 32
+
 _SWIGLU_PIECE = 4096  # channels: a wide row is padded to a multiple of this, not to a power of two
 
 
@@ -36,7 +38,18 @@ def embed_block(
     embedded, out = (empty(lasts, rows, hidden, dtype=dtype) for _ in range(2))
     positions = empty(lasts, rows, dtype=torch.int64)
     sources = (anchor_rows, noise_row, lasts, last_position, norm.gain)
-    launch_rows(embed_block_kernel, out, readers, *sources, embedded, positions, norm.eps, depth, SCALE=scale)
+    launch_rows(
+        embed_block_kernel,
+        out,
+        readers,
+        *sources,
+        embedded,
+        positions,
+        norm.eps,
+        depth,
+        SCALE=scale,
+        maxnreg=_REGISTERS,
+    )
     return embedded, out, positions
 
 
@@ -60,7 +73,7 @@ def add_and_norm(
         sandwich = finish.norm.gain, finish.norm.eps, finish.scalar
     sources = (residual, output, scales, norm.gain, total, norm.eps, *sandwich)
     convolution, sizes = _convolution(finish if isinstance(finish, Convolution) else None, rows, hidden)
-    launch_rows(add_and_norm_kernel, out, readers, *sources, *convolution, **sizes)
+    launch_rows(add_and_norm_kernel, out, readers, *sources, *convolution, **sizes, maxnreg=_REGISTERS)
     return total, out
 
 

@@ -39,6 +39,8 @@ class PlainProducts:
         groups = triton.cdiv(len(x), 8 * plan.tiles)
         # The wide loop multiplies all that it has room for, so it gets no more room than the rows need.
         tiles = 2 * triton.cdiv(len(x), 16 * groups) if plan.wide else plan.tiles
+        # fp32 inputs are rounded on their way, which takes registers: more warps each hold fewer of them.
+        is_rounded = x.element_size() > 2
         launch_triton(
             plain_product,
             (groups * triton.cdiv(self._widest, plan.width), len(self._table.rows)),
@@ -49,8 +51,8 @@ class PlainProducts:
             WIDE=plan.wide,
             TILES=tiles,
             WIDTH=plan.width,
-            num_warps=plan.warps,
-            num_stages=1 if x.element_size() > 2 else plan.stages,
+            num_warps=max(plan.warps, 8) if is_rounded and plan.wide else plan.warps,
+            num_stages=1 if is_rounded else plan.stages,
             maxnreg=plan.registers or None,
             enable_fp_fusion=False,
         )
