@@ -49,7 +49,7 @@ def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
     one, two = Plan(1, 128 if is_light else 168), Plan(2, 255 if roomy or words > 10 else 168)
     four = Plan(4, 0 if roomy else 168)
     if rows <= 8:
-        return [one, Plan(1, 96) if words <= 4 and not roomy and _FITS_IN_96 else Plan(1)]
+        return [one, Plan(1, 96) if words <= 4 and not roomy and _FITS_IN_96 else Plan(1, 255)]
     if rows <= 32:
         return [four, two, one, Plan(4)] if rows > 16 else [four, two, one]
     return [four, Plan(4), two, *([] if roomy else [Plan(8)])]
