@@ -17,7 +17,8 @@ from .dispatcher import Dispatcher
 from .drafters import Drafters
 from .intake import borrow_taps, copy_in_chunks, read_step
 from .jobs import Call, Job
-from .links.dialing import no_answer
+from .links.addresses import LOOKUP_POLL_SECONDS
+from .links.dialing import no_address, no_answer
 from .prefixes.planner import Planner
 from .prefixes.trails import read_secret
 from .steps import Draft, Step
@@ -26,6 +27,7 @@ from .taps import CHUNK_BYTES, Rows
 _MAX_DEPTH = 1 << 16
 _READY_POLL = 0.05
 _OTHER_REPLICAS_GRACE = 0.1
+_FIRST_LOOKUP_SECONDS = 1.0
 
 
 class Pending:
@@ -51,10 +53,11 @@ class Pending:
 class Client:
     """Asks a sidecar for drafts. A server's or the network's fault becomes a status, never an exception.
 
-    `endpoints` is one endpoint, or several replicas as a list or with commas between them. `timeout` is each
-    call's deadline in seconds. For CURVE, `server_key` names the server's public key file and `client_key`
-    this client's secret one; they default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Requests' windows are
-    kept for resending, up to `resend_bytes` for all of them together.
+    `endpoints` is one endpoint, or several replicas as a list or with commas between them. With
+    dns+tcp://NAME:PORT, each address of the name is a replica. `timeout` is each call's deadline in seconds.
+    For CURVE, `server_key` names the server's public key file and `client_key` this client's secret one; they
+    default to DSPARK_SERVER_KEY and DSPARK_CLIENT_KEY. Requests' windows are kept for resending, up to
+    `resend_bytes` for all of them together.
 
     Any drafter for the same taps and target is used, unless `identity` names one by its identity or its
     fingerprint. Taps reach a server on this host through shared memory, unless `shared_memory` is false.
@@ -84,6 +87,7 @@ class Client:
         self._dispatcher = Dispatcher(
             parsed, keys, _seconds(timeout), resend_bytes, Drafters(identity), bool(shared_memory), prefixes
         )
+        self._has_waited_for_names = False
         # The garbage collector could finalise the context first, which would wait for the sockets forever.
         weakref.finalize(self, self._dispatcher.close).atexit = False
 
@@ -104,7 +108,7 @@ class Client:
     @property
     def info(self) -> ServerInfo | None:
         """The latest handshake. With none yet it tries for one deadline, and is None if that fails."""
-        if self._dispatcher.info is None and self._dispatcher.links:
+        if self._dispatcher.info is None and not self._dispatcher.pool.is_closed:
             self._shake_hands(monotonic(), self.timeout)
         return self._dispatcher.info
 
@@ -116,7 +120,9 @@ class Client:
     @property
     def open_breakers(self) -> dict[str, bool]:
         """By endpoint, whether calls pass it over after its silence. Any thread may read this."""
-        return {str(link.endpoint): link.breaker.is_open for link in self._dispatcher.links}
+        pool = self._dispatcher.pool
+        breakers = {str(link.endpoint): link.breaker.is_open for link in pool.links}
+        return breakers or {str(name): True for name in pool.endpoints if not pool.is_closed}
 
     @property
     def restored_rows(self) -> int:
@@ -130,6 +136,7 @@ class Client:
         dispatcher.drain()
         asked = monotonic()
         for link in dispatcher.links:
+            dispatcher.pool.awake[link] = None
             link.probe(asked, min(timeout, max(self.timeout, 1.0)))
         deadline = started + timeout
         while True:
@@ -140,14 +147,17 @@ class Client:
             refusals = [link.refusal[1] for link in heard if link.refusal]
             if ready:
                 deadline = min(deadline, now + _OTHER_REPLICAS_GRACE)
-            if now >= deadline or len(ready) + len(refusals) == len(dispatcher.links):
+            have_all_answered = heard and len(ready) + len(refusals) == len(dispatcher.links)
+            if now >= deadline or (have_all_answered and not dispatcher.pool.is_looking):
                 break
             dispatcher.wait(min(deadline, now + _READY_POLL))
         if ready and dispatcher.info:
             return dispatcher.info
         if refusals:
             raise ConnectionError(f"cannot use {'; '.join(refusals)}")
-        raise no_answer([link.endpoint for link in dispatcher.links], timeout)
+        if not dispatcher.links:
+            raise TimeoutError(no_address(dispatcher.pool.endpoints))
+        raise no_answer(dispatcher.pool.endpoints, timeout)
 
     def step(
         self,
@@ -192,24 +202,26 @@ class Client:
         self._dispatcher.close()
 
     def _open_dispatcher(self) -> Dispatcher:
-        if not self._dispatcher.links:
+        if self._dispatcher.pool.is_closed:
             raise ValueError("the client is closed")
         return self._dispatcher
 
     def _shake_hands(self, started: float, timeout: float) -> None:
         """After the first replica it waits a little for the others, or it would get every early request."""
         dispatcher, deadline = self._dispatcher, started + timeout
+        lookups_until = -inf if self._has_waited_for_names else started + _FIRST_LOOKUP_SECONDS
+        self._has_waited_for_names = True  # a name server that is down must not cost every call its deadline
         dispatcher.drain()
         while True:
             now = monotonic()
             dispatcher.advance(now, started, timeout)
-            if now >= deadline or not any(
-                link.is_usable(now) and not link.session for link in dispatcher.links
-            ):
+            is_looking = now < lookups_until and dispatcher.pool.is_looking
+            is_greeting = any(link.is_usable(now) and not link.session for link in dispatcher.links)
+            if now >= deadline or not (is_looking or is_greeting):
                 return
             if dispatcher.info:
                 deadline = min(deadline, now + min(timeout / 4, _OTHER_REPLICAS_GRACE))
-            dispatcher.wait(deadline)
+            dispatcher.wait(min(deadline, now + LOOKUP_POLL_SECONDS) if is_looking else deadline)
 
     def _start(
         self,

@@ -2,11 +2,9 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from math import ceil, inf
+from math import inf
 from time import monotonic
 from typing import Any
-
-import zmq
 
 from ..protocol.endpoints import Endpoint
 from ..protocol.info import ServerInfo
@@ -15,17 +13,20 @@ from ..protocol.messages import StepReply
 from ..protocol.statuses import PARTIAL, Status
 from .budget import early_weight, trim_early_steps, trim_histories
 from .drafters import Drafters
+from .handovers import Handover, Handovers
 from .jobs import Call, Job, Request, SentEntry
-from .links.link import Link, Message
+from .links.link import Link
+from .links.messages import Message
+from .links.pool import Pool
+from .moves import Moves
 from .outbox import send_missing_rows
-from .outcomes import ON_ITS_WAY, explain_lateness, read_result
-from .placement import choose_link, find_move
+from .outcomes import ON_ITS_WAY, explain_absence, explain_lateness, read_result
+from .placement import can_take, choose_link
 from .prefixes.planner import Planner, Waits
 from .steps import Draft
 
-_READABLE = int(zmq.POLLIN)
 _MAX_REPLIES_AT_ONCE = 256  # a server that never stops talking must not hold a call past its deadline
-_MOVE_EVERY_SECONDS = 0.05
+_TEND_EVERY_SECONDS = 0.05
 
 
 class Dispatcher:
@@ -41,21 +42,21 @@ class Dispatcher:
     ) -> None:
         self.drafters, self.may_share, self.prefixes = drafters, may_share, prefixes
         self.counts: Counter[Status] = Counter()
-        self.links: list[Link] = []
+        self.may_move = len(endpoints) > 1 or endpoints[0].is_pool
         self.timeout = timeout
         self.budget = budget
         self._requests: dict[str, Request] = {}
         self._active: dict[Request, None] = {}  # those with jobs, oldest first
         self._opened = 0
         self._kept_bytes = 0  # of all requests, at most: only `_trim` counts what has left them
-        self._move_at = -inf
-        self._context = zmq.Context()
-        try:
-            for endpoint, own_keys in zip(endpoints, keys, strict=True):
-                self.links.append(Link(self._context, endpoint, own_keys, self))
-        except ValueError:
-            self.close()
-            raise
+        self.pool = Pool(endpoints, keys, self)
+        self._handovers = Handovers(self._switch)
+        self._moves = Moves(self.pool, self._handovers, self._rename)
+        self._tend_at = -inf if self.may_move else inf
+
+    @property
+    def links(self) -> list[Link]:
+        return self.pool.links
 
     @property
     def info(self) -> ServerInfo | None:
@@ -69,10 +70,8 @@ class Dispatcher:
     def enqueue(self, jobs: Iterable[tuple[str, Job]], now: float) -> None:
         """Takes jobs with their requests' ids."""
         requests, active = self._requests, self._active
-        if now >= self._move_at and len(self.links) > 1:
-            self._move_at = now + _MOVE_EVERY_SECONDS
-            if move := find_move(self.links, requests.values(), now, self.timeout):
-                self._assign(*move)
+        if self.may_move:
+            self._moves.balance(requests.values(), now, self.timeout)
         for request_id, job in jobs:
             request = requests.get(request_id)
             if request is None:
@@ -104,7 +103,7 @@ class Dispatcher:
     def drain(self) -> int:
         """Reads the replies that have arrived, so that none of them is taken for missing. Counts them."""
         total = 0
-        for link in self.links:
+        for link in self.pool.awake:
             count = 0
             while link.in_flight and count < _MAX_REPLIES_AT_ONCE and link.receive(monotonic()):
                 count += 1
@@ -113,11 +112,16 @@ class Dispatcher:
 
     def advance(self, now: float, since: float, timeout: float) -> None:
         """Does whatever needs no waiting. A handshake begun here has `timeout` seconds from `since`."""
-        for link in self.links:
+        if now >= self._tend_at:
+            self._tend(now)
+        awake, handovers = self.pool.awake, self._handovers
+        for link in awake:
             link.watch(now, since, timeout)
+        if handovers.by_request:
+            handovers.settle(now)
         sendable: dict[Link, list[Request]] = {}
         active = list(self._active)
-        if self.prefixes.is_used and len(self.links) > 1:
+        if self.prefixes.is_used and self.may_move:
             active.sort(key=self._placing_order)
         for request in active:
             if (chosen := self._next_link(request, now)) and request.sent is None:
@@ -129,7 +133,9 @@ class Dispatcher:
         else:
             for link, requests in sendable.items():
                 send_missing_rows(link, requests, now)
-        for link in self.links:
+        if handovers.by_request:
+            handovers.send(now, timeout)
+        for link in awake:
             if link.releases:
                 link.send_releases(now)
         if self._kept_bytes > self.budget:
@@ -137,33 +143,38 @@ class Dispatcher:
 
     def wait(self, until: float) -> None:
         """Sleeps until a reply arrives, a breaker or another call's step is due, or it is `until`."""
-        times, now = [until], monotonic()
-        links: dict[Any, Link] = {}  # by what they read from
-        for link in self.links:
-            times.append(link.wake_at(now))
-            links[link.socket] = link
-            if link.pipe is not None:
-                links[link.pipe] = link
-        times += [request.jobs[0].deadline for request in self._active]
-        seconds = min(*times, now + 60) - now
-        ready = zmq.zmq_poll(
-            [(each, _READABLE) for each in links], ceil(1000 * seconds) if seconds > 0 else 0
-        )
-        now = monotonic()
-        for source, _ in ready:
-            links[source].receive(now, is_fresh=True)
+        for request in self._active:
+            if (deadline := request.jobs[0].deadline) < until:
+                until = deadline
+        ready, now = self.pool.wait(until, monotonic()), monotonic()
+        for link in ready:
+            link.receive(now, is_fresh=True)
 
     def close(self) -> None:
         now = monotonic()
         for request in list(self._active):
             while request.jobs:
                 self._finish(request, Draft(Status.UNAVAILABLE, detail="the client was closed"), now)
-        for link in self.links:
-            link.close()
-        self._context.term()
-        self.links = []
+        self.pool.close()
         self._requests.clear()
+        self._handovers.by_request.clear()
         self.prefixes.backfill.trim(0, now)
+
+    def _tend(self, now: float) -> None:
+        """Follows the pool's names, and sees to the replicas that are leaving."""
+        pool = self.pool
+        if pool.follow_names(now):
+            self._moves.look_soon()
+        for link in pool.spent_links(now):
+            for request in list(self._everyone()):
+                if request.link is link:
+                    self._assign(request, None)
+            pool.drop(link)
+            self.drafters.forget(link.endpoint)
+            self.prefixes.backfill.forget(link)
+        self._moves.evacuate(self._requests.values(), now, self.timeout)
+        pool.let_idle_links_sleep()
+        self._tend_at = now + _TEND_EVERY_SECONDS if self.drafters.info and pool.links else now
 
     def _send_with_prefixes(self, sendable: dict[Link, list[Request]], now: float, timeout: float) -> None:
         """Steps go first, then spare rows that a request is waiting for, or else any."""
@@ -181,8 +192,10 @@ class Dispatcher:
                 backfill.send(link, waits.spares, link.pace.piece_bytes, now, timeout)
         for link in self.links if backfill.spares and not prefixes.is_copying else ():
             has_turn = link in sendable or not link.requests
-            if has_turn and link.session and link.has_cache and link.is_usable(now):
+            if has_turn and link.has_cache and link.takes_requests(now):
                 backfill.send_behind(link, now, timeout)
+                if link.in_flight:
+                    self.pool.awake[link] = None
 
     def _placing_order(self, request: Request) -> int:
         """A new request that needs earlier rows is placed after any that may bring them."""
@@ -216,15 +229,20 @@ class Dispatcher:
                 self._finish(request, fault, now)
             elif now >= job.deadline:
                 self._finish(request, explain_lateness(job, link, now), now)
-            elif link and link.is_usable(now) and _can_take(link, job):
+            elif (
+                link
+                and link.is_usable(now)
+                and can_take(link, job)
+                and not (link.is_draining and self._is_better_off_elsewhere(request, now))
+            ):
                 if not link.in_flight or not link.is_behind_by(job.call.timeout, now):
                     return link if link.session else None
                 # A slow link or a dead server: either way, it has had its one deadline.
                 self._finish(request, Draft(Status.CATCHING_UP, detail=ON_ITS_WAY), now)
-            elif link and link.is_working(now) and _can_take(link, job) and not request.history.is_whole:
+            elif link and link.is_working(now) and can_take(link, job) and not request.history.is_whole:
                 detail = f"{link.endpoint} is not answering, and only it has the request's whole window"
                 self._finish(request, Draft(Status.UNAVAILABLE, detail=detail), now)
-            elif usable := [other for other in self.links if other.is_usable(now) and _can_take(other, job)]:
+            elif usable := [other for other in self.links if _may_open(other, job, now)]:
                 ready = [other for other in usable if other.session]
                 if not ready:
                     return None
@@ -233,10 +251,20 @@ class Dispatcher:
                     if self.prefixes.is_copying and self._placing_order(request):
                         return None
                     holders = self.prefixes.holders(request, ready, self._everyone())
-                self._assign(request, choose_link(ready, now, self.timeout, holders))
+                link = choose_link(ready, now, self.timeout, holders)
+                if link not in self.pool.awake:
+                    link.receive(now)  # nobody has been reading its notices
+                if not link.is_draining:
+                    self._assign(request, link)
             else:
-                self._finish(request, self._explain_absence(job), now)
+                self._finish(request, explain_absence(job, self.pool.links), now)
         return None
+
+    def _is_better_off_elsewhere(self, request: Request, now: float) -> bool:
+        """Of a request on a draining replica: whether it must send its whole window anyway."""
+        if request.sent is not None or request.history.confirmed is not None:
+            return False
+        return any(link.takes_requests(now) and can_take(link, request.jobs[0]) for link in self.links)
 
     def _write_early(self, request: Request) -> None:
         if early := request.early:
@@ -305,31 +333,37 @@ class Dispatcher:
             if previous.session:
                 previous.releases.append(request.name)
             if link:
-                # It may come back here one day, and must not meet its own release.
-                self._opened += 1
-                request.name = f"{request.name.rpartition('#')[0]}#{self._opened}"
+                request.name = self._rename(request)
+            self._handovers.cancel(request)
         if link:
             link.requests += 1
+            self.pool.awake[link] = None
             if request.trail is not None:
                 request.trail.link = link
-        request.link, request.sent = link, None
+        request.link, request.sent, request.lag = link, None, 0
         request.history.start_anew()
 
-    def _explain_absence(self, job: Job) -> Draft:
-        if job.full_links:
-            return Draft(Status.FULL, detail="no slot is free")
-        if any(link.session and not _can_take(link, job) for link in self.links):
-            return Draft(
-                Status.OUT_OF_RANGE, detail="it is past the length limit of the replicas that answer"
-            )
-        for link in self.links:
-            if link.refusal and not link.breaker.is_open:
-                return Draft(link.refusal[0], detail=link.refusal[1])
-        return Draft(Status.UNAVAILABLE, detail="no server is answering in time")
+    def _rename(self, request: Request) -> str:
+        """A request may come back to a replica one day, and must not meet its own release."""
+        self._opened += 1
+        return f"{request.name.rpartition('#')[0]}#{self._opened}"
+
+    def _switch(self, handover: Handover) -> None:
+        request, target, held = handover.request, handover.target, handover.held
+        assert target.info
+        assert held is not None
+        target.requests -= 1
+        self._assign(request, target)
+        request.history.continue_from(held, target.info.window)
+        request.name, request.lacks_slot = handover.name, False
+        request.lag = request.history.held.stop - held.stop
 
     # What the links report.
 
     def on_results(self, link: Link, message: Message, reply: StepReply[Any], now: float) -> None:
+        if message.is_handover:
+            self._handovers.on_results(message, reply.results, now)
+            return
         seconds = reply.drafter_seconds or 0.0
         for sent, result in zip(message.entries, reply.results, strict=True):
             request = sent.request
@@ -353,6 +387,9 @@ class Dispatcher:
             self._trim(now)
 
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None:
+        if message.is_handover:
+            self._handovers.on_results(message, [None] * len(message.entries), now)
+            return
         if status is Status.BUSY:
             self._kept_bytes += self.prefixes.backfill.take_back(message)
         for sent in message.entries:
@@ -365,15 +402,28 @@ class Dispatcher:
                     self._finish(sent.request, Draft(verdict, detail=detail), now)
 
     def on_loss(self, message: Message) -> None:
+        if message.is_handover:
+            self._handovers.on_loss(message)
+            return
         self._kept_bytes += self.prefixes.backfill.take_back(message)
         for sent in message.entries:
             if sent.request.sent is sent:
                 sent.request.sent = None
 
+    def on_draining(self, link: Link) -> None:
+        self.pool.awake[link] = None
+        if self.may_move:
+            self._tend_at = -inf
+
     def on_session_end(self, link: Link) -> None:
         for request in self._everyone():
             if request.link is link:
                 request.history.start_anew()
+
+
+def _may_open(link: Link, job: Job, now: float) -> bool:
+    """A replica that has drained and gone may be back, which its handshake will show."""
+    return link.is_usable(now) and can_take(link, job) and not (link.is_draining and link.session)
 
 
 def _is_awaited(sent: SentEntry) -> bool:
@@ -387,12 +437,3 @@ def _errand(request: Request, waiting: Job) -> Job:
     own = Call(call.timeout, None, None, False, [Draft(Status.OK)])
     own.deadline = min(call.deadline, monotonic() + call.timeout)
     return Job(own, 0, stop, stop, waiting.width, waiting.format, None, None, is_written=True)
-
-
-def _can_take(link: Link, job: Job) -> bool:
-    fits = (
-        link.session is None
-        or link.info is None
-        or job.stop + (job.anchor is not None) <= link.info.max_model_len
-    )
-    return fits and link not in job.full_links

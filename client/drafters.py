@@ -42,11 +42,18 @@ class Drafters:
             log.warning("using another drafter at %s: %s", endpoint, changes)
         self._settled |= facts
         self.info = self._by_endpoint[endpoint] = info
+        self._take_largest()
+        self.most_drafts = max(self.most_drafts, info.block_size - info.first_draft_row)
+        self.least_first_draft_row = min(self.least_first_draft_row, info.first_draft_row)
+
+    def forget(self, endpoint: Endpoint) -> None:
+        if self._by_endpoint.pop(endpoint, None) and self._by_endpoint:
+            self._take_largest()
+
+    def _take_largest(self) -> None:
         self.window = max(each.window for each in self._by_endpoint.values())
         self.max_model_len = max(each.max_model_len for each in self._by_endpoint.values())
         self.has_cache = any(PREFIX_CACHE in each.features for each in self._by_endpoint.values())
-        self.most_drafts = max(self.most_drafts, info.block_size - info.first_draft_row)
-        self.least_first_draft_row = min(self.least_first_draft_row, info.first_draft_row)
 
 
 def _matches(pin: str, digest: str | None) -> bool:

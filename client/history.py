@@ -62,6 +62,12 @@ class History:
         self.confirmed, self.borrows_until = None, 0
         self.epoch += 1
 
+    def continue_from(self, held: range, window: int) -> None:
+        """On another server, which has acknowledged `held`."""
+        self.start_anew()
+        self.confirmed = held.stop
+        self.held = range(max(held.start, self.held.stop - window), self.held.stop)
+
     def first_missing(self, window: int) -> int:
         """Where the next piece starts. If it must open the request, `confirmed` is None afterwards."""
         confirmed, stop = self.confirmed, self.held.stop

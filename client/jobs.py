@@ -87,6 +87,7 @@ class Request(Struct, eq=False):
     trail: Trail | None = None  # the tokens of its history's rows
     keyed_from: int = 0  # older rows came without tokens, or with others
     waits_until: float = 0.0  # at the latest, for the rows that it is to restore; 0 unless it is waiting
+    lag: int = 0  # rows that its replica lacked when it was handed over; they don't make a step a backlog
     restored: int = 0  # rows that its next answer will report
 
 

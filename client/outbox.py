@@ -5,7 +5,8 @@ from operator import attrgetter
 from ..protocol.info import ServerInfo, served_depth
 from ..protocol.messages import KEY_BYTES, Entry
 from .jobs import Call, Request, SentEntry
-from .links.link import Link, Message
+from .links.link import Link
+from .links.messages import Message
 from .links.routes import landmark
 from .taps import Rows
 
@@ -26,7 +27,7 @@ def send_missing_rows(link: Link, requests: list[Request], now: float) -> None:
         history, job = request.history, request.jobs[0]
         start = history.first_missing(info.window)
         rows = 0 if request.lacks_slot else history.held.stop - start
-        if rows > step_rows:
+        if rows > step_rows and rows - request.lag > step_rows:
             job.is_behind, job.is_asked = True, False
             behind.append((request, start))
             continue

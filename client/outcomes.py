@@ -1,9 +1,13 @@
 """How a step ends: by what its result says, or by why none came."""
 
+from collections.abc import Sequence
+
 from ..protocol.messages import Result
 from ..protocol.statuses import OK, PARTIAL, Status
 from .jobs import Job, SentEntry
-from .links.link import Link, Message
+from .links.link import Link
+from .links.messages import Message
+from .placement import can_take
 from .replies import read_candidates, read_detail, read_draft, read_status
 from .steps import Draft
 
@@ -54,6 +58,22 @@ def read_result(
         read_candidates(result, draft, info.vocab_size)
     draft.source, request.drafted_at, call.has_drafts = info, now, True
     return draft
+
+
+def explain_absence(job: Job, links: Sequence[Link]) -> Draft:
+    """Why no replica can take the job."""
+    if any(not link.is_draining for link in job.full_links):
+        return Draft(_FULL, detail="no slot is free")
+    answering = [link for link in links if link.session]
+    if any(link not in job.full_links and not can_take(link, job) for link in answering):
+        return Draft(Status.OUT_OF_RANGE, detail="it is past the length limit of the replicas that answer")
+    for link in links:
+        if link.refusal and not link.breaker.is_open:
+            return Draft(link.refusal[0], detail=link.refusal[1])
+    if any(link.is_draining and not link.breaker.is_open for link in answering):
+        return Draft(Status.UNAVAILABLE, detail="the replicas that answer are draining")
+    detail = "no server is answering in time" if links else "the pool's name has no address"
+    return Draft(Status.UNAVAILABLE, detail=detail)
 
 
 def explain_lateness(job: Job, link: Link | None, now: float) -> Draft:

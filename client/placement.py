@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from .jobs import Request
+from .jobs import Job, Request
 from .links.link import Link
 
 _SLOW_FACTOR = 2.0
@@ -17,15 +17,46 @@ def choose_link(links: Sequence[Link], now: float, timeout: float, holders: Coll
     slow = _slow_links(links, now, timeout)
     return min(
         links,
-        key=lambda link: (link in slow, now < link.pace.loaded_until, link not in holders, _share(link, 0)),
+        key=lambda link: (
+            _share(link, 1) > 1,
+            link.is_leaving,
+            link in slow,
+            now < link.pace.loaded_until,
+            link not in holders,
+            _share(link, 0),
+        ),
     )
+
+
+def can_take(link: Link, job: Job) -> bool:
+    fits = (
+        link.session is None
+        or link.info is None
+        or job.stop + (job.anchor is not None) <= link.info.max_model_len
+    )
+    return fits and link not in job.full_links
+
+
+def find_heir(links: Sequence[Link], request: Request, now: float, timeout: float) -> Link | None:
+    """For a request whose replica is leaving. One that would lose rows stays for as long as is safe."""
+    source, history = request.link, request.history
+    assert source
+    if not history.is_whole and now < source.last_call_at:
+        return None
+    heirs = [
+        link
+        for link in links
+        if link.takes_requests(now) and (source.is_draining or not link.is_leaving) and _has_room(link, now)
+        if link.info and history.held.stop < link.info.max_model_len
+    ]
+    return choose_link(heirs, now, timeout) if heirs else None
 
 
 def find_move(
     links: Sequence[Link], requests: Collection[Request], now: float, timeout: float
 ) -> tuple[Request, Link] | None:
     """A request that would be better off elsewhere, and loses no row by moving."""
-    links = [link for link in links if link.session and link.is_usable(now)]
+    links = [link for link in links if link.takes_requests(now) and not link.is_leaving]
     roomy = [link for link in links if _has_room(link, now)]
     if len(links) < 2 or not roomy:
         return None
@@ -49,11 +80,11 @@ def find_move(
     return None
 
 
-def _slow_links(links: Sequence[Link], now: float, timeout: float) -> list[Link]:
+def _slow_links(links: Sequence[Link], now: float, timeout: float) -> set[Link]:
     latencies = {link: latency for link in links if (latency := link.pace.latency(now)) is not None}
     quickest = min(latencies.values(), default=0.0)
     limit = max(_SLOW_FACTOR * quickest, quickest + _SLOW_MARGIN * timeout)
-    return [link for link, latency in latencies.items() if latency > limit]
+    return {link for link, latency in latencies.items() if latency > limit}
 
 
 def _share(link: Link, more: int) -> float:

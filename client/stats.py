@@ -19,8 +19,17 @@ from ..protocol.messages import (
 )
 from ..protocol.statuses import Status
 from .links.addresses import is_name, look_up
-from .links.dialing import dial, no_answer
+from .links.dialing import dial, no_address, no_answer
 from .replies import read_detail
+
+
+def replicas_of(endpoint: Endpoint) -> list[Endpoint]:
+    """A pool's addresses as they are now, or else the endpoint itself."""
+    if not endpoint.is_pool:
+        return [endpoint]
+    if not (addresses := look_up(endpoint)):
+        raise ConnectionError(no_address([endpoint]))
+    return sorted(addresses)
 
 
 def fetch_stats(endpoint: Endpoint, keys: ClientKeys | None, timeout: float) -> dict[str, Any]:

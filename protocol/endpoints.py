@@ -1,4 +1,4 @@
-"""The endpoints that we speak: tcp://HOST:PORT and ipc://PATH."""
+"""The endpoints that we speak: tcp://HOST:PORT, ipc://PATH, and for a client dns+tcp://NAME:PORT."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import zmq
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5599"
+_POOL = "dns+"
 _TCP = re.compile(
     r"tcp://(?P<host>\[[0-9A-Za-z:.%]+\]|[0-9A-Za-z_][0-9A-Za-z_.-]*|\*):(?P<port>[0-9]{1,9}|\*)"
 )
@@ -19,9 +20,12 @@ class Endpoint(NamedTuple):
 
     address: str
     port: int | None
+    is_pool: bool = False  # each address of the name is a replica
 
     def __str__(self) -> str:
-        return f"ipc://{self.address}" if self.port is None else f"tcp://{self.address}:{self.port or '*'}"
+        if self.port is None:
+            return f"ipc://{self.address}"
+        return f"{_POOL if self.is_pool else ''}tcp://{self.address}:{self.port or '*'}"
 
     @property
     def is_ipv6(self) -> bool:
@@ -59,13 +63,17 @@ def parse_endpoint(text: str, *, to_bind: bool = False) -> Endpoint:
         if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
             raise ValueError(f"bad endpoint {text!r}: the path is over {zmq.IPC_PATH_MAX_LEN} bytes long")
         return Endpoint(path, None)
-    match = _TCP.fullmatch(text)
+    is_pool = text.startswith(_POOL)
+    if is_pool and to_bind:
+        raise ValueError(f"bad endpoint {text!r}: dns+tcp:// is for clients; a replica binds tcp://HOST:PORT")
+    match = _TCP.fullmatch(text.removeprefix(_POOL))
     if not match:
-        raise ValueError(f"bad endpoint {text!r}: expected tcp://HOST:PORT or ipc://PATH")
+        pool = "" if to_bind else ", or dns+tcp://NAME:PORT for a pool"
+        raise ValueError(f"bad endpoint {text!r}: expected tcp://HOST:PORT or ipc://PATH{pool}")
     host = "127.0.0.1" if match["host"].lower() == "localhost" else match["host"]
     port = 0 if match["port"] == "*" else int(match["port"])
     if port > 65535:
         raise ValueError(f"bad endpoint {text!r}: ports end at 65535")
     if not to_bind and (host == "*" or not port):
         raise ValueError(f"bad endpoint {text!r}: a client needs the server's host and port, not a wildcard")
-    return Endpoint(host, port)
+    return Endpoint(host, port, is_pool)

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import isfinite
 
 SAMPLING, DEADLINES, SHARED_MEMORY = "sampling", "deadlines", "shared_memory"  # features, in the handshake
-PREFIX_CACHE = "prefix_cache"
+PREFIX_CACHE, DRAINING = "prefix_cache", "draining"
 LEAST_TEMPERATURE, MOST_TEMPERATURE, MOST_BIAS = 0.05, 20.0, 10.0  # of a calibration
 MOST_PADDING = 1024  # a target's rows beyond the drafter's vocabulary; with more, it is another one
 _LONGEST_NAME = 128

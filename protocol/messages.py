@@ -26,11 +26,16 @@ _LEAST_CHANCE = 2.0**-149  # the least that stays positive in float32
 
 
 class Header(Struct, omit_defaults=True):
-    """What every message from a client has, and all of `hello` and `stats`."""
+    """What every message from a client has, and all of `stats`."""
 
     v: int
     op: str
     id: _Natural
+
+
+class HelloHeader(Header):
+    notices: bool | None = None  # the client reads messages that answer none of its own
+    may_move: bool | None = None  # it knows of other replicas, so a draining server should wait for it
 
 
 class SessionHeader(Header):
@@ -68,6 +73,7 @@ class StepHeader(SessionHeader, forbid_unknown_fields=True):
     sent_at: Annotated[float, Meta(ge=-MOST_SECONDS, le=MOST_SECONDS)] | None = None
     share: bool | None = None
     offset: _Natural | None = None  # of the entries' rows in shared memory; there are no tap frames then
+    stays: bool | None = None  # to a draining server: the requests have nowhere to go
 
 
 class Reply(Struct, omit_defaults=True, kw_only=True):
@@ -77,6 +83,14 @@ class Reply(Struct, omit_defaults=True, kw_only=True):
     id: int | None
     status: str  # not a Status, since a later release may add to those
     detail: str | None = None
+    draining: Annotated[float, Meta(ge=0, le=MOST_SECONDS)] | None = None  # the most seconds until it stops
+
+
+class Notice(Reply):
+    """Sent unasked, with no `id`, when a server begins to drain and when it stops."""
+
+    session: Annotated[bytes, Meta(max_length=64)]
+    gone: bool | None = None
 
 
 class HelloReply(Reply):
@@ -120,7 +134,7 @@ class StepReply(Reply, Generic[_Typed]):
 SoundStepReply, RawStepReply = StepReply[Result], StepReply[Raw]
 pack_header = msgspec.msgpack.encode
 _DECODERS: dict[Any, Any] = {
-    kind: Decoder(kind) for kind in (StepHeader, Reply, SoundStepReply, RawStepReply, Result)
+    kind: Decoder(kind) for kind in (StepHeader, Reply, Notice, SoundStepReply, RawStepReply, Result)
 }
 
 

@@ -8,14 +8,14 @@ import stat
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from time import monotonic
 
 import zmq
 
 from ..protocol.endpoints import Endpoint, parse_endpoint
 from ..protocol.info import Limits
-from ..protocol.keys import PathLike, read_key_pair, read_public_keys
+from ..protocol.keys import PathLike, read_key_pair
 from ..protocol.socket_files import check_owners
+from .allow_list import AllowList
 from .descriptors import Doorman
 
 log = logging.getLogger("dspark.server")
@@ -23,7 +23,6 @@ log = logging.getLogger("dspark.server")
 _UNREAD_MESSAGES = 16  # from one peer; beyond these, TCP holds the sender back
 _UNSENT_REPLIES = 256  # to one peer; beyond these they are dropped
 _CLOSING_LINGER_MS = 200
-_QUIET_SECONDS = 10.0
 
 
 def check_exposure(endpoint: Endpoint, *, has_key: bool, has_allowed: bool, insecure: bool) -> None:
@@ -51,12 +50,14 @@ class Listener:
         parsed = parse_endpoint(endpoint, to_bind=True)
         allow = [allow] if isinstance(allow, str | os.PathLike) else allow
         check_exposure(parsed, has_key=key is not None, has_allowed=bool(allow), insecure=insecure)
+        self.allowed = AllowList(allow) if allow else None
         with ExitStack() as self._cleanup:
             self._context = zmq.Context()
             self._cleanup.callback(self._context.term)
             if key is not None:
+                assert self.allowed
                 keys = read_key_pair(key)
-                self._authenticate({public for path in allow for public in read_public_keys(path)})
+                self._authenticate(self.allowed)
             self.socket = self._context.socket(zmq.ROUTER)
             self._cleanup.callback(self.socket.close)
             # Before the bind, which copies it: else a peer that leaves as we close can hang `term` for good.
@@ -77,15 +78,17 @@ class Listener:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _authenticate(self, allowed: set[bytes]) -> None:
+    def _authenticate(self, allowed: AllowList) -> None:
         from zmq.auth.thread import ThreadAuthenticator
 
         quiet = logging.getLogger("dspark.server.zap")
         quiet.setLevel(logging.ERROR)  # it would log every retry of a refused client
         authenticator = ThreadAuthenticator(self._context, log=quiet)
-        authenticator.configure_curve_callback("*", _AllowList(allowed))
+        authenticator.configure_curve_callback("*", allowed)
         authenticator.start()
         self._cleanup.callback(authenticator.stop)
+        allowed.watch()
+        self._cleanup.callback(allowed.close)
 
     def _bind(self, endpoint: Endpoint) -> str:
         try:
@@ -126,18 +129,6 @@ class Listener:
             self.socket.setsockopt(zmq.USE_FD, theirs)
             self.socket.bind(str(endpoint))
             self._cleanup.callback(Doorman(theirs, listening.dup(), nameless.dup()).close)
-
-
-class _AllowList:
-    def __init__(self, keys: set[bytes]) -> None:
-        self._keys = keys
-        self._quiet_until = 0.0
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        if key not in self._keys and monotonic() >= self._quiet_until:
-            self._quiet_until = monotonic() + _QUIET_SECONDS
-            log.warning("refused a client whose public key is not allowed: %s", key.decode())
-        return key in self._keys
 
 
 def _remove_if_abandoned(path: str) -> None:

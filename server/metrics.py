@@ -22,6 +22,7 @@ from prometheus_client.metrics_core import Metric
 
 from ..protocol.info import ServerInfo
 from ..protocol.statuses import ENTRY_STATUSES, MESSAGE_STATUSES, OK, Status
+from .allow_list import AllowList
 from .cache.prefixes import PrefixCache
 from .sessions import QueuedStep, Sessions
 
@@ -96,6 +97,7 @@ class Metrics:
         self.batch_size = Distribution(_BATCHES)
         self.ticked_at = inf  # when the loop last came round
         self.is_stopping = False
+        self.allowed: AllowList | None = None
         self._info, self._sessions, self._cache = info, sessions, cache
         self._started = monotonic()
         self._quiet_until: dict[str, float] = {}
@@ -104,7 +106,9 @@ class Metrics:
     def state(self) -> str:
         if self.is_stopping:
             return "stopping"
-        return "stuck" if monotonic() > self.ticked_at + _STUCK_AFTER else "serving"
+        if monotonic() > self.ticked_at + _STUCK_AFTER:
+            return "stuck"
+        return "draining" if self._sessions.is_draining else "serving"
 
     def count_step(self, step: QueuedStep, now: float) -> None:
         if step.results:
@@ -126,6 +130,7 @@ class Metrics:
     def snapshot(self) -> dict[str, Any]:
         return {
             "uptime_seconds": monotonic() - self._started,
+            "draining": self._sessions.is_draining,
             "sessions": len(self._sessions.by_token),
             "slots": self._info.slots,
             "slots_used": self._sessions.slots.used,
@@ -156,6 +161,12 @@ class Metrics:
         yield GaugeMetricFamily("dspark_sessions", "Open sessions.", len(self._sessions.by_token))
         yield GaugeMetricFamily("dspark_slots", "Slots in all.", self._info.slots)
         yield GaugeMetricFamily("dspark_slots_used", "Slots that hold a request.", self._sessions.slots.used)
+        yield GaugeMetricFamily("dspark_draining", "1 from SIGTERM on.", self._sessions.is_draining)
+        yield GaugeMetricFamily(
+            "dspark_allow_list_stale",
+            "1 while the allowed keys cannot be read, and the last good ones stand.",
+            self.allowed is not None and self.allowed.is_stale,
+        )
         yield self.step_seconds.family("dspark_step_seconds", "From reading a step to sending its reply.")
         yield self.replay_seconds.family("dspark_replay_seconds", "The drafter's time for one batch.")
         yield self.batch_size.family("dspark_batch_size", "Requests in one batch.")

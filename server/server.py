@@ -10,13 +10,23 @@ from typing import TYPE_CHECKING, Any, Self
 import zmq
 
 from ..protocol.endpoints import DEFAULT_ENDPOINT
-from ..protocol.info import DEADLINES, PREFIX_CACHE, SAMPLING, SHARED_MEMORY, DrafterInfo, Limits, ServerInfo
+from ..protocol.info import (
+    DEADLINES,
+    DRAINING,
+    PREFIX_CACHE,
+    SAMPLING,
+    SHARED_MEMORY,
+    DrafterInfo,
+    Limits,
+    ServerInfo,
+)
 from ..protocol.keys import PathLike
 from ..protocol.memory import Channel
 from ..protocol.messages import (
     MORE_NO_WAIT,
     NO_WAIT,
     VERSION,
+    HelloHeader,
     HelloReply,
     Reply,
     SessionHeader,
@@ -28,12 +38,14 @@ from ..protocol.messages import (
     unpack_header,
 )
 from ..protocol.statuses import OK, Status
+from .allow_list import AllowList
 from .cache.prefixes import PrefixCache
 from .calibration import read_calibration
+from .draining import DEFAULT_GRACE, Drain, check_grace
 from .faults import Refusal
 from .listener import Listener
 from .metrics import Metrics
-from .peers import find_peer
+from .peers import find_peer, public_key
 from .scheduler import Scheduler
 from .sessions import QueuedStep, Session, Sessions, check_idle_timeout
 from .slots import SlotPool
@@ -88,6 +100,9 @@ class Server:
         self._listener = Listener(endpoint, self._limits, key=key, allow=allow, insecure=insecure)
         self._socket = self._listener.socket
         self.endpoint = self._listener.endpoint
+        self._allowed = self.metrics.allowed = self._listener.allowed
+        self._revocations = 0  # of the list's, that have been acted on
+        self._drain = Drain(self._sessions, self._limits.max_sessions, self._notify)
 
     def __enter__(self) -> Self:
         return self
@@ -96,18 +111,27 @@ class Server:
         self.close()
 
     def serve_forever(self) -> None:
-        """Serves until `stop`, then closes. Raises `DeviceFault` if the drafter fails."""
+        """Serves until `stop` or a `drain`'s end, then closes. Raises `DeviceFault` if the drafter fails."""
         try:
             with self._socket_lock:
                 self.metrics.ticked_at = monotonic()
                 while not self.metrics.is_stopping:
                     self._turn()
+                self._drain.finish()
         finally:
             self.close()
 
     def stop(self) -> None:
         """Makes `serve_forever` return after its current batch. Safe from any thread or signal handler."""
         self.metrics.is_stopping = True
+
+    def drain(self, grace: float = DEFAULT_GRACE) -> None:
+        """Takes no new request, and stops once clients have moved theirs or after `grace` seconds.
+
+        It returns at once, and is safe from any thread or signal handler.
+        """
+        check_grace(grace)
+        self._drain.begin(monotonic() + grace)
 
     def close(self) -> None:
         """Stops, waits for the loop if another thread runs it, and unbinds."""
@@ -138,6 +162,23 @@ class Server:
         if now >= self.metrics.ticked_at + _TICK:
             self.metrics.ticked_at = now
             self.metrics.events["expired_requests"] += self._sessions.expire(now)
+            if self._allowed and self._allowed.revocations != self._revocations:
+                self._cut_revoked(self._allowed)
+        if self._sessions.is_draining and self._drain.is_over(now):
+            self.stop()
+
+    def _cut_revoked(self, allowed: AllowList) -> None:
+        self._revocations = allowed.revocations
+        for session in list(self._sessions.by_token.values()):
+            if session.peer.key not in allowed.keys:
+                log.warning("session %d is cut off, since its key was revoked", session.number)
+                self._scheduler.cancel(session)
+                self._close(session)
+                session.peer.hang_up()
+
+    def _close(self, session: Session) -> None:
+        self._drain.unsubscribe(session.peer.address)
+        self._sessions.close(session)
 
     def _receive(self) -> bool:
         receive = self._socket.recv
@@ -153,7 +194,9 @@ class Server:
             size += len(frame)
             if len(frames) < most_frames:
                 frames.append(frame)
-        self._handle(peer, frames, size, None)
+        # ZeroMQ checks a key only when its client connects.
+        if not (self._revocations and self._allowed and public_key(frames[0]) not in self._allowed.keys):
+            self._handle(peer, frames, size, None)
         return True
 
     def _receive_piped(self, session: Session) -> None:
@@ -186,13 +229,16 @@ class Server:
             session = self._sessions.find(read_as(SessionHeader, fields))
             self._accept(session, read_step(fields, len(frames) - 1, self._limits), peer, frames, size)
         elif header.op == "hello":
-            self._reply(peer, header.id, HelloReply, self._sessions.open(monotonic()).token, self.info)
+            hello, session = read_as(HelloHeader, fields), self._sessions.open(monotonic())
+            session.wants_notices, session.may_move = bool(hello.notices), bool(hello.may_move)
+            self._locate(session, peer, frames[0])
+            self._reply(peer, header.id, HelloReply, session.token, self.info)
         elif header.op == "bye":
             session = self._sessions.find(read_as(SessionHeader, fields))
             for step in self._scheduler.cancel(session):
                 self._refuse(step.peer, step.header.id, Status.UNKNOWN_SESSION, "the session ended")
             log.info("session %d ends, with %d requests open", session.number, len(session.requests))
-            self._sessions.close(session)
+            self._close(session)
             self._reply(peer, header.id, Reply)
         elif header.op == "stats":
             self._reply(peer, header.id, StatsReply, self.info, self.metrics.snapshot())
@@ -216,14 +262,23 @@ class Server:
             step.shared = read_shared_rows(session.channel, header, self.info.tap_width)
         self._scheduler.submit(session, step)
         if channel is None and peer != session.peer.address:
-            session.peer = find_peer(peer, frames[0])
+            self._locate(session, peer, frames[0])
+        session.stays = header.stays
         if header.share:
             step.offer = self._sessions.share(session, self._limits.max_message_bytes)
+
+    def _locate(self, session: Session, peer: bytes, frame: zmq.Frame) -> None:
+        self._drain.unsubscribe(session.peer.address)
+        session.peer = find_peer(peer, frame)
+        if session.wants_notices:
+            self._drain.subscribe(session)
 
     def _answer(self, step: QueuedStep) -> None:
         reply = StepReply(
             step.results, step.drafter_seconds, step.offer, v=VERSION, id=step.header.id, status=OK
         )
+        if self._sessions.is_draining:
+            reply.draining = self._drain.seconds_left(monotonic())
         if not (step.channel and step.channel.send(pack_header(reply))):
             self._send(step.peer, reply)
         self._answered.append(step)
@@ -233,7 +288,14 @@ class Server:
         self._send(peer, Reply(v=VERSION, id=number, status=status, detail=detail))
 
     def _reply(self, peer: bytes, number: int, kind: type[Reply], *body: Any) -> None:
-        self._send(peer, kind(*body, v=VERSION, id=number, status=OK))
+        seconds = self._drain.seconds_left(monotonic()) if self._sessions.is_draining else None
+        self._send(peer, kind(*body, v=VERSION, id=number, status=OK, draining=seconds))
+
+    def _notify(self, peer: bytes, notice: Reply) -> None:
+        """Some of those peers left long ago, which is no dropped reply."""
+        dropped = self.metrics.events["dropped_replies"]
+        self._send(peer, notice)
+        self.metrics.events["dropped_replies"] = dropped
 
     def _send(self, peer: bytes, reply: Reply) -> None:
         packed = pack_header(reply)
@@ -259,7 +321,13 @@ def _describe(
         depths=depths,
         limits=limits,
         idle_timeout=float(idle_timeout),
-        features=(SAMPLING, DEADLINES, SHARED_MEMORY, *([PREFIX_CACHE] if drafter.pages.total else [])),
+        features=(
+            SAMPLING,
+            DEADLINES,
+            SHARED_MEMORY,
+            DRAINING,
+            *([PREFIX_CACHE] if drafter.pages.total else []),
+        ),
         calibration=calibration.temperatures if calibration else None,
         calibration_biases=calibration.biases if calibration else None,
     )

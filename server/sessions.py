@@ -67,10 +67,13 @@ class Session(Struct, eq=False):
     started: deque[QueuedStep] = field(default_factory=deque)
     drafted: int = 0  # counts its drafts, for comparing with other sessions'
     allowance: float = inf  # the time that its last ordinary step was given
-    peer: Peer = Peer(b"")  # of its last step
+    peer: Peer = Peer(b"")  # of its last message
     arrivals: Arrivals = field(default_factory=Arrivals)
     channel: Channel | None = None
     offer: SharedMemory | None = None  # of that
+    wants_notices: bool = False
+    may_move: bool = False
+    stays: bool | None = None  # its requests have nowhere to go, by its last step
 
     @property
     def is_waiting(self) -> bool:
@@ -85,6 +88,7 @@ class Sessions:
         self.by_pipe: dict[int, Session] = {}  # those that share, by the descriptor on which steps arrive
         self.slots = slots
         self.reclaimed = 0  # requests whose slot went to another
+        self.is_draining = False
         self._max_sessions = max_sessions
         self._idle_timeout = idle_timeout
         self._opened = 0
@@ -138,6 +142,8 @@ class Sessions:
             session.offer = session.channel = None
 
     def open_request(self, session: Session, name: str, now: float) -> Request:
+        if self.is_draining:  # `full` sends a client of any release to another replica
+            raise Refusal(Status.FULL, "the server is draining, and takes no new request")
         if now >= self._swept_at + _SWEEP_SECONDS and self._lacks_pages():
             self._release_the_dead(now)
         if self.slots.used == self.slots.size and now != self._searched_at:

@@ -9,6 +9,8 @@ from ...protocol.endpoints import Endpoint
 
 log = logging.getLogger("dspark.client")
 
+LOOKUP_POLL_SECONDS = 0.002  # while a caller waits for a name
+
 
 def is_name(endpoint: Endpoint) -> bool:
     if endpoint.port is None or endpoint.is_ipv6:
@@ -23,7 +25,7 @@ def is_name(endpoint: Endpoint) -> bool:
 def look_up(endpoint: Endpoint) -> list[Endpoint]:
     """IPv4 first, which a server binds unless told otherwise. It blocks, and finds none on any failure."""
     try:
-        found = socket.getaddrinfo(endpoint.address, endpoint.port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(endpoint.address.strip("[]"), endpoint.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         log.debug("cannot look up %s: %s", endpoint, error)
         return []

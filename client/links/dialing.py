@@ -36,6 +36,10 @@ def dial(context: zmq.Context, endpoint: Endpoint | None, keys: ClientKeys | Non
     return socket
 
 
+def no_address(names: Sequence[Endpoint]) -> str:
+    return f"found no address for {' or '.join(map(str, names))}: is the name right, and a replica ready?"
+
+
 def no_answer(endpoints: Sequence[Endpoint], timeout: float) -> TimeoutError:
     """ZeroMQ tells a client with the wrong keys nothing, so the two causes look the same."""
     names = " or ".join(map(str, endpoints))

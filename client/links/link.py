@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
 import numpy as np
 import zmq
-from msgspec import Struct
 
 from ...protocol.endpoints import Endpoint
 from ...protocol.info import DEADLINES, PREFIX_CACHE, SAMPLING, SHARED_MEMORY, Limits, ServerInfo
@@ -20,6 +20,8 @@ from ...protocol.messages import (
     NO_WAIT,
     VERSION,
     Header,
+    HelloHeader,
+    Notice,
     Reply,
     SessionHeader,
     SoundStepReply,
@@ -33,9 +35,10 @@ from ...protocol.statuses import OK, PARTIAL, Status
 from ..drafters import Drafters
 from ..replies import read_damaged_reply, read_detail, read_hello, read_status
 from ..taps import Rows
-from .addresses import Addresses
+from .addresses import LOOKUP_POLL_SECONDS, Addresses
 from .breaker import Breaker
 from .dialing import dial
+from .messages import Message
 from .pace import Pace
 from .routes import Routes
 from .staging import Staging
@@ -47,36 +50,20 @@ _REDIAL_AFTER = 1.5
 _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
 _PAUSE_SECONDS = 3.0  # a server that has been silent for less is expected back, with its windows
 _WORTH_SHARING_BYTES = 16 << 10  # a session asks for shared memory once a step has this many
-_LOOKUP_POLL_SECONDS = 0.002
 _QUIET_SECONDS = 10.0
 _RESEND_RELEASES_AFTER = 1.0
-
-
-class Message(Struct):
-    """A message that awaits its reply, perhaps for longer than the call that sent it."""
-
-    since: float  # when the wait began
-    timeout: float  # inf if nobody waits for it
-    entries: Sequence[Any] = ()
-    releases: Sequence[str] = ()
-    is_hello: bool = False
-    piece_bytes: int = 0  # of a backlog or a prompt; 0 for ordinary steps
-    is_heavy: bool = False  # more rows than an ordinary step, so lateness doesn't show a slow server
-    is_late: bool = False
-    own_seconds: float = 0.0  # after `since`, that the client took to send it
-    reached_at: float = 0.0  # when those ahead of it had been answered
-    asks_to_share: bool = False
-    drafts: int = 0  # the most that an entry may get
 
 
 class Owner(Protocol):
     drafters: Drafters
     may_share: bool
+    may_move: bool
 
     def on_results(self, link: "Link", message: Message, reply: StepReply[Any], now: float) -> None: ...
     def on_refusal(self, message: Message, status: Status, detail: str, now: float) -> None: ...
     def on_loss(self, message: Message) -> None: ...
     def on_session_end(self, link: "Link") -> None: ...
+    def on_draining(self, link: "Link") -> None: ...
 
 
 class Link:
@@ -95,7 +82,11 @@ class Link:
         self.can_sample = False  # a server that can't ignores the request, and drafts greedily
         self.has_cache, self.routes = False, Routes()
         self.refusal: tuple[Status, str] | None = None  # why the last handshake gave no session
-        self.requests = 0
+        self.requests = 0  # with those on their way here
+        self.is_draining = False  # from the server's word of it until a handshake with the next one
+        self.last_call_at = inf  # halfway through its grace: then even a request that loses rows must move
+        self.stays = False  # its requests have nowhere to go, and it is told so
+        self.unlisted_at = inf  # when its address left the pool's name
         self.releases: list[str] = []  # not yet sent, or sent and lost
         self.in_flight: dict[int, Message] = {}
         self.heard_at = -inf
@@ -109,6 +100,19 @@ class Link:
     def is_usable(self, now: float) -> bool:
         """Worth waiting for, though its handshake may still be under way."""
         return not self.breaker.is_open and self.refusal is None and now >= self.breaker.resume_at
+
+    def takes_requests(self, now: float) -> bool:
+        return self.session is not None and not self.is_draining and self.is_usable(now)
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.is_draining or self.unlisted_at < inf
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it needs no attention until it is given something to send."""
+        is_busy = self.requests or self.in_flight or self.releases or self.addresses.is_looking
+        return self.session is not None and not (is_busy or self.is_leaving or self.breaker.is_open)
 
     def is_working(self, now: float) -> bool:
         """Usable, or only pausing: it will still want the rows that it lacks, and still have the others."""
@@ -131,7 +135,10 @@ class Link:
     def new_step(self) -> StepHeader:
         """With no entries it is a probe, or just a release."""
         assert self.session is not None
-        return StepHeader(VERSION, "step", 0, self.session)
+        header = StepHeader(VERSION, "step", 0, self.session)
+        if self.stays:
+            header.stays = True
+        return header
 
     def send_step(self, header: StepHeader, message: Message, frames: Sequence[Any] = ()) -> None:
         if self.releases:
@@ -164,7 +171,8 @@ class Link:
     def probe(self, now: float, timeout: float = inf) -> None:
         self.breaker.probed(now)
         if self.session is None:
-            self._send(Header(VERSION, "hello", 0), Message(now, timeout, is_hello=True))
+            hello = HelloHeader(VERSION, "hello", 0, notices=True, may_move=self._owner.may_move)
+            self._send(hello, Message(now, timeout, is_hello=True))
         else:
             self.send_step(self.new_step(), Message(now, timeout))
 
@@ -187,7 +195,7 @@ class Link:
     def wake_at(self, now: float) -> float:
         """When `watch` may have something to do, though no reply has come."""
         due = self.next_due()[0]
-        return min(due, now + _LOOKUP_POLL_SECONDS) if self.addresses.is_looking else due
+        return min(due, now + LOOKUP_POLL_SECONDS) if self.addresses.is_looking else due
 
     def watch(self, now: float, since: float, timeout: float) -> None:
         """Shakes hands, notices silence and probes. Replies that have arrived must have been read first."""
@@ -206,6 +214,8 @@ class Link:
             self.session is None and not self.in_flight and (not self.refusal or now >= breaker.next_probe_at)
         ):
             self.probe(max(since, self.heard_at) if not self.refusal else now, timeout)
+        elif self.is_draining and not (self.requests or self.in_flight) and now >= breaker.next_probe_at:
+            self.probe(now, timeout)  # or its successor at this address might never be noticed
 
     def receive(self, now: float, is_fresh: bool = False) -> bool:
         """Handles one reply, if one has arrived. One that ended a wait `is_fresh`: its time is known."""
@@ -253,6 +263,32 @@ class Link:
             if reply.id == self._piped_id or (reply.id > self._piped_id and reply.status == OK):
                 self.pipe = None
             self._handle(reply.id, reply, frame, now, is_fresh)
+        elif reply.id is None and reply.draining is not None:
+            self._read_notice(frame, now)
+
+    def _read_notice(self, frame: Any, now: float) -> None:
+        with suppress(ValueError):
+            notice = decode_as(Notice, frame)
+            if notice.session == self.session:  # and not an earlier run's
+                self._note_draining(notice.draining or 0.0, now)
+                if notice.gone:
+                    self._end_session()
+
+    def _note_draining(self, seconds: float, now: float) -> None:
+        if not self.is_draining:
+            log.info("%s is draining, for up to %.0f s", self.endpoint, seconds)
+            self.is_draining, self.last_call_at = True, now + seconds / 2
+            self._owner.on_draining(self)
+        elif now + seconds / 2 < self.last_call_at:  # the first word had lain unread
+            self.last_call_at = now + seconds / 2
+
+    def _end_session(self) -> None:
+        self._give_up_before(inf)
+        self.session, self.stays = None, False
+        self._stop_sharing()
+        self.releases.clear()
+        self.pace.forget_server()
+        self._owner.on_session_end(self)
 
     def close(self) -> None:
         """Says goodbye, so that the slots are free at once, but doesn't wait long for that to leave."""
@@ -262,6 +298,7 @@ class Link:
             return
         self._send(SessionHeader(VERSION, "bye", 0, self.session), Message(0.0, inf))
         self.socket.close(linger=100)
+        self.session = None
 
     def _send(self, header: Header, message: Message, frames: Sequence[Any] = ()) -> None:
         header.id = self._last_id = self._last_id + 1  # a header is numbered as it leaves
@@ -292,7 +329,8 @@ class Link:
 
     def _trip(self, message: Message, now: float) -> None:
         # Waiting for the first server is no outage, and one that is always late must not fill the log.
-        is_outage = bool(message.entries) or (message.is_hello and self._owner.drafters.info is not None)
+        is_expected = self._owner.drafters.info is None or (self.is_draining and not self.requests)
+        is_outage = bool(message.entries) or (message.is_hello and not is_expected)
         is_news = is_outage and now >= self._quiet_until
         if is_news:
             self._quiet_until = now + _QUIET_SECONDS
@@ -333,16 +371,13 @@ class Link:
         elif status is Status.UNKNOWN_SESSION:
             log.info("%s restarted or dropped our session; sending the windows again", self.endpoint)
             self._owner.on_loss(message)
-            self._give_up_before(inf)
-            self.session = None
-            self._stop_sharing()
-            self.releases.clear()
-            self.pace.forget_server()
-            self._owner.on_session_end(self)
+            self._end_session()
         else:
             if status in (Status.BUSY, Status.STALE):
                 self.releases += message.releases
             self._owner.on_refusal(message, status, detail, now)
+        if reply.draining is not None:
+            self._note_draining(reply.draining, now)
 
     def _handle_step(self, message: Message, reply: Reply, frame: Any, now: float, is_fresh: bool) -> None:
         try:
@@ -398,6 +433,7 @@ class Link:
                 self._has_deadlines = DEADLINES in info.features
                 self.has_cache = PREFIX_CACHE in info.features
                 self.can_sample, self.refusal = SAMPLING in info.features, None
+                self.is_draining, self.last_call_at = False, inf
                 return
         refusal = (Status.BAD_REPLY if status is PARTIAL else status, f"{self.endpoint}: {detail}")
         if refusal != self.refusal:

@@ -18,16 +18,21 @@ class Pace:
         self.loaded_until = self.full_until = -inf
         self.overheads = deque([0.0], maxlen=16)  # of recent steps: their seconds outside the drafter
         self._waits: deque[float] = deque(maxlen=5)
+        self._median: float | None = None
         self._known_until = -inf
 
     def latency(self, now: float) -> float | None:
         """What an ordinary step waits, if enough recent ones say."""
-        return median(self._waits) if now < self._known_until and len(self._waits) >= _ENOUGH_WAITS else None
+        if now >= self._known_until or len(self._waits) < _ENOUGH_WAITS:
+            return None
+        if self._median is None:  # placing a call's requests asks again and again
+            self._median = median(self._waits)
+        return self._median
 
     def note_step(self, seconds: float, drafter_seconds: float, now: float) -> None:
         if now >= self._known_until:
             self._waits.clear()
-        self._known_until = now + _KNOWN_SECONDS
+        self._known_until, self._median = now + _KNOWN_SECONDS, None
         self._waits.append(seconds)
         self.overheads.append(seconds - drafter_seconds if seconds > drafter_seconds else 0.0)
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ...protocol.messages import KEY_BYTES, Entry
 from ..jobs import Request
-from ..links.link import Link, Message
+from ..links.link import Link
+from ..links.messages import Message
 from ..taps import Rows
 from .trails import Trail
 
@@ -49,6 +50,9 @@ class Backfill:
                 self.add(entry.trail, entry.parts)
         return self.nbytes - before
 
+    def forget(self, link: Link) -> None:
+        self._paces.pop(link, None)
+
     def trim(self, room: int, now: float) -> int:
         """Returns the bytes that are left. Prompts' beginnings outlast their middles: more share them."""
 
@@ -70,7 +74,7 @@ class Backfill:
             self._paces[link] = max(size // 2, _LEAST_PIECE_BYTES), last
         elif now >= link.pace.loaded_until:
             size = min(size + size // 4, link.pace.piece_bytes)
-            spares = (spare for spare in self.spares if spare.trail.link in (link, None))
+            spares = (spare for spare in self.spares if _may_go_to(spare, link))
             if piece := self.send(link, spares, size, now, timeout):
                 self._paces[link] = size, piece
 
@@ -117,6 +121,11 @@ class Backfill:
             del self.spares[spare]
             self.nbytes -= _SPARE_BYTES
         return taken
+
+
+def _may_go_to(spare: Spare, link: Link) -> bool:
+    home = spare.trail.link
+    return home is link or home is None or home.is_leaving
 
 
 def _runs(parts: Iterable[tuple[Trail, Rows]]) -> list[tuple[Trail, list[Rows]]]:

@@ -9,16 +9,17 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint
-from ...protocol.text import make_logs_harmless
 from ...protocol.window import PAGE_ROWS
 from ..descriptors import raise_descriptor_limit
 from ..faults import DeviceFault
 from ..monitor import Monitor
 from ..server import Server
+from .logs import replica_label, start_logging
 
 if TYPE_CHECKING:
     from ...drafter import Drafter
@@ -43,8 +44,10 @@ class Settings:
     allow: Sequence[str]
     insecure: bool
     idle_timeout: float
+    grace: float
     threads: int | None
     log_level: str
+    log_format: str
     exit_with_stdin: bool
     json: bool
     # These differ between replicas.
@@ -52,7 +55,11 @@ class Settings:
     device: str | None = None
     device_users: int = 1  # replicas
     metrics: str | None = None
-    label: str = ""
+    replica: int | None = None  # its number, under a supervisor
+
+    @property
+    def label(self) -> str:
+        return replica_label(self.replica)
 
 
 def run_replica(
@@ -76,7 +83,7 @@ def run_replica(
             calibration=settings.calibration,
         )
         cleanup.enter_context(server)
-        on_stop_signal(server.stop)
+        on_stop_signal(partial(_end, server, settings))
         if monitor:
             monitor.watch(server.metrics)
         gc.collect()
@@ -94,6 +101,15 @@ def run_replica(
     return 0
 
 
+def _end(server: Server, settings: Settings, number: int) -> None:
+    """systemd signals a supervisor's replicas too, so for them a second SIGTERM is no sign of haste."""
+    is_repeat = server.metrics.state == "draining" and settings.replica is None
+    if number == signal.SIGTERM and not is_repeat:
+        server.drain(settings.grace)
+    else:
+        server.stop()
+
+
 def _watch_loop(server: Server, on_beat: Callable[[], object]) -> None:
     """Ends a process whose batch never returns. One look could be just after the whole process was paused."""
     looks = 0
@@ -107,31 +123,26 @@ def _watch_loop(server: Server, on_beat: Callable[[], object]) -> None:
         time.sleep(_BEAT_SECONDS)
 
 
-def on_stop_signal(action: Callable[[], object]) -> None:
+def on_stop_signal(action: Callable[[int], object]) -> None:
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
     for number in (signal.SIGTERM, signal.SIGINT, *hangup):
-        signal.signal(number, lambda *_: action())
+        signal.signal(number, lambda received, _: action(received))
 
 
 def prepare_process(settings: Settings) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {settings.label}%(message)s"))
-    root = logging.getLogger("dspark")
-    root.handlers, root.propagate = [handler], False
-    root.setLevel(settings.log_level.upper())
-    make_logs_harmless()
+    start_logging(settings.log_level, settings.log_format, settings.replica)
     raise_descriptor_limit()
-    on_stop_signal(_abandon_start)
+    on_stop_signal(lambda _: _abandon_start())
     if settings.exit_with_stdin:
         exit_after(_read_stdin_to_its_end)
 
 
 def exit_after(wait: Callable[[], object]) -> None:
-    """Stops this process once `wait`, which runs in a thread, returns."""
+    """Stops this process, with no drain, once `wait`, which runs in a thread, returns."""
 
     def watch() -> None:
         wait()
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGINT)
         time.sleep(_ORPHAN_GRACE)
         os._exit(1)
 
@@ -162,7 +173,8 @@ def _load(settings: Settings) -> "Drafter":
     started = time.monotonic()
     device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     log.info("loading %s on %s", settings.checkpoint, device)
-    progress = sys.stderr.isatty() and not settings.label and log.isEnabledFor(logging.INFO)
+    is_watched = sys.stderr.isatty() and settings.log_format == "text"
+    progress = is_watched and not settings.label and log.isEnabledFor(logging.INFO)
     loading = dict(settings.loading)
     if loading.get("pool_share") is None:
         share = CARD_POOL_SHARE if device.startswith("cuda") else POOL_SHARE

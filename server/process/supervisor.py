@@ -4,6 +4,7 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 from dataclasses import replace
 from functools import partial
@@ -17,8 +18,10 @@ from ...protocol.info import Limits
 from ...protocol.scrapes import parse_address
 from ...protocol.text import harmless
 from ..calibration import read_calibration
+from ..draining import check_grace
 from ..listener import Listener
 from ..sessions import check_idle_timeout
+from .logs import start_logging
 from .replica import Settings, exit_after, on_stop_signal, prepare_process, run_replica
 
 log = logging.getLogger("dspark.server")
@@ -33,7 +36,21 @@ _SPAWN = multiprocessing.get_context("spawn")  # a fork would inherit this proce
 
 def serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
     """Runs until told to stop, and returns the exit code."""
+    if settings.log_format == "text":
+        return _serve(settings, devices, binds, metrics)
+    start_logging(settings.log_level, settings.log_format, None)
+    try:
+        return _serve(settings, devices, binds, metrics)
+    except (ValueError, OSError) as error:
+        log.error("%s", error)
+    except Exception:
+        log.exception("exiting after an error")
+    return 1
+
+
+def _serve(settings: Settings, devices: list[str], binds: list[str], metrics: list[str]) -> int:
     check_idle_timeout(settings.idle_timeout)
+    check_grace(settings.grace)
     if settings.calibration:
         read_calibration(settings.calibration)  # a slip should not have to wait for the weights
     replicas = plan_replicas(settings, devices, binds, metrics)
@@ -62,7 +79,7 @@ def plan_replicas(
             device_users=devices.count(devices[index]) if devices else 1,
             bind=str(endpoints[index]),
             metrics=str(addresses[index]).removeprefix("tcp://") if addresses else None,
-            label=f"replica {index}: " if count > 1 else "",
+            replica=index if count > 1 else None,
         )
         for index in range(count)
     ]
@@ -71,7 +88,7 @@ def plan_replicas(
 def _one_each(endpoints: list[Endpoint], count: int, option: str) -> list[Endpoint]:
     """One endpoint for several devices becomes consecutive ports, or PATH.0, PATH.1 and so on."""
     if len(endpoints) == 1 and count > 1:
-        address, port = endpoints[0]
+        address, port, _ = endpoints[0]
         if port is None:
             return [Endpoint(f"{address}.{index}", None) for index in range(count)]
         return [Endpoint(address, port and port + index) for index in range(count)]
@@ -107,6 +124,10 @@ class _Replica:
         self.restart_at, self._started_at = inf, monotonic()
         self._silent_ticks: int | None = None  # None while it loads
 
+    @property
+    def is_serving(self) -> bool:
+        return self._silent_ticks is not None or (not self.pipe.closed and self.pipe.poll())
+
     def read(self) -> int | None:
         """Returns its exit code if it has ended."""
         try:
@@ -137,6 +158,10 @@ class _Replica:
         self.restart_at = monotonic() + delay
         return delay
 
+    def send_signal(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, number)
+
     def reap(self, grace: float) -> int | None:
         self.process.join(grace)
         self.process.kill()  # does nothing if it has ended
@@ -151,15 +176,21 @@ def _run_child(settings: Settings, pipe: Connection) -> None:
     exit_after(parent.join)
     try:
         sys.exit(run_replica(replace(settings, exit_with_stdin=False), pipe.send, partial(pipe.send, None)))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {settings.label}{harmless(str(error))}")
+    except Exception as error:
+        is_plain = isinstance(error, ValueError | OSError)
+        if settings.log_format == "json":
+            log.error("%s", error, exc_info=not is_plain)
+            sys.exit(1)
+        if is_plain:
+            sys.exit(f"error: {settings.label}{harmless(str(error))}")
+        raise
 
 
 def _supervise(plans: list[Settings]) -> int:
     """A replica that cannot start ends them all. One that dies later is started again."""
     os.environ["PYTHONSAFEPATH"] = "1"  # or a child would begin by importing from the current folder
-    stop_signals: list[bool] = []
-    on_stop_signal(lambda: stop_signals.append(True))
+    stop_signals: list[int] = []
+    on_stop_signal(stop_signals.append)
     replicas: list[_Replica] = []
     ticked_at = monotonic()
     try:
@@ -179,10 +210,24 @@ def _supervise(plans: list[Settings]) -> int:
                         log.error("%scould not start on %s; stopping", label, replica.settings.device)
                         return 1
                     log.error("%sexited with %d; restarting in %g s", label, code, replica.schedule_restart())
+        if stop_signals == [signal.SIGTERM]:
+            _drain(replicas, plans[0].grace, stop_signals)
     finally:
         deadline = monotonic() + _STOP_GRACE
         for replica in replicas:
-            replica.process.terminate()
+            # One that is still starting may have no handler for SIGINT yet, and has nothing to drain.
+            replica.send_signal(signal.SIGINT if replica.is_serving else signal.SIGTERM)
         for replica in replicas:
             replica.reap(max(0.0, deadline - monotonic()))
     return 0
+
+
+def _drain(replicas: list[_Replica], grace: float, stop_signals: list[int]) -> None:
+    """Returns when all have ended, the grace is over, or another signal has come."""
+    deadline = monotonic() + grace
+    for replica in replicas:
+        replica.send_signal(signal.SIGTERM)
+    while len(stop_signals) == 1 and monotonic() < deadline:
+        if not (running := [each.process.sentinel for each in replicas if each.process.is_alive()]):
+            return
+        wait(running, _TICK)

@@ -1,6 +1,5 @@
 """Where requests go, and what replicas may run. On a scripted clock, but for the names."""
 
-import socket
 import threading
 from dataclasses import replace
 
@@ -10,19 +9,8 @@ from dspark.client import Client
 from dspark.client.stats import fetch_stats
 from dspark.engines import Connection
 from dspark.protocol.endpoints import parse_endpoint
-from support.fake_drafter import FakeDrafter, Sequence
+from support.fake_drafter import FakeDrafter, Sequence, sequences
 from support.sidecar import PATIENCE, ThreadSidecar, wait_until
-from support.simulation import World
-
-
-@pytest.fixture
-def world(monkeypatch):
-    with World(monkeypatch) as world:
-        yield world
-
-
-def sequences(count, **sizes):
-    return [Sequence(str(number), **sizes) for number in range(count)]
 
 
 def slots_used(world):
@@ -169,23 +157,6 @@ def test_a_drafter_that_does_not_fit_or_is_not_the_pinned_one_is_refused(world, 
 def test_a_pin_must_be_a_hash(identity):
     with pytest.raises(ValueError, match="identity must be"):
         Client(identity=identity)
-
-
-@pytest.fixture
-def names(monkeypatch):
-    """A scripted resolver: each name's addresses, or a function that gives them."""
-    known = {}
-
-    def look_up(name, port, **_):
-        if name not in known:
-            raise socket.gaierror(socket.EAI_NONAME, "not known")
-        return [
-            (0, 0, 0, "", (host, port)) for host in (known[name]() if callable(known[name]) else known[name])
-        ]
-
-    monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr("dspark.client.links.link._REDIAL_AFTER", 0.05)
-    return known
 
 
 def named(name, sidecar):

@@ -8,10 +8,10 @@ import pytest
 
 import dspark.client
 import dspark.server
-from support.fake_drafter import FakeDrafter
+from support.fake_drafter import FakeDrafter, Sequence
 from support.fuzz import mutated_message
 from support.golden import CASES, golden_set, load_case, load_golden
-from support.sidecar import PATIENCE, ThreadSidecar
+from support.sidecar import PATIENCE, ThreadSidecar, wait_until
 from support.wire import RawClient
 
 
@@ -32,6 +32,32 @@ def test_either_client_gets_golden_drafts_from_the_other_server(release, tmp_pat
             sampled.append((draft.ids, draft.candidate_ids, draft.candidate_probabilities))
     assert sampled[0] == sampled[1]
     assert [len(ids) for ids in sampled[0][1]] == [4, 4]
+
+
+def test_a_released_client_is_sent_on_by_a_draining_server_and_never_waited_for(release, monkeypatch):
+    monkeypatch.setattr("dspark.server.draining._IDLE_SECONDS", 10 * PATIENCE)
+
+    def step(name):
+        given = (sequence := Sequence(name)).next()
+        [draft] = client.step([release.client.Step(name, given.taps, given.position, given.anchor)])
+        assert (draft.status, draft.ids) == sequence.expected
+
+    with (
+        ThreadSidecar(FakeDrafter(), idle_timeout=1e6) as leaving,
+        ThreadSidecar(FakeDrafter()) as heir,
+        release.client.Client([leaving.endpoint, heir.endpoint], PATIENCE) as client,
+    ):
+        wait_until(lambda: client.wait_ready() and all(link.session for link in client._dispatcher.links))
+        for name in "ab":
+            step(name)
+        with monkeypatch.context() as patch:
+            patch.setattr("dspark.server.draining.Drain.is_over", lambda *_: False)
+            leaving.server.drain(10 * PATIENCE)
+            for name in "cd":
+                step(name)
+        assert [each.server._sessions.slots.used for each in (leaving, heir)] == [1, 3]
+        assert leaving.server.metrics.rounds["full"]
+        wait_until(lambda: leaving.server.metrics.is_stopping)
 
 
 def without_prose(reply):

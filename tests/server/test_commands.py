@@ -7,8 +7,6 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,16 +19,7 @@ from dspark.server.process import replica, supervisor
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import run, run_json
 from support.fake_drafter import PROGRAM, WIDTH, FakeDrafter, Sequence, random_taps
-from support.sidecar import ANY_PORT, PATIENCE, ProcessSidecar, ThreadSidecar, ipc_endpoint, wait_until
-
-
-def fetch(url):
-    try:
-        with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as response:
-            return response.status, response.read().decode()
-    except HTTPError as error:
-        with error:
-            return error.code, error.read().decode()
+from support.sidecar import ANY_PORT, PATIENCE, ProcessSidecar, ThreadSidecar, fetch, ipc_endpoint, wait_until
 
 
 @pytest.fixture
@@ -126,6 +115,8 @@ def test_each_device_gets_its_own_addresses(planned, binds, expected):
         (["--calibration", "absent.json"], "cannot read the calibration absent.json"),
         (["--metrics", "high"], "bad metrics address"),
         (["--idle-timeout", "nan"], "idle timeout"),
+        (["--grace", "-1"], "the grace must be"),
+        (["--grace", "nan"], "the grace must be"),
         (["--bind", ANY_PORT, "--key", "absent", "--allow", "absent"], "absent"),
     ],
 )

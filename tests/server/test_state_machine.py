@@ -48,11 +48,16 @@ class Wire(Socket):
         self.server._turn()
         while self.server._scheduler.waiting:
             self.server._turn()
+        if has_drained := self.server.metrics.is_stopping:
+            self.server._drain.finish()
         while self._dealer.poll(0):
             self.inbound.append(self._dealer.recv())
+        if has_drained:
+            self._world.seen["drained"] += 1
+            self.restart()
 
     def flow(self):
-        if self.server._sessions.by_pipe:
+        if self.server._sessions.by_pipe or self.server._sessions.is_draining:
             self.deliver()
         while self.outbound:
             self.deliver(*(self.outbound.pop(0) for _ in self.outbound[:8]))
@@ -78,6 +83,9 @@ class World:
             [f"tcp://127.0.0.1:{port}" for port in self.wires], TIMEOUT, shared_memory=shares
         )
         self.sequences, self.pending, self.seen = {}, [], Counter()
+        handovers = self.client._dispatcher._handovers
+        switch = handovers._switch
+        handovers._switch = lambda handover: self.seen.update(["handed over"]) or switch(handover)
 
     def compute(self, slots):
         self.now += self.cost * len(slots)
@@ -139,6 +147,7 @@ class World:
             "expire": 1,
             "restart": 0.5,
             "upgrade": 0.7,
+            "drain": 1.5,
         }
         match self.random.choices(list(weights), list(weights.values()))[0]:
             case "append":
@@ -169,6 +178,8 @@ class World:
                 wire.server._sessions.expire(float("inf"))
             case "restart":
                 wire.restart()
+            case "drain":
+                wire.server.drain(pick([0.0, 0.2, 4.0]))
             case "upgrade":
                 identity, window = pick(list(SHIFTS)), {"window": pick(WINDOWS)} if self._resizes else {}
                 wire.restart(identity=identity, shift=SHIFTS[identity], **window)
@@ -281,9 +292,20 @@ def test_drafts_are_those_of_an_undisturbed_run(seeds, monkeypatch):
                 world.release(name)
             world.flow(3)
             assert not any(wire.server._sessions.slots.used for wire in world.wires.values()), f"seed {seed}"
+            assert not any(link.requests for link in world.client._dispatcher.links), f"seed {seed}"
     assert all(
         seen[status] > 10
-        for status in ("ok", "partial", "timeout", "unavailable", "full", "shed", "upgraded")
+        for status in (
+            "ok",
+            "partial",
+            "timeout",
+            "unavailable",
+            "full",
+            "shed",
+            "upgraded",
+            "drained",
+            "handed over",
+        )
     ), seen
 
 

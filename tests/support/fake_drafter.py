@@ -92,6 +92,10 @@ class Sequence:
         return draft.status
 
 
+def sequences(count, **sizes):
+    return [Sequence(str(number), **sizes) for number in range(count)]
+
+
 @dataclass
 class Output:
     ids: np.ndarray

@@ -12,6 +12,8 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 from dspark.server import Server
 
@@ -33,6 +35,15 @@ def wait_until(condition, timeout=PATIENCE, pause=0.005):
         assert time.monotonic() < deadline, f"still not true after {timeout} s"
         time.sleep(pause)
     return value
+
+
+def fetch(url):
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
 
 
 def memory_of(pid, field="VmRSS"):

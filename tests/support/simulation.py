@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import zmq
 
 from dspark.client import Client
+from dspark.client.links.resolver import Resolver
+from dspark.protocol.endpoints import parse_endpoint
 from dspark.protocol.messages import pack_header
 from dspark.server import Server
 
@@ -14,6 +16,7 @@ from .fake_drafter import DRAFTED, FakeDrafter
 from .sidecar import ANY_PORT
 
 TICK = 0.001
+POOL = "dns+tcp://pool.test:5599"
 
 
 def script_clocks(monkeypatch, of_clients, of_servers):
@@ -66,6 +69,17 @@ class Host:
         self._cleanup.close()
         self.server, self._dealers = None, {}
 
+    def drain(self, grace=20.0):
+        """As on SIGTERM. `server` is None once it has gone."""
+        self.clock, self._world.running = max(self.clock, self._world.now), self
+        self.server.drain(grace)
+
+    @property
+    def requests(self):
+        """The ids of those that have a slot."""
+        sessions = self.server._sessions.by_token.values() if self.server else ()
+        return {name.rpartition("#")[0] for session in sessions for name in session.requests}
+
     def tick(self, now):
         while self._replies and self._replies[0][0] <= now:
             _, peer, reply = self._replies.popleft()
@@ -77,8 +91,11 @@ class Host:
                 while socket.outbound:
                     self._dealer(number).send_multipart(socket.outbound.pop(0))
                     has_news = True
-            if has_news or self.server._scheduler.has_work:
+            if has_news or self.server._scheduler.has_work or self.server._sessions.is_draining:
                 self.server._turn()
+            if self.server.metrics.is_stopping:
+                self.server.serve_forever()  # which has only its last words left to say
+                self.stop()
 
     def _dealer(self, number):
         if number not in self._dealers:
@@ -100,21 +117,32 @@ class World(ExitStack):
     def __init__(self, monkeypatch):
         super().__init__()
         self.now, self.hosts, self.running = 1000.0, [], None
+        self._listed, self._resolvers = [], []
+        monkeypatch.setattr("dspark.client.links.resolver.look_up", lambda name: self._listed)
+        monkeypatch.setattr(Resolver, "start", lambda each: self._resolvers.append(each) or each.look())
+        monkeypatch.setattr("dspark.server.server._TICK", 0)  # a turn with nothing to read must not wait
         # The servers' clocks have another origin, as on other machines.
         script_clocks(monkeypatch, lambda: self.now, lambda: (self.running.clock if self.running else 0) + 77)
         monkeypatch.setattr("dspark.client.links.link.dial", self._dial)
         monkeypatch.setattr("dspark.protocol.memory.PIPE_BYTES", 0)  # a pipe would not wait for the clock
-        monkeypatch.setattr(
-            "dspark.client.dispatcher.zmq", SimpleNamespace(Context=zmq.Context, zmq_poll=self._poll)
-        )
+        stand_in = SimpleNamespace(Context=zmq.Context, ZMQError=zmq.ZMQError, zmq_poll=self._poll)
+        monkeypatch.setattr("dspark.client.links.pool.zmq", stand_in)
+        monkeypatch.setattr("dspark.client.links.pool.sleep", lambda seconds: self.sleep(max(seconds, TICK)))
 
     def host(self, cost=lambda requests: 0.002, row_cost=0.0, **sizes):
         self.hosts.append(host := Host(self, len(self.hosts) + 1, cost, row_cost, sizes))
         self.callback(host.stop)
         return host
 
-    def client(self, timeout=0.05, **options):
-        client = self.enter_context(Client([host.endpoint for host in self.hosts], timeout, **options))
+    def list(self, hosts):
+        """From now on these are the addresses of POOL, as every client learns at once."""
+        self._listed = [parse_endpoint(host.endpoint) for host in hosts]
+        for resolver in self._resolvers:
+            resolver.look()
+
+    def client(self, timeout=0.05, endpoints=None, **options):
+        endpoints = endpoints or [host.endpoint for host in self.hosts]
+        client = self.enter_context(Client(endpoints, timeout, **options))
         client.wait_ready()
         return client
 

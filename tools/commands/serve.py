@@ -12,6 +12,7 @@ Dtype = StrEnum("Dtype", "float32 bfloat16")
 KvFormat = StrEnum("KvFormat", "v4 v41 none")
 Backend = StrEnum("Backend", "auto triton exllamav3")
 LogLevel = StrEnum("LogLevel", "debug info warning error")
+LogFormat = StrEnum("LogFormat", "text json")
 
 
 def _option(name: str, panel: str, help: str, **settings: Any) -> Any:
@@ -119,7 +120,11 @@ def command(
     key: Annotated[Path | None, _option("key", _NETWORK, "This server's secret key file, for CURVE.")] = None,
     allow: Annotated[
         list[Path] | None,
-        _option("allow", _NETWORK, "Allowed clients' public keys: a file or a folder. Repeatable."),
+        _option(
+            "allow",
+            _NETWORK,
+            "Allowed clients' public keys: a file or a folder, read again when it changes. Repeatable.",
+        ),
     ] = None,
     insecure: Annotated[
         bool, _option("insecure", _NETWORK, "Allow a bind beyond this host without keys.")
@@ -137,6 +142,13 @@ def command(
     log_level: Annotated[
         LogLevel, _option("log-level", _PROCESS, "Of the log on stderr.", case_sensitive=False)
     ] = LogLevel.info,
+    log_format: Annotated[
+        LogFormat, _option("log-format", _PROCESS, "json is one object a line.", case_sensitive=False)
+    ] = LogFormat.text,
+    grace: Annotated[
+        float,
+        _option("grace", _PROCESS, "The most seconds, after SIGTERM, for clients to move their requests."),
+    ] = 20.0,
     exit_with_stdin: Annotated[
         bool, _option("exit-with-stdin", _PROCESS, "Exit when stdin closes, so as never to outlive a parent.")
     ] = False,
@@ -176,8 +188,10 @@ def command(
         allow=[str(path) for path in allow or ()],
         insecure=insecure,
         idle_timeout=idle_timeout,
+        grace=grace,
         threads=threads,
         log_level=log_level.value,
+        log_format=log_format.value,
         exit_with_stdin=exit_with_stdin,
         json=json,
     )

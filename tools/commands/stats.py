@@ -10,7 +10,11 @@ import typer
 
 def command(
     endpoints: Annotated[
-        list[str] | None, typer.Argument(help="One for each replica.", show_default="tcp://127.0.0.1:5599")
+        list[str] | None,
+        typer.Argument(
+            help="One for each replica, or dns+tcp://NAME:PORT for a pool's.",
+            show_default="tcp://127.0.0.1:5599",
+        ),
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each.", min=0.001, max=86400)] = 5.0,
     server_key: Annotated[
@@ -22,13 +26,19 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each server.")] = False,
 ) -> None:
     """Show a running sidecar's counters."""
-    from ...client.stats import fetch_stats
-    from ...protocol.endpoints import DEFAULT_ENDPOINT, parse_endpoint, split_list
-    from ...protocol.keys import read_client_keys
+    from ...client.stats import fetch_stats, replicas_of
+    from ...protocol.endpoints import DEFAULT_ENDPOINT, Endpoint, parse_endpoint, split_list
+    from ...protocol.keys import ClientKeys, read_client_keys
 
     parsed = [parse_endpoint(text) for text in split_list(endpoints) or [DEFAULT_ENDPOINT]]
     failures = []
-    for endpoint, keys in zip(parsed, read_client_keys(server_key, client_key, len(parsed)), strict=True):
+    replicas: dict[Endpoint, ClientKeys | None] = {}
+    for given, keys in zip(parsed, read_client_keys(server_key, client_key, len(parsed)), strict=True):
+        try:
+            replicas |= dict.fromkeys(replicas_of(given), keys)
+        except OSError as error:
+            failures.append(str(error))
+    for endpoint, keys in replicas.items():
         try:
             report = fetch_stats(endpoint, keys, timeout)
         except OSError as error:
@@ -51,6 +61,7 @@ def _show(endpoint: str, info: dict[str, Any], stats: dict[str, Any]) -> None:
         "drafter": f"{info['family']} {info['identity'][:12]}, for {info['target'] or 'an unnamed target'}",
         "running on": f"{info['device']} ({info['backend']}, {info['dtype']}, KV format {info['kv_format']})",
         "up for": str(timedelta(seconds=round(stats["uptime_seconds"]))),
+        **({"state": "draining"} if stats.get("draining") else {}),
         "slots in use": f"{stats['slots_used']} of {stats['slots']}",
         "sessions": f"{stats['sessions']:,}",
         "rounds": _counts(stats["rounds"]),

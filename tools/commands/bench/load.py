@@ -17,7 +17,10 @@ _PATIENCE = 30.0
 def command(
     endpoint: Annotated[
         str | None,
-        typer.Argument(help="A running sidecar, or replicas with commas.", show_default="one of its own"),
+        typer.Argument(
+            help="A running sidecar, replicas with commas, or a dns+tcp:// pool.",
+            show_default="one of its own",
+        ),
     ] = None,
     drafter: Annotated[str, typer.Option(help="The checkpoint for its own sidecar.")] = BUNDLED_DRAFTER,
     device: Annotated[str | None, typer.Option(help="Its own sidecar's. Default: CUDA if any.")] = None,
@@ -35,7 +38,7 @@ def command(
 ) -> None:
     """Plot drafts a second and latency against the requests offered. It slows a sidecar's other users."""
     from ....client import Client
-    from ....client.stats import fetch_stats
+    from ....client.stats import fetch_stats, replicas_of
     from ....drafter.runtime.runner import batch_ladder
     from ....protocol.endpoints import parse_endpoint, split_list
     from ....protocol.keys import read_client_keys
@@ -52,8 +55,15 @@ def command(
             client = stack.enter_context(Client(endpoint, timeout))
             parsed = list(dict.fromkeys(map(parse_endpoint, split_list([endpoint]))))
             keys = read_client_keys(None, None, len(parsed))
-            counters = [fetch_stats(*each, _PATIENCE)["stats"] for each in zip(parsed, keys, strict=True)]
-            if not (slots := sum(each["slots"] - each["slots_used"] for each in counters)):
+            replicas = {
+                each: own for given, own in zip(parsed, keys, strict=True) for each in replicas_of(given)
+            }
+            counters = [fetch_stats(*each, _PATIENCE)["stats"] for each in replicas.items()]
+            if not (
+                slots := sum(
+                    each["slots"] - each["slots_used"] for each in counters if not each.get("draining")
+                )
+            ):
                 raise OSError(f"{endpoint} has no free slot")
         else:
             sizes = ",".join(map(str, batch_ladder(min(slots, _LARGEST_BATCH))))
