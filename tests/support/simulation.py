@@ -94,7 +94,7 @@ class Host:
             if has_news or self.server._scheduler.has_work or self.server._sessions.is_draining:
                 self.server._turn()
             if self.server.metrics.is_stopping:
-                self.server.serve_forever()  # which has only its last words left to say
+                self.server._drain.finish()
                 self.stop()
 
     def _dealer(self, number):
