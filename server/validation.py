@@ -10,12 +10,13 @@ import numpy as np
 from ..protocol.arguments import MAX_TOP_K, DraftSampling
 from ..protocol.info import Limits, ServerInfo
 from ..protocol.memory import ALIGNMENT, Channel
-from ..protocol.messages import KEY_BYTES, VERSION, Entry, Header, StepHeader, decode_as, read_as
+from ..protocol.messages import KEY_BYTES, VERSION, Entry, Header, HelloHeader, StepHeader, decode_as, read_as
 from ..protocol.statuses import Status
 from ..protocol.taps import TAP_FORMATS
 from .faults import Refusal
 
 _HEADER_FIELDS = frozenset(StepHeader.__struct_fields__)
+_HELLO_FIELDS = frozenset(HelloHeader.__struct_fields__)
 _ENTRY_FIELDS = frozenset(Entry.__struct_fields__)
 
 
@@ -42,7 +43,7 @@ def read_header(fields: dict[str, Any], frames: int, size: int, limits: Limits) 
     """Like `read_step`, it raises ValueError for what is malformed, and a Refusal for any other fault."""
     if type(fields.get("v")) is not int or fields["v"] != VERSION:
         raise Refusal(Status.UNSUPPORTED_VERSION, f"this server speaks version {VERSION}")
-    unknown = _pop_unknown(fields, _HEADER_FIELDS)
+    unknown = _pop_unknown(fields, _HELLO_FIELDS if fields.get("op") == "hello" else _HEADER_FIELDS)
     header = read_as(Header, fields)
     if size > limits.max_message_bytes or frames > limits.max_entries:
         detail = f"a message has at most {limits.max_message_bytes} bytes and {limits.max_entries} tap frames"

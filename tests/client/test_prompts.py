@@ -10,15 +10,9 @@ from dspark.client import Client, Step, intake
 from dspark.client.links.link import Link
 from support.fake_drafter import FakeDrafter, Sequence, random_taps
 from support.sidecar import PATIENCE, ThreadSidecar, ipc_endpoint
-from support.simulation import World, checked
+from support.simulation import checked
 
 SIZES = {"width": 1024, "window": 1024}  # 4 KB a row
-
-
-@pytest.fixture
-def world(monkeypatch):
-    with World(monkeypatch) as world:
-        yield world
 
 
 def kept_bytes(client):
