@@ -16,7 +16,7 @@ from ..protocol.taps import TAP_FORMATS
 from .faults import Refusal
 
 _HEADER_FIELDS = frozenset(StepHeader.__struct_fields__)
-_HELLO_FIELDS = frozenset(HelloHeader.__struct_fields__)
+_HELLO_FIELDS = _HEADER_FIELDS.union(HelloHeader.__struct_fields__)
 _ENTRY_FIELDS = frozenset(Entry.__struct_fields__)
 
 
