@@ -190,7 +190,7 @@ class Dispatcher:
             send_missing_rows(link, waits.ready, now)
             if waits.spares:
                 backfill.send(link, waits.spares, link.pace.piece_bytes, now, timeout)
-        for link in self.links if backfill.spares and not prefixes.is_copying else ():
+        for link in backfill.takers(self.links) if backfill.spares and not prefixes.is_copying else ():
             has_turn = link in sendable or not link.requests
             if has_turn and link.has_cache and link.takes_requests(now):
                 backfill.send_behind(link, now, timeout)
@@ -422,8 +422,9 @@ class Dispatcher:
 
 
 def _may_open(link: Link, job: Job, now: float) -> bool:
-    """A replica that has drained and gone may be back, which its handshake will show."""
-    return link.is_usable(now) and can_take(link, job) and not (link.is_draining and link.session)
+    """One that has drained and gone may be back. That is worth a wait only if no other has answered."""
+    is_closed = link.is_draining and (link.session or job.full_links)
+    return not is_closed and link.is_usable(now) and can_take(link, job)
 
 
 def _is_awaited(sent: SentEntry) -> bool:

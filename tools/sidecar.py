@@ -24,6 +24,7 @@ TargetOption = Annotated[str | None, typer.Option(help="The target. Default: the
 
 # Settings meant for a deployed sidecar, which would lock or misplace this one.
 _DEPLOYMENT_VARIABLES = ("KEY", "ALLOW", "SERVER_KEY", "CLIENT_KEY", "METRICS", "DEVICE", "CALIBRATION")
+_LOG_VARIABLES = ("LOG_FORMAT",)  # its last line is quoted if it fails to start
 # These describe a checkpoint of the user's, which the bundled one is not.
 _CHECKPOINT_VARIABLES = ("WINDOW", "TARGET", "BLOCK_LAYOUT", "TAP_IDS", "IGNORE_KEYS", "DEPTHS", "N_OUTS")
 _POOL_SHARE = "0.05"  # the target may be about to load on the same card
@@ -66,7 +67,9 @@ def private_sidecar(checkpoint: str, *options: str) -> Iterator[PrivateSidecar]:
     """
     from ..client import Client
 
-    for name in _DEPLOYMENT_VARIABLES + _CHECKPOINT_VARIABLES * (checkpoint == BUNDLED_DRAFTER):
+    for name in (
+        _DEPLOYMENT_VARIABLES + _LOG_VARIABLES + _CHECKPOINT_VARIABLES * (checkpoint == BUNDLED_DRAFTER)
+    ):
         os.environ.pop(f"DSPARK_{name}", None)
     with ExitStack() as stack:
         for ending in (signal.SIGTERM, signal.SIGHUP):

@@ -1,6 +1,6 @@
 """Rows that no window needs now, but that a later request may. They travel behind the decode steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import inf
 from typing import ClassVar
 
@@ -66,6 +66,14 @@ class Backfill:
                 if self.nbytes <= room:
                     break
         return self.nbytes
+
+    def takers(self, links: Sequence[Link]) -> Iterable[Link]:
+        """Those that some spare may go to."""
+        if len(links) == 1:
+            return links
+        homes = dict.fromkeys(spare.trail.link for spare in self.spares)
+        staying = [home for home in homes if home is not None and not home.is_leaving]
+        return staying if len(staying) == len(homes) else links
 
     def send_behind(self, link: Link, now: float, timeout: float) -> None:
         """One piece, sized to have gone by the time of the engine's next step."""

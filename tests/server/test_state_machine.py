@@ -147,7 +147,7 @@ class World:
             "expire": 1,
             "restart": 0.5,
             "upgrade": 0.7,
-            "drain": 1.5,
+            "drain": 0.8,
         }
         match self.random.choices(list(weights), list(weights.values()))[0]:
             case "append":
