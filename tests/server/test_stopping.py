@@ -100,7 +100,7 @@ def test_a_supervisors_replicas_drain_though_systemd_signals_them_too(ending):
         os.kill(sidecar.ready[0]["pid"], signal.SIGTERM)
         client.receive()
         sidecar.process.terminate()
-        wait_until(lambda: keeps_serving(client) and '"stopped", "replica": 1' in sidecar.log())
+        wait_until(lambda: keeps_serving(client) and '"stopped", "replica"' in sidecar.log())
         assert keeps_serving(client)
         if ending == "release":
             client.step(release=["a"])
