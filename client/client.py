@@ -172,7 +172,7 @@ class Client:
         dispatcher = self._open_dispatcher()
         timeout = dispatcher.timeout if timeout is None else _seconds(timeout)
         spent = 0.0
-        if dispatcher.info is None:
+        if dispatcher.drafters.info is None:
             self._shake_hands(started := monotonic(), timeout)
             spent = monotonic() - started
         return _wait_for(dispatcher, self._start(steps, depth, n_out, margins, timeout, spent))

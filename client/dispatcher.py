@@ -104,10 +104,10 @@ class Dispatcher:
         """Reads the replies that have arrived, so that none of them is taken for missing. Counts them."""
         total = 0
         for link in self.pool.awake:
-            count = 0
-            while link.in_flight and count < _MAX_REPLIES_AT_ONCE and link.receive(monotonic()):
-                count += 1
-            total += count
+            if link.in_flight:
+                most = total + _MAX_REPLIES_AT_ONCE
+                while link.in_flight and total < most and link.receive(monotonic()):
+                    total += 1
         return total
 
     def advance(self, now: float, since: float, timeout: float) -> None:
@@ -146,9 +146,7 @@ class Dispatcher:
         for request in self._active:
             if (deadline := request.jobs[0].deadline) < until:
                 until = deadline
-        ready, now = self.pool.wait(until, monotonic()), monotonic()
-        for link in ready:
-            link.receive(now, is_fresh=True)
+        self.pool.wait(until)
 
     def close(self) -> None:
         now = monotonic()

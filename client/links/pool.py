@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from math import ceil, inf
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 
 import zmq
@@ -99,22 +99,25 @@ class Pool:
         for link in [link for link in self.awake if link.is_idle]:
             del self.awake[link]
 
-    def wait(self, until: float, now: float) -> list[Link]:
-        """Sleeps until a link has something to read, a breaker is due, or it is `until`."""
+    def wait(self, until: float) -> None:
+        """Sleeps until a reply arrives, a breaker is due, or it is `until`."""
+        now = monotonic()
         links: dict[Any, Link] = {}  # by what they read from
         for link in self.awake:
             until = min(until, link.wake_at(now))
             links[link.socket] = link
             if link.pipe is not None:
                 links[link.pipe] = link
-        seconds = min(until - now, LOOKUP_POLL_SECONDS if self._resolvers and not self.links else 60)
+        seconds = min(until - now, 60)
         if not links:  # zmq_poll would return at once
-            sleep(max(0.0, seconds))
-            return []
+            sleep(max(0.0, min(seconds, LOOKUP_POLL_SECONDS)))
+            return
         ready = zmq.zmq_poll(
             [(each, _READABLE) for each in links], ceil(1000 * seconds) if seconds > 0 else 0
         )
-        return [links[source] for source, _ in ready]
+        now = monotonic()
+        for source, _ in ready:
+            links[source].receive(now, is_fresh=True)
 
     def close(self) -> None:
         for resolver in self._resolvers:

@@ -20,7 +20,7 @@ POOL = "dns+tcp://pool.test:5599"
 
 
 def script_clocks(monkeypatch, of_clients, of_servers):
-    for module in ("client", "dispatcher", "links.link"):
+    for module in ("client", "dispatcher", "links.link", "links.pool"):
         monkeypatch.setattr(f"dspark.client.{module}.monotonic", of_clients)
     for module in ("server", "scheduler", "rounds"):
         monkeypatch.setattr(f"dspark.server.{module}.monotonic", of_servers)
