@@ -1,6 +1,6 @@
 """Rows that no window needs now, but that a later request may. They travel behind the decode steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import inf
 from typing import ClassVar
 
@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ...protocol.messages import KEY_BYTES, Entry
 from ..jobs import Request
-from ..links.link import Link, Message
+from ..links.link import Link
+from ..links.messages import Message
 from ..taps import Rows
 from .trails import Trail
 
@@ -49,6 +50,9 @@ class Backfill:
                 self.add(entry.trail, entry.parts)
         return self.nbytes - before
 
+    def forget(self, link: Link) -> None:
+        self._paces.pop(link, None)
+
     def trim(self, room: int, now: float) -> int:
         """Returns the bytes that are left. Prompts' beginnings outlast their middles: more share them."""
 
@@ -63,6 +67,14 @@ class Backfill:
                     break
         return self.nbytes
 
+    def takers(self, links: Sequence[Link]) -> Iterable[Link]:
+        """Those that some spare may go to."""
+        if len(links) == 1:
+            return links
+        homes = dict.fromkeys(spare.trail.link for spare in self.spares)
+        staying = [home for home in homes if home is not None and not home.is_leaving]
+        return staying if len(staying) == len(homes) else links
+
     def send_behind(self, link: Link, now: float, timeout: float) -> None:
         """One piece, sized to have gone by the time of the engine's next step."""
         size, last = self._paces.get(link, (_FIRST_PIECE_BYTES, 0))
@@ -70,7 +82,7 @@ class Backfill:
             self._paces[link] = max(size // 2, _LEAST_PIECE_BYTES), last
         elif now >= link.pace.loaded_until:
             size = min(size + size // 4, link.pace.piece_bytes)
-            spares = (spare for spare in self.spares if spare.trail.link in (link, None))
+            spares = (spare for spare in self.spares if _may_go_to(spare, link))
             if piece := self.send(link, spares, size, now, timeout):
                 self._paces[link] = size, piece
 
@@ -117,6 +129,11 @@ class Backfill:
             del self.spares[spare]
             self.nbytes -= _SPARE_BYTES
         return taken
+
+
+def _may_go_to(spare: Spare, link: Link) -> bool:
+    home = spare.trail.link
+    return home is link or home is None or home.is_leaving
 
 
 def _runs(parts: Iterable[tuple[Trail, Rows]]) -> list[tuple[Trail, list[Rows]]]:
