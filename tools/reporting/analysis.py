@@ -91,6 +91,7 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     }
     report["warnings"] = find_warnings(report, log)
     report["recommendation"] = recommend(report)
+    report["lookup_alone"] = report["recommendation"].pop("lookup_alone")
     report["settings"] = settle(report)
     return report
 

@@ -23,7 +23,7 @@ def settle(report: dict[str, Any]) -> dict[str, Any]:
     """For `dspark generate`, vLLM and exllamav3. Each is None unless it is advised, for its own logs."""
     advice, comparison, engines = report["recommendation"], report["comparison"], report["engines"]
     settings: dict[str, Any] = {"generate": None, "vllm": None, "exllamav3": None}
-    if advice["lookup_alone"]:
+    if report["lookup_alone"]:
         return settings | {"generate": "--lookup" if "transformers" in engines else None}
     lookup, length = uses_lookup(comparison) or bool(report["lookup_rounds"]), 0
     if advice["verdict"] == "enable":
