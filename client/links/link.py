@@ -49,6 +49,7 @@ log = logging.getLogger("dspark.client")
 _REDIAL_AFTER = 1.5
 _SLOWEST_LINK = 4e6  # bytes a second; a piece gets this long on top of the deadline before it is missed
 _PAUSE_SECONDS = 3.0  # a server that has been silent for less is expected back, with its windows
+_RESTING_SECONDS = 1.0  # since the last reply; a draining server's requests may never step again
 _WORTH_SHARING_BYTES = 16 << 10  # a session asks for shared memory once a step has this many
 _QUIET_SECONDS = 10.0
 _RESEND_RELEASES_AFTER = 1.0
@@ -214,8 +215,11 @@ class Link:
             self.session is None and not self.in_flight and (not self.refusal or now >= breaker.next_probe_at)
         ):
             self.probe(max(since, self.heard_at) if not self.refusal else now, timeout)
-        elif self.is_draining and not (self.requests or self.in_flight) and now >= breaker.next_probe_at:
+        elif self.is_draining and self._is_resting(now) and now >= breaker.next_probe_at:
             self.probe(now, timeout)  # or its successor at this address might never be noticed
+
+    def _is_resting(self, now: float) -> bool:
+        return not self.in_flight and (not self.requests or now >= self.heard_at + _RESTING_SECONDS)
 
     def receive(self, now: float, is_fresh: bool = False) -> bool:
         """Handles one reply, if one has arrived. One that ended a wait `is_fresh`: its time is known."""

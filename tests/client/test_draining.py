@@ -89,6 +89,22 @@ def test_a_lone_replica_goes_at_once_and_its_successor_is_used_at_once(world):
     assert world.step(client, requests) == ["ok", "ok"]
 
 
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_resting_request_does_not_hide_a_drained_replicas_successor(world, is_killed):
+    host = world.host()
+    client, resting = world.client(), sequences(1)
+    world.step(client, resting)
+    host.drain()
+    assert world.step(client, resting) == ["ok"]  # its reply tells of the drain
+    if is_killed:
+        host.sockets[0].arrived.clear()  # the notices
+    host.start()
+    world.now += 1
+    new = [Sequence("new")]
+    world.step(client, new)
+    assert world.step(client, new) == ["ok"]
+
+
 def test_replicas_that_all_drain_do_not_wait_for_each_other(world):
     hosts = world.host(), world.host()
     client, requests = world.client(), sequences(4)
