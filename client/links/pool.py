@@ -92,7 +92,7 @@ class Pool:
         del self.awake[link]
         self.links = [other for other in self.links if other is not link]
         for resolver in self._resolvers:
-            if resolver.is_failing:  # so that the same answer, when it returns, is news
+            if link.endpoint in resolver.addresses:  # so that the same answer, when it returns, is news
                 resolver.addresses -= {link.endpoint}
 
     def let_idle_links_sleep(self) -> None:

@@ -63,6 +63,23 @@ def test_a_failed_lookup_keeps_the_replicas_that_answer(world, caplog):
     assert len(dying.requests) == 2
 
 
+def test_a_replica_returns_though_its_name_did_just_as_it_was_dropped(world, monkeypatch):
+    (_, dying), client = pool_of(world, 2)
+    drafts_for(world, client, requests := sequences(4), 2)
+    world.list([])
+    dying.stop()
+    world.step(client, requests)
+    link = client._dispatcher.links[1]
+    monkeypatch.setattr(link, "close", lambda: world.list(world.hosts))  # as the lookups' thread may
+    drafts_for(world, client, requests, 8, gap=5)
+    assert link not in client._dispatcher.links
+
+    dying.start()
+    world.list(world.hosts)
+    drafts_for(world, client, requests, 15)
+    assert len(dying.requests) == 2
+
+
 def test_an_unlisted_replica_serves_on_while_no_listed_one_answers(world):
     [old], client = pool_of(world, 1)
     (new := world.host()).stop()
