@@ -8,6 +8,7 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard exl3/*/*/csrc/* fused/*/csrc/* fused/*/*.cpp)
 
 .PHONY: demo test test-slow test-floor test-newest test-vllm test-vllm-quick test-exllamav3 test-tabbyapi plugin-wheel soak lint install
+.PHONY: test-deploy test-image test-kubernetes
 
 demo: $(READY)
 	$(BIN)/dspark demo
@@ -66,6 +67,28 @@ test-tabbyapi: $(READY) .venv-exllamav3/tabbyapi
 	rm -rf $@ $@.part
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@.part --requirement $<
 	mv $@.part $@
+
+# The chart as it renders, the Compose file, the alerts and the dashboard's queries.
+test-deploy: $(READY) .venv-deploy/files/.installed
+	DSPARK_DEPLOY_TOOLS="$(CURDIR)/.venv-deploy/files/bin" $(BIN)/pytest tests/deploy/test_chart.py \
+		tests/deploy/test_compose.py tests/deploy/test_promtool.py
+
+# The Containerfiles' steps, each in a new environment. It needs no container engine.
+test-image: $(READY)
+	$(BIN)/pytest -m slow tests/deploy/test_image.py
+
+# The chart in a real control plane, with real sidecars as its Pods. The target is fetched first: there is no network inside.
+test-kubernetes: $(READY) .venv-deploy/cluster/.installed
+	$(BIN)/python -c "import huggingface_hub as h; h.snapshot_download('HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['*.json', '*.safetensors'])"
+	DSPARK_DEPLOY_TOOLS="$(CURDIR)/.venv-deploy/cluster/bin" HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+		tests/deploy/isolated.sh $(BIN)/pytest -x -rP tests/deploy/test_kubernetes.py
+
+.venv-deploy/files/.installed: tests/deploy/tools.sh
+	$< $(@D) helm=kubernetes-helm=4 docker-compose=docker-compose promtool
+
+.venv-deploy/cluster/.installed: tests/deploy/tools.sh
+	$< $(@D) helm=kubernetes-helm=4 kubectl=kubernetes-client=1.34 kube-apiserver=kubernetes-server=1.34 \
+		kube-controller-manager=kubernetes-server=1.34 etcd=etcd coredns=coredns bwrap=bubblewrap
 
 # The long fuzz and soak runs.
 soak: $(READY)
