@@ -65,8 +65,8 @@ class EngineOptions:
         """Each data-parallel rank takes the next port."""
         if self.metrics is None:
             return None
-        address, port = parse_address(str(self.metrics))
-        return f"{address}:{port and port + rank}"
+        first = parse_address(str(self.metrics))
+        return f"{first.address}:{first.port and first.port + rank}"
 
     def connect(self) -> Client:
         timeout = self.timeout or (_SHADOW_SECONDS if self.shadow else LIVE_SECONDS)
