@@ -1,9 +1,11 @@
-# A vLLM that drafts from the chart's release `drafter`, in the same namespace. Set its image and model.
+# A vLLM that drafts from the chart's release `drafter`, in the namespace `default`. Set its image and model.
+# Its API has no key, and any Pod can reach that and its metrics.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: vllm
 spec:
+  progressDeadlineSeconds: 1800
   selector:
     matchLabels: {app.kubernetes.io/name: vllm}
   template:
@@ -23,7 +25,8 @@ spec:
             - --speculative-config
             - >-
               {"method": "dspark_sidecar", "speculator_options":
-              {"endpoint": "dns+tcp://drafter:5599", "startup_timeout": 600, "metrics": "0.0.0.0:9400"}}
+              {"endpoint": "dns+tcp://drafter.default.svc.cluster.local.:5599",
+              "startup_timeout": 600, "metrics": "0.0.0.0:9400"}}
           env:
             - {name: DSPARK_SERVER_KEY, value: /keys/server.key}
             - {name: DSPARK_CLIENT_KEY, value: /keys/engine.key_secret}

@@ -128,6 +128,8 @@ def test_values_arrive_as_they_were_given():
     assert (list(options["bind"]), options["metrics"]) == (["tcp://[::]:5599"], "[::]:9599")
     assert placing.items() <= pod_of(objects).items()
     assert {"name": "cache", **claim} in pod_of(objects)["volumes"]
+    untouched = {"persistentVolumeClaim": {"claimName": "weights", "readOnly": True}}
+    assert {"name": "models", **untouched} in pod_of(objects)["volumes"]
     labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
     assert (objects["Service"]["spec"]["selector"] | {"team": "a"}).items() <= labels.items()
 

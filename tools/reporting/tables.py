@@ -141,7 +141,8 @@ def _batches(report: Report) -> Section:
         "Verify length by batch size",
         "Each range is judged at its largest size, and only for the drafts that the cost table reaches. "
         "Past the largest logged batch, a call is taken to grow in proportion."
-        + " Lookup is beside the drafter here." * uses_lookup(report["comparison"]),
+        + " Lookup is beside the drafter here."
+        * uses_lookup(report["comparison"]),
         ["Requests", "Plain step, ms", "Call, ms", "Drafts priced", "Best speed-up", "Verify"],
         [
             [

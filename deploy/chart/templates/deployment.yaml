@@ -16,6 +16,11 @@ metadata:
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
+  {{- else }}
+  {{- /* Helm would otherwise remove the field, which drops a running pool to one. */}}
+  {{- with lookup "apps/v1" "Deployment" .Release.Namespace .Release.Name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   minReadySeconds: {{ .Values.rollout.minReadySeconds }}
   progressDeadlineSeconds: {{ add .Values.loadSeconds .Values.rollout.minReadySeconds 600 }}
@@ -114,7 +119,9 @@ spec:
           {{- .Values.volumes.cache | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         - name: tmp
           emptyDir: {}
-        {{- with .Values.volumes.models }}
+        {{- with deepCopy (.Values.volumes.models | default dict) }}
+        {{- /* Only this keeps fsGroup from changing the files' group and mode. */}}
+        {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
         - name: models
           {{- toYaml . | nindent 10 }}
         {{- end }}

@@ -7,6 +7,8 @@ from ...formats.trellis import CODEBOOKS, MULTIPLIERS
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INLINE_PTX = tl.constexpr(not INTERPRETED.value)
+# Triton 3.6 needs a few more than 3.9, and would spill in the tightest tiles.
+SPARES_REGISTERS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 _MCG, _MUL1 = (tl.constexpr(CODEBOOKS.index(name)) for name in ("mcg", "mul1"))
 _3INST_MULTIPLIER, _MCG_MULTIPLIER, _MUL1_MULTIPLIER = (tl.constexpr(MULTIPLIERS[name]) for name in CODEBOOKS)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats.trellis import CODEBOOKS
-from .codebooks import INLINE_PTX
+from .codebooks import INLINE_PTX, SPARES_REGISTERS
 from .codes import decode_codes, load_codes
 from .kinds import BF16, FP8, FP32, SCALED_FP8, run_words, scale_words
 from .plans import Plan, Plans
@@ -22,7 +22,6 @@ from .trellis import as_operand, decode_runs, from_result_order, load_inputs, lo
 
 # Without fusion, the compiler can't round differently in two specialisations. The loop prefetches by itself.
 LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": False}
-_FITS_IN_96 = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)  # 3.6 spills there
 _MUL1 = tl.constexpr(CODEBOOKS.index("mul1"))
 
 
@@ -49,7 +48,7 @@ def _candidates(formats: tuple[int, ...], parts: int, rows: int) -> list[Plan]:
     one, two = Plan(1, 128 if is_light else 168), Plan(2, 255 if roomy or words > 10 else 168)
     four = Plan(4, 0 if roomy else 168)
     if rows <= 8:
-        return [one, Plan(1, 96) if words <= 4 and not roomy and _FITS_IN_96 else Plan(1, 255)]
+        return [one, Plan(1, 96) if words <= 4 and not roomy and SPARES_REGISTERS else Plan(1, 255)]
     if rows <= 32:
         return [four, two, one, Plan(4)] if rows > 16 else [four, two, one]
     return [four, Plan(4), two, *([] if roomy else [Plan(8)])]

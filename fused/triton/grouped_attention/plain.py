@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....exl3.backends.triton.codebooks import SPARES_REGISTERS
 from ...shapes import attention_sizes, check_store
 from ...types import Context, GroupedAttention, Listing
 from ..launching import launch, row_warps
@@ -74,7 +75,7 @@ def attend(
     sizes = attention_sizes(queries, kv, layer, ring, context, positions, table)
     (batch, depth, heads, kv_heads), size = sizes[:4], layer.head_size
     members = depth * heads // kv_heads
-    tile, keys, warps, stages = _tiling(members, size, ring.dtype)
+    tile, keys, warps, stages = _tiling(members if SPARES_REGISTERS else min(members, 32), size, ring.dtype)
     most_spans = min(max(_PROGRAMS // kv_heads, 8), 64) - 1
     spans = span_count(sizes.reach, most_spans)
     strands = 1 << (((1 + most_spans) // _SPANS_IN_STRAND).bit_length() - 1)
