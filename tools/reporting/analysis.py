@@ -54,7 +54,7 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     rivals = comparison.summary(log, longest, costs)
     alone = partial(project, jumps, log.overshoots[LOGGED], basis == "live", longest)
     advised = partial(comparison.project, "both", log, longest) if uses_lookup(rivals) else alone
-    report = {
+    report: dict[str, Any] = {
         "format_version": VERSION,
         "logs": [str(path) for path in log.paths],
         **{f"{name}s": log.distinct(name) for name in ("engine", "target", "drafter", "fingerprint")},
