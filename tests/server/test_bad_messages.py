@@ -1,9 +1,12 @@
 """Whatever arrives, the server refuses it clearly and carries on."""
 
+import os
 import random
+import re
 import resource
 import sys
 from collections import Counter
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -97,6 +100,21 @@ def test_unknown_fields_and_the_limits_themselves_are_accepted(sidecar):
         assert {result["status"] for result in client.step(*entries, later=nested(7))} == {"ok"}
 
 
+def cap_address_space(pid):
+    cap = memory_of(pid, "VmSize") + (256 << 20)
+    resource.prlimit(pid, resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
+
+
+def sessions_sharing(pid):
+    """Each has two pipes, which are open for both reading and writing and close with the session."""
+    flags = (
+        int(re.search(r"flags:\s*(\d+)", Path(f"/proc/{pid}/fdinfo/{link.name}").read_text())[1], 8)
+        for link in Path(f"/proc/{pid}/fd").iterdir()
+        if link.is_fifo()
+    )
+    return sum(each & os.O_ACCMODE == os.O_RDWR for each in flags) // 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="caps and reads memory as Linux does")
 @pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_a_barrage_under_a_memory_cap_leaves_another_client_undisturbed(count):
@@ -106,8 +124,7 @@ def test_a_barrage_under_a_memory_cap_leaves_another_client_undisturbed(count):
         Client(sidecar.endpoint, PATIENCE) as client,
     ):
         assert bystander.step(client, 20) == "ok"
-        cap = memory_of(sidecar.process.pid, "VmSize") + (256 << 20)
-        resource.prlimit(sidecar.process.pid, resource.RLIMIT_AS, (cap, cap))
+        cap_address_space(sidecar.process.pid)
         before = memory_of(sidecar.process.pid)
         with RawClient(sidecar.endpoint) as sender:
             for _ in range(count // 50):
@@ -122,6 +139,10 @@ def test_a_barrage_under_a_memory_cap_leaves_another_client_undisturbed(count):
                 sender.call("bye", id=2**64 - 1)
                 sender.hello()  # a mutated id may have made every later one stale
 
+        # Sessions that such an id left open keep their shared memory, untouched, until they expire.
+        maps = Path(f"/proc/{sidecar.process.pid}/maps").read_text()
+        assert maps.count("/memfd:dspark-") <= sessions_sharing(sidecar.process.pid)
+        cap_address_space(sidecar.process.pid)
         for size in (Limits().max_frame_bytes + 65, 300 << 20):
             with (
                 RawClient(sidecar.endpoint) as sender,
