@@ -17,7 +17,7 @@ from .file import AcceptanceLog
 from .schema import VERSION, CostsLine, DraftSource, EndLine, EndReason, Mode, RoundLine, RunLine
 
 _SERVED = ("calibration", "calibration_biases", "window", "window_is_limit")
-_LONGEST_SOURCE = 200  # characters
+LONGEST_SOURCE = 200  # characters
 
 
 class Unasked(NamedTuple):
@@ -111,7 +111,7 @@ class RunRecords:
             temperature=temperature or None,
             seconds=seconds and round(seconds, 6),
             verified=verified,
-            source=source[:_LONGEST_SOURCE] or None,
+            source=source[:LONGEST_SOURCE] or None,
             batch=batch if batch > 1 else None,
         )
         if rival:

@@ -18,6 +18,7 @@ from ...client.taps import tap_format, tap_shape, view_rows
 from ...protocol.arguments import whole_number
 from ...protocol.info import DrafterInfo
 from ...protocol.reading import MIB, PathLike, failure
+from ..log.records import LONGEST_SOURCE
 from .format import MAGIC, TOKEN, VERSION, Begin, End, Pass, Record, Run, Walk, frame
 
 logger = logging.getLogger("dspark.engines")
@@ -25,7 +26,6 @@ logger = logging.getLogger("dspark.engines")
 DEFAULT_MIB = 8192
 _MOST_WAITING = 1024 * MIB  # for the disk
 _DISK_SHARE = 0.9  # of the space that is free at the start
-_LONGEST_SOURCE = 200
 
 
 class Trace:
@@ -78,7 +78,7 @@ class Trace:
         if self.is_recording and request_id not in self._open:
             number = self._open[request_id] = next(self._numbers)
             digest = scope and hashlib.sha256(scope.encode(errors="replace")).hexdigest()[:32]
-            label = source[:_LONGEST_SOURCE].encode(errors="replace").decode()
+            label = source[:LONGEST_SOURCE].encode(errors="replace").decode()
             self._unwritten[request_id] = Begin(number, np.asarray(prompt, TOKEN).tobytes(), label, digest)
 
     def add(

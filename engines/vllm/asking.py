@@ -132,8 +132,8 @@ class Asker:
                 steps[kept.row] = self._requests[request_id].step(kept, anchor)
         if steps:
             call = list(steps.values())
-            opening = [steps[kept.row] for kept in fetched if kept.row in steps and kept.accepted is None]
-            if any(_opens_within(step, chunk) for chunk in inserts for step in opening):
+            opening = (steps[kept.row] for kept in fetched if kept.row in steps and kept.accepted is None)
+            if inserts and any(_opens_within(step, chunk) for step in opening for chunk in inserts):
                 call, inserts = call + inserts, []
             started = perf_counter()
             replies = connection.draft(call, n_out=count, margins=self._journal is not None)

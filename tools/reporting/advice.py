@@ -7,6 +7,7 @@ from .settings import has_schedule
 from .warnings import FAULTS
 
 WORTHWHILE = 1.1  # a smaller speed-up is within the projection's own error, and costs a process and a card
+LOOKUP_ALONE = "Use lookup alone"
 _DEPENDS = "It depends on your verify cost"
 
 
@@ -21,7 +22,7 @@ def recommend(report: dict[str, Any]) -> dict[str, Any]:
     if report["comparison"]:
         advice = _beside_lookup(advice, report["comparison"])
     paying = has_schedule(report) and any(row["verify_length"] for row in report["by_batch_size"])
-    if paying and advice["verdict"] == "dont" and not advice["lookup_alone"]:
+    if paying and advice["verdict"] == "dont" and advice["headline"] != LOOKUP_ALONE:
         advice["reason"] += " It would pay at other batch sizes, and the settings below draft only at those."
     return advice
 
@@ -37,9 +38,7 @@ def _beside_lookup(advice: dict[str, Any], comparison: dict[str, Any]) -> dict[s
             f"Lookup gives {alone:.2f}{unit} with no sidecar, against {sidecar:.2f}{unit} with one. "
             f"That is not the {WORTHWHILE - 1:.0%} more that would be worth a card."
         )
-        return _advice("dont", "Use lookup alone", reason, lookup if lookup["speedup"] else None) | {
-            "lookup_alone": True
-        }
+        return _advice("dont", LOOKUP_ALONE, reason, lookup if lookup["speedup"] else None)
     if both[key] <= comparison["drafter"][key]:
         return advice
     reason = f"With lookup beside it: {both[key]:.2f}{unit}. Lookup alone: {alone:.2f}{unit}."
@@ -127,4 +126,4 @@ def _why_not(report: dict[str, Any], row: dict[str, Any]) -> str:
 
 def _advice(verdict: str, headline: str, reason: str, row: dict[str, Any] | None = None) -> dict[str, Any]:
     chosen = {name: row and row[name] for name in ("verify_length", "speedup", "speedup_interval")}
-    return {"verdict": verdict, "headline": headline, "reason": reason, "lookup_alone": False, **chosen}
+    return {"verdict": verdict, "headline": headline, "reason": reason, **chosen}

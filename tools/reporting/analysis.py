@@ -6,7 +6,7 @@ from typing import Any
 from ...engines.log.schema import DROPPED, MAX_DRAFTS
 from ...server.calibration import Calibration
 from .acceptance import ByContext, ByMargin, ByPosition, Jumps, Latencies
-from .advice import recommend
+from .advice import LOOKUP_ALONE, recommend
 from .batches import costs_at, plan_batches, typical_batch
 from .breakdown import ByConcurrency, BySource, Comparison
 from .confidence import Reliability
@@ -91,7 +91,7 @@ def analyse(log: Log, given: Costs, calibration: Calibration | None = None) -> d
     }
     report["warnings"] = find_warnings(report, log)
     report["recommendation"] = recommend(report)
-    report["lookup_alone"] = report["recommendation"].pop("lookup_alone")
+    report["lookup_alone"] = report["recommendation"]["headline"] == LOOKUP_ALONE
     report["settings"] = settle(report)
     return report
 

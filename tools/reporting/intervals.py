@@ -39,7 +39,9 @@ def ratio(name: str, numerators: np.ndarray, denominators: np.ndarray, least: fl
 def difference(name: str, one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> dict[str, Any]:
     """One ratio less another. Each is numerators and denominators by group, of the same requests."""
     values = [float(top.sum() / bottom.sum()) for top, bottom in (one, other)]
-    pulls = [(top - top.sum() / bottom.sum() * bottom) / bottom.sum() for top, bottom in (one, other)]
+    pulls = [
+        (top - each * bottom) / bottom.sum() for each, (top, bottom) in zip(values, (one, other), strict=True)
+    ]
     value, groups, interval = values[0] - values[1], int(np.count_nonzero(one[1] + other[1])), None
     if groups > 1:
         error = sqrt(np.square(pulls[0] - pulls[1]).sum() * groups / (groups - 1))
